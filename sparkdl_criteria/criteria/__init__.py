@@ -1,0 +1,1 @@
+"""Criteria: losses kept as sums and divisors until the last moment."""

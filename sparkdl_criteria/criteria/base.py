@@ -1,0 +1,137 @@
+"""The calls that every criterion has."""
+
+import abc
+import inspect
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sparkdl_criteria.criteria.custom import CustomWork
+from sparkdl_criteria.criteria.totals import Totals
+from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, leaves, weighted
+from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
+
+
+class Criterion(abc.ABC):
+    """A loss. To write your own, subclass this with NumPy `forward` and `backward`, and set `size_average`.
+
+    Inputs are never written to, results belong to the caller, and no answer depends on an earlier call.
+    """
+
+    #: True if `forward` is a mean over the samples, False if it is their sum. Needed to join batches exactly.
+    size_average: bool | None = None
+    #: True if each input element is compared with one target element alone. A mask then drops single elements and
+    #: passes the rest as vectors; otherwise it drops the samples whose target is all padding.
+    elementwise: bool = False
+
+    @abc.abstractmethod
+    def forward(self, input: Any, target: Any) -> float:
+        """The loss."""
+
+    @abc.abstractmethod
+    def backward(self, input: Any, target: Any) -> Any:
+        """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`."""
+
+    def forward_backward(self, input: Any, target: Any, out: Any = None) -> tuple[float, Any]:
+        """The loss and its gradient together. The gradient is written to `out` if that is given."""
+        return _loss_and_gradient(self._name, self._work(input, target, WHOLE), out)
+
+    def totals(self, input: Any, target: Any, *, sample_weights: Any = None) -> Totals:
+        """The loss as sums that add across batches. A sample of weight 2 counts as that sample twice."""
+        work = self._work(input, target, weighted(self._name, sample_weights))
+        work.run()
+        return work.totals
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _work(self, input: Any, target: Any, frame: Frame) -> Work:
+        return CustomWork(self, input, target, frame)
+
+    def _members(self) -> Iterator["Criterion"]:
+        """This criterion and all inside it."""
+        yield self
+
+    def _require_additive(self, owner: str) -> None:
+        for member in self._members():
+            if member.size_average is None and not getattr(member, "_built_in", False):
+                raise ValueError(
+                    f"{owner}: {member._name} does not say whether it averages; "
+                    "set its size_average to True (a mean over samples) or False (a sum)"
+                )
+
+
+class BuiltInCriterion(Criterion):
+    """A criterion of this package: it binds itself to a batch, and every call follows from that."""
+
+    #: False in a user's subclass that redefines `forward` or `backward`, which is then what every route must call.
+    _built_in: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        cls._built_in = cls.forward is BuiltInCriterion.forward and cls.backward is BuiltInCriterion.backward
+
+    def forward(self, input: Any, target: Any) -> float:
+        """The loss."""
+        work = self._bind(input, target, WHOLE)
+        work.run()
+        return work.totals.loss
+
+    def backward(self, input: Any, target: Any) -> Any:
+        """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`."""
+        return _loss_and_gradient(self._name, self._bind(input, target, WHOLE), None)[1]
+
+    def __repr__(self) -> str:
+        parameters = inspect.signature(type(self)).parameters
+        settings = {name: getattr(self, name) for name in parameters if hasattr(self, name)}
+        changed = [
+            f"{name}={value!r}"
+            for name, value in settings.items()
+            if isinstance(value, np.ndarray) or value != parameters[name].default
+        ]
+        return f"{self._name}({', '.join(changed)})"
+
+    def _work(self, input: Any, target: Any, frame: Frame) -> Work:
+        return self._bind(input, target, frame) if self._built_in else super()._work(input, target, frame)
+
+    @abc.abstractmethod
+    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+        """Check the batch and count its divisors."""
+
+
+def checked_criterion(owner: str, criterion: Any) -> Criterion:
+    """An argument that must be a criterion."""
+    if not isinstance(criterion, Criterion):
+        raise TypeError(f"{owner}: criterion is {criterion!r}, expected an instance of a subclass of Criterion")
+    return criterion
+
+
+def _loss_and_gradient(owner: str, work: Work, out: Any) -> tuple[float, Any]:
+    direct = out is not None and _check_out(owner, out, work.input)
+    gradient = out if direct else work.new_gradient()
+    coefficients = work.totals._coefficients()
+    work.run(coefficients, gradient)
+    if out is not None and not direct:
+        for destination, source in zip(leaves(out), leaves(gradient), strict=True):
+            values_of(destination)[...] = values_of(source)
+    return work.totals._loss(coefficients), gradient if out is None else out
+
+
+def _check_out(owner: str, out: Any, input: Any) -> bool:
+    """Refuse an `out` that cannot take the gradient, and say whether kernels can write straight into it."""
+    outs, inputs = leaves(out), leaves(input)
+    if len(outs) != len(inputs) or not all(isinstance(array, np.ndarray | Sequences) for array in outs):
+        raise TypeError(f"{owner}: out is {out!r:.60}, expected one NumPy array for each input")
+    for destination, source in zip(outs, inputs, strict=True):
+        array, dtype = values_of(destination), values_of(source).dtype
+        if not same_layout(destination, source) or array.dtype != dtype:
+            raise ValueError(
+                f"{owner}: out is {array.dtype} of shape {describe_shape(destination)}, "
+                f"expected {dtype} of shape {describe_shape(source)} like the input"
+            )
+        if not array.flags.writeable:
+            raise ValueError(f"{owner}: out is read-only; pass a writable array")
+        if any(np.may_share_memory(array, values_of(other)) for other in inputs):
+            raise ValueError(f"{owner}: out overlaps the input; pass a separate array")
+    return all(values_of(array).flags.carray for array in outs)

@@ -1,0 +1,90 @@
+"""Folding [batch, time, ...] into [cells, ...], so that an inner criterion sees each time step as a sample."""
+
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.criteria.work import is_table, leaves
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, describe_shape, values_of
+
+
+class TimeSteps:
+    """An input and a target (arrays, `Sequences`, or lists of them) whose sequences are checked to be equally long."""
+
+    def __init__(self, owner: str, input: Any, target: Any, time_axis: int = 1) -> None:
+        self._owner, self._axis = owner, time_axis
+        #: The input in its own form, in floats.
+        self.input = _converted(owner, "input", input, checks.floats)
+        self._target = _converted(owner, "target", target, checks.targets)
+        first = leaves(self.input)[0]
+        if isinstance(first, np.ndarray) and first.ndim <= max(time_axis, 1):
+            raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
+        self._rectangular = isinstance(first, np.ndarray)
+        self._sequences = as_sequences(self._time_second(first))
+        self.lengths = self._sequences.lengths
+        self.longest = int(self.lengths.max(initial=0))
+        self.folded_input, self.folded_target = self.fold(self.input), self.fold(self._target)
+
+    def steps(self) -> np.ndarray:
+        """The time step of each cell. If all sequences are equally long, only of the first, to be read in a cycle."""
+        return np.arange(self.longest) if self._rectangular else self._sequences._steps()
+
+    def fold(self, tree: Any) -> Any:
+        """Merge batch and time. This is a view if time is the second axis."""
+        if isinstance(tree, list | tuple):
+            return [self.fold(member) for member in tree]
+        batch = self._time_second(tree)
+        if isinstance(batch, np.ndarray) and self._rectangular:
+            lead = (len(self.lengths), self.longest)
+            if batch.shape[:2] == lead or (batch.ndim > 1 and len(batch) == 0 == lead[0]):
+                return batch.reshape(lead[0] * lead[1], *batch.shape[2:])
+            # Axes of length one may be missing or extra.
+            wanted, given = [n for n in lead if n != 1], [n for n in batch.shape if n != 1]
+            if given[: len(wanted)] == wanted and self._axis == 1 and (batch.ndim < 2 or not given[len(wanted) :]):
+                return batch.reshape(lead[0] * lead[1], *given[len(wanted) :])
+        elif (isinstance(batch, Sequences) or batch.ndim > 1) and len(batch) == len(self.lengths):
+            sequences = as_sequences(batch)
+            uneven = np.flatnonzero(sequences.lengths != self.lengths)
+            if len(uneven):
+                row = int(uneven[0])
+                expected = f"{self.lengths[row]} like the input"
+                raise checks.BadElement(self._owner, "the length of target", (row,), sequences.lengths[row], expected)
+            return sequences.values
+        raise self.bad_shapes("the same batch and time axes")
+
+    def unfold_into(self, gradient: Any, folded: Any) -> None:
+        """Finish writing a gradient whose `fold` was a copy."""
+        if self._axis != 1:
+            for array, cells in zip(leaves(gradient), leaves(folded), strict=True):
+                moved = np.moveaxis(array, self._axis, 1)
+                moved[...] = cells.reshape(moved.shape)
+
+    def bad_shapes(self, expected: str) -> checks.BadShapes:
+        """A complaint that shows the shapes as the caller gave them."""
+        shapes = (", ".join(map(describe_shape, leaves(side))) for side in (self.input, self._target))
+        return checks.BadShapes(self._owner, next(shapes), next(shapes), expected)
+
+    def restate(self, error: checks.BadElement) -> checks.BadElement:
+        """Turn a position among the cells into one in the caller's array."""
+        row, step, *rest = self._sequences._restate(error).position
+        position = [row, *rest]
+        position.insert(self._axis, step)
+        return error.at(*position)
+
+    def _time_second(self, batch: Batch) -> Batch:
+        if self._axis == 1:
+            return batch
+        if isinstance(batch, Sequences):
+            raise ValueError(f"{self._owner}: dimension is {self._axis + 1}, but Sequences need the default of 2")
+        if batch.ndim <= max(self._axis, 1):
+            raise self.bad_shapes(f"time on axis {self._axis + 1} (counted from 1) of both")
+        return np.ascontiguousarray(np.moveaxis(batch, self._axis, 1))
+
+
+def _converted(owner: str, name: str, value: Any, convert: Any) -> Any:
+    if is_table(value):
+        return [_converted(owner, name, member, convert) for member in value]
+    if isinstance(value, Sequences):
+        return value._with(convert(owner, name, values_of(value)))
+    return convert(owner, name, value)

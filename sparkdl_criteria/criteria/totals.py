@@ -1,0 +1,176 @@
+"""A loss as sums and their divisors, and the one place where they are divided."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# The rows of a table. It has a column per time step, or a single one.
+SUM, DIVISOR, COUNT = range(3)
+
+
+class OverTime(enum.IntEnum):
+    """How the losses of the time steps combine."""
+
+    NO_TIME = 0
+    SUM = 1
+    MEAN = 2
+    MASKED = 3
+
+
+class Rule(NamedTuple):
+    """How a table becomes a loss. `averages` is None for a user's criterion that does not say."""
+
+    averages: bool | None
+    weight: float = 1.0
+    over_time: OverTime = OverTime.NO_TIME
+
+    def coefficients(self, table: np.ndarray) -> np.ndarray:
+        """What each column's sum is multiplied by: the loss is linear in the sums, so these also scale the gradient."""
+        if self.over_time is OverTime.NO_TIME:
+            divisor = table.item(DIVISOR) if self.averages else 1.0
+            return np.array([self.weight / divisor if divisor else 0.0])
+        per_step = self.step_coefficients(table)
+        if self.over_time is OverTime.MASKED:
+            return per_step * table[COUNT] * (1 / (table[COUNT].sum() or 1))
+        return per_step / max(len(per_step), 1) if self.over_time is OverTime.MEAN else per_step
+
+    def step_coefficients(self, table: np.ndarray) -> np.ndarray:
+        """What turns each column's sum into the loss of that column alone."""
+        if self.averages:
+            return ratio(self.weight, table[DIVISOR])
+        if self.over_time is OverTime.MASKED:
+            return ratio(self.weight, table[COUNT])
+        return np.full(table.shape[1], self.weight)
+
+
+class StepLoss(NamedTuple):
+    """The loss of one time step alone, and the number of targets behind it."""
+
+    loss: float
+    count: float  # type: ignore[assignment]
+
+
+class Totals:
+    """What a criterion has summed over some samples. Add the totals of any parts of the data, then read `loss`.
+
+    `Totals()` is the total of nothing, and `sum(list_of_totals)` works.
+    """
+
+    __slots__ = ("_rules", "_tables")
+
+    def __init__(self) -> None:
+        self._rules: Sequence[Rule] = ()
+        self._tables: Sequence[np.ndarray] = ()
+
+    @property
+    def loss(self) -> float:
+        """The criterion's `forward` on all the samples at once."""
+        return self._loss(self._coefficients())
+
+    @property
+    def sum(self) -> float:
+        """The losses of all targets added up, class and sample weights included, before any division."""
+        return self._total(SUM)
+
+    @property
+    def total_weight(self) -> float:
+        """What `sum` is divided by when the criterion averages. Time-distributed criteria divide step by step."""
+        return self._total(DIVISOR)
+
+    @property
+    def count(self) -> float:
+        """The number of targets that were not padding, each counted by the weight of its sample."""
+        return self._total(COUNT)
+
+    @property
+    def per_step(self) -> list[StepLoss]:
+        """Loss and count of each time step; empty for a criterion that is not time-distributed."""
+        timed = [(rule, table) for rule, table in zip(self._rules, self._tables, strict=True) if rule.over_time]
+        steps = max((table.shape[1] for _, table in timed), default=0)
+        losses, counts = np.zeros(steps), np.zeros(steps)
+        for rule, table in timed:
+            table = _widened(table, steps)
+            with np.errstate(invalid="ignore"):
+                losses += rule.step_coefficients(table) * table[SUM]
+            counts = np.maximum(counts, table[COUNT])
+        return [StepLoss(*step) for step in zip(losses.tolist(), counts.tolist(), strict=True)]
+
+    def __add__(self, other: "Totals") -> "Totals":
+        if not isinstance(other, Totals):
+            return NotImplemented
+        if not self._rules or not other._rules:
+            return self if self._rules else other
+        if tuple(self._rules) != tuple(other._rules):
+            raise ValueError("Totals: these come from criteria that average differently; add totals of one criterion")
+        if any(rule.averages is None for rule in self._rules):
+            raise ValueError("Totals: the criterion does not say whether it averages; set its size_average")
+        tables = []
+        for mine, theirs in zip(self._tables, other._tables, strict=True):
+            steps = max(mine.shape[1], theirs.shape[1])
+            tables.append(_widened(mine, steps) + _widened(theirs, steps))
+        return Totals._of(self._rules, tables)
+
+    def __radd__(self, other: int) -> "Totals":
+        return self if other == 0 else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"Totals(loss={self.loss!r})"
+
+    @classmethod
+    def _of(cls, rules: Sequence[Rule], tables: Sequence[np.ndarray]) -> "Totals":
+        """One rule and one table for each term of the loss."""
+        totals = cls.__new__(cls)
+        totals._rules, totals._tables = rules, tables
+        return totals
+
+    def _coefficients(self) -> list[np.ndarray]:
+        return list(map(Rule.coefficients, self._rules, self._tables))
+
+    def _loss(self, coefficients: list[np.ndarray]) -> float:
+        return sum(map(_weighted_sum, coefficients, self._tables), 0.0)
+
+    def _total(self, row: int) -> float:
+        if len(self._tables) > 1:
+            raise ValueError("Totals: a container's parts have a sum and a divisor each; read them from its parts")
+        return float(self._tables[0][row].sum()) if self._tables else 0.0
+
+    def _encode(self) -> np.ndarray:
+        """A float64 vector, for the wire."""
+        fields = [
+            np.concatenate([(rule.averages, rule.weight, rule.over_time, table.shape[1]), table.ravel()])
+            for rule, table in zip(self._rules, self._tables, strict=True)
+        ]
+        return np.concatenate([np.empty(0), *fields])
+
+    @classmethod
+    def _decode(cls, vector: np.ndarray) -> "Totals":
+        rules, tables = [], []
+        while len(vector):
+            averages, weight, over_time, steps = vector[:4].tolist()
+            end = 4 + 3 * int(steps)
+            rules.append(Rule(bool(averages), weight, OverTime(int(over_time))))
+            tables.append(vector[4:end].reshape(3, -1))
+            vector = vector[end:]
+        return cls._of(rules, tables)
+
+
+def ratio(numerator: float | np.ndarray, divisors: np.ndarray) -> np.ndarray:
+    """`numerator / divisors`, with 0 where there is nothing to divide by."""
+    return np.divide(numerator, divisors, out=np.zeros(len(divisors)), where=divisors != 0)
+
+
+def _weighted_sum(coefficients: np.ndarray, table: np.ndarray) -> float:
+    if len(coefficients) == 1:
+        return float(coefficients.item() * table.item(SUM))
+    with np.errstate(invalid="ignore"):
+        return float((coefficients * table[SUM]).sum())
+
+
+def _widened(table: np.ndarray, steps: int) -> np.ndarray:
+    if table.shape[1] == steps:
+        return table
+    wide = np.zeros((3, steps))
+    wide[:, : table.shape[1]] = table
+    return wide

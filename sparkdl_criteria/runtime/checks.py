@@ -1,0 +1,125 @@
+"""Turning what users pass into what kernels take, or into an error that says who, what, which value and what to do."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_KERNEL_TYPES = frozenset(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32, np.float64)))
+
+
+class BadElement(ValueError):
+    """A wrong value in an array. Code that reshaped the array on its way here restates the position."""
+
+    def __init__(self, owner: str, name: str, position: tuple[int, ...], value: Any, expected: str) -> None:
+        super().__init__(owner, name, position, value, expected)
+        self.owner, self.name, self.position, self.value, self.expected = owner, name, position, value, expected
+
+    def __str__(self) -> str:
+        place = f"[{', '.join(str(index) for index in self.position)}]" if self.position else ""
+        shown = int(self.value) if float(self.value).is_integer() and abs(float(self.value)) < 1e15 else self.value
+        return f"{self.owner}: {self.name}{place} is {shown!s}, expected {self.expected}"
+
+    def at(self, *position: int) -> "BadElement":
+        """The same complaint about another position."""
+        return BadElement(self.owner, self.name, position, self.value, self.expected)
+
+
+class BadShapes(ValueError):
+    """An input and a target that do not fit a criterion. Code that reshaped them restates the shapes."""
+
+    def __init__(self, owner: str, input_shape: object, target_shape: object, expected: str) -> None:
+        super().__init__(owner, input_shape, target_shape, expected)
+        self.owner, self.expected = owner, expected
+
+    def __str__(self) -> str:
+        return "{}: input has shape {} and target {}, expected {}".format(*self.args)
+
+
+def bad_element(owner: str, name: str, array: np.ndarray, flat_index: int, expected: str) -> BadElement:
+    """The complaint about `array.flat[flat_index]`."""
+    position = tuple(int(index) for index in np.unravel_index(flat_index, array.shape))
+    return BadElement(owner, name, position, array[position], expected)
+
+
+def bad_index(owner: str, name: str, array: np.ndarray, flat_index: int, noun: str, base: int, size: int) -> BadElement:
+    """The complaint about a label or id outside `base .. base + size - 1`, with a hint if it is off by one."""
+    value, expected = array.flat[flat_index], f"{noun} in {base}..{base + size - 1}"
+    if (base, value) in ((1, 0), (0, size)):
+        expected += f"; if yours count from {1 - base}, pass index_base={1 - base}"
+    return bad_element(owner, name, array, flat_index, expected)
+
+
+def numeric(owner: str, name: str, value: Any) -> np.ndarray:
+    """`value` as a contiguous array of real numbers, copied only if it has to be."""
+    if type(value) is not np.ndarray:
+        if np.ma.is_masked(value):
+            raise TypeError(f"{owner}: {name} is a masked array; call its filled() with the value you mean")
+        try:
+            value = np.asarray(value)
+        except ValueError:
+            raise ValueError(
+                f"{owner}: the rows of {name} differ in length; pad them, or pass Sequences.from_list({name})"
+            ) from None
+    if value.dtype.kind not in "fiub":
+        for position, element in np.ndenumerate(value):
+            if not isinstance(element, numbers.Real):
+                place = str(list(position)) if position else ""
+                raise TypeError(f"{owner}: {name}{place} is {element!r:.60}, expected a number")
+        value = value.astype(FLOAT64)
+    flags = value.flags
+    return value if flags.c_contiguous and flags.aligned else value.copy()
+
+
+def floats(owner: str, name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """`value` in `dtype`. Without one float32 and float64 stay, float16 becomes float32, and integers float64."""
+    array = numeric(owner, name, value)
+    if dtype is None:
+        dtype = FLOAT32 if array.dtype.kind == "f" and array.itemsize <= 4 else FLOAT64
+    return array.astype(dtype, copy=False)
+
+
+def targets(owner: str, name: str, value: Any) -> np.ndarray:
+    """Targets or ids in one of the few types that kernels are compiled for. Their range is not checked here."""
+    array = numeric(owner, name, value)
+    if array.dtype in _KERNEL_TYPES:
+        return array
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    return array.astype(np.int64 if np.can_cast(array.dtype, np.int64) else FLOAT64)
+
+
+def same_apart_from_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether two shapes agree once their axes of length one are dropped."""
+    return first == second or [n for n in first if n != 1] == [n for n in second if n != 1]
+
+
+def whole_number(owner: str, name: str, value: Any, lowest: int = 1, highest: float = math.inf) -> int:
+    """A setting that must be an integer in `lowest..highest`."""
+    expected = f"a whole number {f'of at least {lowest}' if highest == math.inf else f'in {lowest}..{highest}'}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{owner}: {name} is {value!r}, expected {expected}")
+    if not (lowest <= float(value) <= highest and float(value).is_integer()):
+        raise ValueError(f"{owner}: {name} is {value}, expected {expected}")
+    return int(value)  # type: ignore[call-overload]
+
+
+def real_number(owner: str, name: str, value: Any, interval: str = "(-inf, inf)") -> float:
+    """A setting that must lie in an interval, written as in "[0, 1)"."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{owner}: {name} is {value!r}, expected a number in {interval}")
+    number, (lowest, highest) = float(value), map(float, interval[1:-1].split(","))
+    if not (
+        lowest < number < highest or (interval[0], number) == ("[", lowest) or (number, interval[-1]) == (highest, "]")
+    ):
+        raise ValueError(f"{owner}: {name} is {value}, expected a number in {interval}")
+    return number
+
+
+def flag(owner: str, name: str, value: Any) -> bool:
+    """A setting that must be true or false. Strings are refused, because "false" is true."""
+    if not (isinstance(value, numbers.Integral | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{owner}: {name} is {value!r}, expected True or False")
+    return bool(value)

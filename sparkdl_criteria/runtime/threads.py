@@ -1,0 +1,113 @@
+"""One pool of Python threads for `nogil` kernels. Unlike numba's threading layers it survives Spark's fork."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import threadpoolctl
+
+from sparkdl_criteria.runtime.checks import whole_number
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# In elements read. A piece this large takes about as long as waking a thread, so less work than two runs inline.
+_SMALLEST_PIECE = 1 << 17
+_MOST_PIECES = 64
+
+
+def _default_count() -> int:
+    """Spark sets OMP_NUM_THREADS to the task's cores in every Python worker."""
+    setting = os.environ.get("OMP_NUM_THREADS", "")
+    if setting.isdecimal() and int(setting) > 0:
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_count = _default_count()
+
+
+def get_num_threads() -> int:
+    """The number of threads that one call may use."""
+    return _count
+
+
+def set_num_threads(count: int) -> None:
+    """Let each call use up to `count` threads, in kernels and in BLAS. The setting holds for the whole process."""
+    global _count
+    _count = whole_number("set_num_threads", "count", count)
+    _blas().limit(limits=_count)
+
+
+@contextlib.contextmanager
+def limited_to(count: int) -> Iterator[None]:
+    """`set_num_threads` for a while. Spark reuses its workers for other people's code."""
+    global _count
+    before, _count = _count, count
+    try:
+        with _blas().limit(limits=count):
+            yield
+    finally:
+        _count = before
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(helpers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(helpers, thread_name_prefix="sparkdl_criteria")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def is_small(elements: int) -> bool:
+    """Whether `split` would run this much work inline."""
+    return elements < 2 * _SMALLEST_PIECE
+
+
+def split(task: Callable[[int, int], Result], size: int, cost: int, smallest: int = 0) -> list[Result]:
+    """Call `task(start, stop)` on pieces of `range(size)`, where one item reads about `cost` elements.
+
+    The cuts do not depend on the number of threads, so neither does the rounding of a sum over the results.
+    """
+    pieces = min(size * cost // max(_SMALLEST_PIECE, smallest), size, _MOST_PIECES)
+    if pieces < 2:
+        return [task(0, size)]
+    return run_all(lambda k: task(size * k // pieces, size * (k + 1) // pieces), range(pieces))
+
+
+def run_all(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`[task(item) for item in items]` on the pool. If tasks raise, the first item's error is the one passed on."""
+    helpers = min(_count, len(items)) - 1
+    if helpers < 1:
+        return [task(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+    waiting = iter(range(len(items)))
+
+    def work() -> None:
+        for index in waiting:
+            try:
+                results[index] = task(items[index])
+            except BaseException as error:
+                errors[index] = error
+            if errors:
+                return
+
+    # The caller works too and never waits for a helper that has not started, so nested calls cannot deadlock.
+    pool = _pool(_count - 1)
+    futures = [pool.submit(work) for _ in range(helpers)]
+    work()
+    for future in futures:
+        if not future.cancel():
+            future.result()
+    if errors:
+        raise errors[min(errors)]
+    return results
