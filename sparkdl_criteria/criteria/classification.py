@@ -78,4 +78,4 @@ class CrossEntropyCriterion(LabelCriterion):
         super().__init__(weights, size_average, index_base)
 
     def _kernel(self, classes: int) -> tuple[Kernel, tuple[Any, ...]]:
-        return softmax.short_rows if classes <= softmax.SHORT_ROW else softmax.long_rows, ()
+        return softmax.cross_entropy, ()

@@ -7,11 +7,13 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numba.np import arrayobj
 
+from sparkdl_criteria.runtime.lanes import Lanes, element_type, shaped_like
+
 
 @intrinsic
 def to_bits(_: Any, value: Any) -> Any:
     """The signed integer that has the bits of a float."""
-    kind = types.Integer.from_bitwidth(value.bitwidth)
+    kind = shaped_like(value, types.Integer.from_bitwidth(element_type(value).bitwidth))
     return kind(value), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(kind))
 
 
@@ -20,8 +22,10 @@ def from_bits(_: Any, bits: Any, like: Any) -> Any:
     """The float of the type of `like` that has the low bits of an integer."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        narrow = context.cast(builder, args[0], bits, types.Integer.from_bitwidth(like.bitwidth))
-        return builder.bitcast(narrow, context.get_value_type(like))
+        value = args[0]
+        if not isinstance(like, Lanes):
+            value = context.cast(builder, value, bits, types.Integer.from_bitwidth(like.bitwidth))
+        return builder.bitcast(value, context.get_value_type(like))
 
     return like(bits, like), generate
 
@@ -29,7 +33,7 @@ def from_bits(_: Any, bits: Any, like: Any) -> Any:
 @intrinsic
 def as_type_of(_: Any, value: Any, like: Any) -> Any:
     """`value` in the type of `like`, a number or an array. Python's literals would widen float32 to float64."""
-    kind = like.dtype if isinstance(like, types.Array) else like
+    kind = element_type(like)
     return kind(value, like), lambda context, builder, _, args: context.cast(builder, args[0], value, kind)
 
 
@@ -48,7 +52,7 @@ def scratch(_: Any, size: Any, like: Any) -> Any:
     """An uninitialised vector on the stack, of a constant `size` and the type of `like`, a number or an array."""
     if not isinstance(size, types.IntegerLiteral):
         return None
-    kind = types.Array(like.dtype if isinstance(like, types.Array) else types.unliteral(like), 1, "C")
+    kind = types.Array(element_type(like), 1, "C")
 
     def generate(context: Any, builder: Any, *_: Any) -> Any:
         item = context.get_data_type(kind.dtype)

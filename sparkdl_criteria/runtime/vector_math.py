@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numba.extending import overload
 
-from sparkdl_criteria.runtime.intrinsics import as_type_of, from_bits, to_bits
+from sparkdl_criteria.runtime.intrinsics import from_bits, to_bits
 from sparkdl_criteria.runtime.jit import FLAGS, helper
+from sparkdl_criteria.runtime.lanes import element_type, where
 
 Real = TypeVar("Real", bound=Any)
 
@@ -30,7 +31,7 @@ def _per_float_type(build: Callable[[Any, np.finfo], Callable[[Any], Any]]) -> C
         raise TypeError(f"{build.__name__} works only inside compiled code; use NumPy's here")
 
     def implement(x: Any) -> Callable[[Any], Any]:
-        real = np.dtype(x.name).type
+        real = np.dtype(element_type(x).name).type
         return build(real, np.finfo(real))
 
     outside_kernels.__name__, outside_kernels.__doc__ = build.__name__, build.__doc__
@@ -51,8 +52,8 @@ def _reduce(real: Any, info: np.finfo) -> Any:
         rounded = x * log2_e + rounder
         n = rounded - rounder
         r = (x - n * head) - n * tail
-        series = taylor[0]
-        for k in range(1, degree):
+        series = r * taylor[0] + taylor[1]
+        for k in range(2, degree):
             series = series * r + taylor[k]
         return to_bits(rounded) - to_bits(rounder), r + r * r * series
 
@@ -76,14 +77,13 @@ def exp(real: Any, info: np.finfo) -> Any:
 
 @_per_float_type
 def exp_nonpositive(real: Any, info: np.finfo) -> Any:
-    """A cheaper exp for x <= 0 or NaN, as in a softmax. Results below the smallest normal number become 0."""
+    """A cheaper exp for x <= 0 or NaN, also in `Lanes`. Results below the smallest normal number become 0."""
     lowest, bias, shift = real(info.minexp * math.log(2)), info.maxexp - 1, info.nmant
 
     def implementation(x: Any) -> Any:
         n, q = _reduce(x)
         power = from_bits((n + bias) << shift, x)
-        result = power * q + power
-        return real(0) if x < lowest else result
+        return where(x < lowest, ZERO, power * q + power)
 
     return implementation
 
@@ -144,21 +144,3 @@ def sigmoid(x: Real) -> Real:
     """1 / (1 + exp(-x)), without overflow."""
     small = exp_nonpositive(-abs(x))
     return (ONE if x >= ZERO else small) / (ONE + small)
-
-
-@helper
-def largest(vector: np.ndarray) -> Any:
-    """The maximum of a vector that is not empty. A NaN in it may be returned or passed over.
-
-    LLVM vectorises a maximum of floats only if told that there are no NaNs, so this compares the bits as integers.
-    """
-    best = _ordered(to_bits(vector[0]))
-    for k in range(len(vector)):
-        best = max(best, _ordered(to_bits(vector[k])))
-    return from_bits(_ordered(best), vector[0])
-
-
-@helper
-def _ordered(bits: Any) -> Any:
-    """Mirror the bits of negative floats, so that integers sort as the floats do. Its own inverse."""
-    return as_type_of(bits ^ np.iinfo(bits).max if bits < 0 else bits, bits)

@@ -1,0 +1,194 @@
+"""Explicit vectors of one cache line, for loops along rows.
+
+LLVM's own vectoriser ends each loop with scalar steps, which are most of a short row, and gives up on a loop that
+prefetches. `Lanes` take `+ - * << < >` with each other and with numbers, and load and store under a mask. On a
+processor with narrower registers LLVM splits them, so a sum is formed in the same order everywhere.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_BITS = 512
+
+
+class Lanes(types.Type):
+    """numba's type for `count` numbers in one register."""
+
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.count))
+
+
+def element_type(kind: Any) -> Any:
+    """The type of one number of an array, of lanes, or of a number."""
+    return kind.dtype if isinstance(kind, Lanes | types.Array) else types.unliteral(kind)
+
+
+def shaped_like(kind: Any, dtype: Any) -> Any:
+    """`dtype`, in lanes if `kind` is."""
+    return Lanes(dtype, kind.count) if isinstance(kind, Lanes) else dtype
+
+
+def _lanes_of(like: Any) -> Lanes:
+    return Lanes(element_type(like), _BITS // element_type(like).bitwidth)
+
+
+def _shuffle(builder: Any, vector: Any, indices: Any) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(cgutils.int32_t, len(indices)), indices))
+
+
+def _widen(context: Any, builder: Any, value: Any, given: Any, kind: Any) -> Any:
+    """Lanes as they are, or a number in every lane."""
+    if isinstance(given, Lanes):
+        return value
+    number = context.cast(builder, value, given, element_type(kind))
+    if not isinstance(kind, Lanes):
+        return number
+    first = builder.insert_element(ir.Constant(context.get_value_type(kind), ir.Undefined), number, cgutils.int32_t(0))
+    return _shuffle(builder, first, [0] * kind.count)
+
+
+def _define(operation: Any, for_floats: Callable[..., Any], for_integers: Any, compares: bool = False) -> None:
+    def result_type(a: Any, b: Any) -> Any:
+        kind = a if isinstance(a, Lanes) else b
+        if not isinstance(kind, Lanes):
+            return None
+        return shaped_like(kind, types.boolean) if compares else kind
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b = signature.args
+        kind = a if isinstance(a, Lanes) else b
+        emit = for_floats if isinstance(kind.dtype, types.Float) else for_integers
+        return emit(builder, _widen(context, builder, args[0], a, kind), _widen(context, builder, args[1], b, kind))
+
+    type_callable(operation)(lambda _: result_type)
+    for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(operation, *operands)(generate)
+
+
+_CONTRACT = ("contract",)
+_define(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=_CONTRACT), ir.IRBuilder.add)
+_define(operator.sub, lambda builder, a, b: builder.fsub(a, b, flags=_CONTRACT), ir.IRBuilder.sub)
+_define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=_CONTRACT), ir.IRBuilder.mul)
+_define(operator.lshift, ir.IRBuilder.shl, ir.IRBuilder.shl)
+_define(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), None, compares=True)
+_define(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), None, compares=True)
+
+
+@intrinsic
+def width(_: Any, like: Any) -> Any:
+    """How many numbers of the array `like` one load takes."""
+    return types.intp(like), lambda *_: cgutils.intp_t(_lanes_of(like).count)
+
+
+@intrinsic
+def splat(_: Any, value: Any, like: Any) -> Any:
+    """`value` in every lane, in the type of the array `like`."""
+    kind = _lanes_of(like)
+    return kind(value, like), lambda context, builder, _, args: _widen(context, builder, args[0], value, kind)
+
+
+@intrinsic
+def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no` in the type of `no`, for lanes and for numbers."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.select(args[0], _widen(context, builder, args[1], yes, no), args[2])
+
+    return no(condition, yes, no), generate
+
+
+def _address(context: Any, builder: Any, array: Any, args: Any, count: Any = None) -> Any:
+    vector, kind = context.make_array(array)(context, builder, args[0]), _lanes_of(array)
+    if context.enable_boundscheck:
+        last = builder.add(args[1], builder.sub(count or cgutils.intp_t(kind.count), cgutils.intp_t(1)))
+        for index in (args[1], last):
+            cgutils.do_boundscheck(context, builder, index, vector.nitems)
+    return builder.bitcast(builder.gep(vector.data, [args[1]]), context.get_value_type(kind).as_pointer())
+
+
+def _masked(context: Any, builder: Any, name: str, array: Any, args: Any, lanes: Any) -> Any:
+    """LLVM's masked load or store of the first `args[2]` lanes. The memory behind the others is not touched."""
+    kind, index = _lanes_of(array), types.Integer.from_bitwidth(array.dtype.bitwidth)
+    limit = _widen(context, builder, args[2], types.intp, shaped_like(kind, index))
+    mask = builder.icmp_signed("<", ir.Constant(limit.type, list(range(kind.count))), limit)
+    place = [_address(context, builder, array, args, args[2]), cgutils.int32_t(1), mask]
+    operands, result = ([*place, lanes], lanes.type) if name == "load" else ([lanes, *place], ir.VoidType())
+    function_type = ir.FunctionType(result, [operand.type for operand in operands])
+    symbol = f"llvm.masked.{name}.v{kind.count}f{array.dtype.bitwidth}.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, symbol), operands)
+
+
+@intrinsic
+def load(_: Any, array: Any, at: Any) -> Any:
+    """`array[at : at + width(array)]` of a contiguous vector."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, args), align=1)
+
+    return _lanes_of(array)(array, types.intp), generate
+
+
+@intrinsic
+def load_part(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
+    """`array[at : at + count]`, with `fill` in the lanes that are left."""
+    kind = _lanes_of(array)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return _masked(context, builder, "load", array, args, _widen(context, builder, args[3], fill, kind))
+
+    return kind(array, types.intp, types.intp, fill), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, lanes: Any) -> Any:
+    """Write all lanes to `array[at:]`."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        builder.store(args[2], _address(context, builder, array, args), align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, _lanes_of(array)), generate
+
+
+@intrinsic
+def store_part(_: Any, array: Any, at: Any, count: Any, lanes: Any) -> Any:
+    """Write the first `count` lanes to `array[at:]`."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        _masked(context, builder, "store", array, args, args[3])
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, types.intp, _lanes_of(array)), generate
+
+
+def _folding(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    @intrinsic
+    def fold(_: Any, lanes: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            vector = args[0]
+            while (half := vector.type.count // 2) > 0:
+                low, high = (_shuffle(builder, vector, list(range(start, start + half))) for start in (0, half))
+                vector = combine(builder, low, high)
+            return builder.extract_element(vector, cgutils.int32_t(0))
+
+        return lanes.dtype(lanes), generate
+
+    return fold
+
+
+#: The sum of the lanes.
+sum_of = _folding(ir.IRBuilder.fadd)
+#: The largest lane. A NaN may be returned or passed over.
+max_of = _folding(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
