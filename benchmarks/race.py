@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-# Without these, glibc returns each large buffer to the system, and the side that allocates most is timed on page faults.
+# Without these, glibc returns each large buffer to the system, and who allocates most is timed on page faults.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 # PyTorch's idle threads spin for a while after a call, and would take a core from whoever runs next.
 _SETTLE_SECONDS = 0.05

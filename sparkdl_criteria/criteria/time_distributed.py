@@ -159,13 +159,6 @@ class TimeDistributedCriterion(_TimeDistributed):
         return self._over_time(steps, frame, OverTime.MEAN if self.size_average else OverTime.SUM, None)
 
 
-class _Default(int):
-    """BigDL's default padding of 0, told apart from a 0 that the caller wrote."""
-
-
-_DEFAULT_PADDING = _Default(0)
-
-
 class TimeDistributedMaskCriterion(_TimeDistributed):
     """The loss per unpadded target of [batch, time, ...] or `Sequences`.
 
@@ -178,11 +171,13 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
     user's own criterion.
     """
 
-    def __init__(self, criterion: Criterion, padding_value: float = _DEFAULT_PADDING, *, fused: bool = True) -> None:
+    def __init__(
+        self, criterion: Criterion, padding_value: float = checks.UNSTATED_ZERO, *, fused: bool = True
+    ) -> None:
         super().__init__(criterion, fused)
         criterion._require_additive(self._name)
         zero_based = any(getattr(member, "index_base", 1) == 0 for member in criterion._members())
-        if zero_based and padding_value is _DEFAULT_PADDING:
+        if zero_based and padding_value is checks.UNSTATED_ZERO:
             raise ValueError(
                 f"{self._name}: the default padding_value of 0 would drop class 0 of a criterion with index_base=0; "
                 "pass padding_value=-1, or whichever value marks your padding"

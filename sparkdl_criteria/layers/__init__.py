@@ -1,0 +1,1 @@
+"""Layers, their parameters, and the files they are stored in."""

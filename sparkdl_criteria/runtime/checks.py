@@ -10,6 +10,14 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _KERNEL_TYPES = frozenset(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32, np.float64)))
 
 
+class _Unstated(int):
+    """A default that can be told from the same number written by the caller."""
+
+
+#: BigDL's default padding, which cannot serve where labels or ids count from 0.
+UNSTATED_ZERO = _Unstated(0)
+
+
 class BadElement(ValueError):
     """A wrong value in an array. Code that reshaped the array on its way here restates the position."""
 
@@ -36,6 +44,13 @@ class BadShapes(ValueError):
 
     def __str__(self) -> str:
         return "{}: input has shape {} and target {}, expected {}".format(*self.args)
+
+
+class BadShape(ValueError):
+    """An input that does not fit a layer."""
+
+    def __str__(self) -> str:
+        return "{}: input has shape {}, expected {}".format(*self.args)
 
 
 def bad_element(owner: str, name: str, array: np.ndarray, flat_index: int, expected: str) -> BadElement:

@@ -1,0 +1,1 @@
+"""Optimizers, batching and the step loop. Nothing here knows of Spark."""

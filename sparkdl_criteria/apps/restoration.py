@@ -1,0 +1,22 @@
+"""A tagging task that every Python can set itself: restore capitals and punctuation in its own documentation."""
+
+import re
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+
+_WORD = re.compile(r"(\w+(?:['\u2019.-]\w+)*)(\W*)")
+_NOT_PROSE = re.compile(r">>>|::=|[-=*]{4}|^\s*\||^ {3,}\S.*[=(:]\s*$", re.MULTILINE)
+_SHORTEST = 5
+
+
+def paragraphs() -> Iterator[tuple[list[str], list[str]]]:
+    """Each distinct paragraph as lower-case words, and tags such as "lower", "Capital" or "lower,"."""
+    texts = (text for topic in topics.values() for text in topic.split("\n\n") if not _NOT_PROSE.search(text))
+    for text in dict.fromkeys(" ".join(text.split()) for text in texts):
+        found = _WORD.findall(text)
+        if len(found) >= _SHORTEST:
+            yield [word.lower() for word, _ in found], [_tag(word, gap) for word, gap in found]
+
+
+def _tag(word: str, gap: str) -> str:
+    return ("Capital" if word[0].isupper() else "lower") + next((mark for mark in gap if mark in ",.:;"), "")

@@ -1,0 +1,38 @@
+"""The folder that a job leaves behind."""
+
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sparkdl_criteria.runtime.files import local_path, write_atomically
+
+_METRICS = "metrics.json"
+
+
+class ResultFolder:
+    """Checked before the work starts, so that no training is lost to a folder that cannot take it."""
+
+    def __init__(self, owner: str, path: str, files: Sequence[str], overwrite: bool) -> None:
+        self.path, self._files = local_path(owner, path), [*files, _METRICS]
+        earlier = [name for name in self._files if (self.path / name).exists()]
+        if earlier and not overwrite:
+            raise FileExistsError(
+                f"{owner}: {path} already holds {earlier[0]}; choose another --out or pass --overwrite"
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise OSError(f"{owner}: cannot write into {path} ({error.strerror}); choose another --out") from None
+
+    def write(self, save: Callable[[Path], None], metrics: dict[str, Any]) -> None:
+        """Let `save` fill a temporary folder, then move its files in. The metrics come last and mark a whole result."""
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self.path) as temporary:
+            staging = Path(temporary)
+            save(staging)
+            write_atomically(staging / _METRICS, json.dumps(metrics, indent=2).encode() + b"\n")
+            (self.path / _METRICS).unlink(missing_ok=True)
+            for name in self._files:
+                (staging / name).replace(self.path / name)

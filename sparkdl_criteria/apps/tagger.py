@@ -1,0 +1,158 @@
+"""The tagger: a lookup table, a convolution over three words, and a linear layer to the tags."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
+import sparkdl_criteria as sdc
+from sparkdl_criteria.apps import restoration, tagged_text
+from sparkdl_criteria.apps.results import ResultFolder
+from sparkdl_criteria.apps.vocabulary import UNKNOWN_TAG, Vocabulary
+from sparkdl_criteria.runtime.files import local_path
+from sparkdl_criteria.spark import evaluate, fit, predict
+from sparkdl_criteria.spark.slots import check_slots
+
+FILES = _MODEL, _VOCABULARY = "model.safetensors", "vocabulary.json"
+TABLE_WIDTH, WINDOW, HIDDEN_WIDTH, LEARNING_RATE = 64, 3, 128, 3e-3
+# A rare word's row takes few steps, so its random start must be small beside them.
+TABLE_SPREAD = 0.1
+_OWNER = "train_tagger"
+
+
+class Settings(NamedTuple):
+    """What the command line can change."""
+
+    epochs: int
+    workers: int
+    batch_size: int
+    seed: int
+
+
+class Tagger:
+    """A model with its vocabulary. `Tagger.load(folder).tag(words)` uses what the job wrote, and starts no Spark."""
+
+    def __init__(self, model: sdc.Layer, vocabulary: Vocabulary) -> None:
+        self.model, self._vocabulary = model, vocabulary
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Tagger":
+        """Read the folder that was the job's `--out`."""
+        path = local_path("Tagger", folder)
+        return cls(sdc.load(path / _MODEL), Vocabulary.load(path / _VOCABULARY))
+
+    def tag(self, words: Sequence[str]) -> list[str]:
+        """The likeliest tag for each word of one sentence."""
+        if isinstance(words, str) or not all(isinstance(word, str) for word in words):
+            raise TypeError(f"Tagger: words is {words!r:.60}, expected a list of strings; split the sentence first")
+        ids = self._vocabulary.word_ids(pa.array(words, pa.string())).to_numpy()
+        return [self._vocabulary.tags[best] for best in self.model.forward(ids).argmax(axis=1)]
+
+    def _save(self, folder: Path) -> None:
+        self.model.save(folder / _MODEL)
+        self._vocabulary.save(folder / _VOCABULARY)
+
+
+def new_model(vocabulary: Vocabulary, seed: int) -> sdc.Sequential:
+    """The network, untrained."""
+    table = sdc.LookupTable(vocabulary.size, TABLE_WIDTH)
+    model = (
+        sdc.Sequential().add(table).add(sdc.TemporalConvolution(TABLE_WIDTH, HIDDEN_WIDTH, WINDOW, same_length=True))
+    )
+    model.add(sdc.ReLU()).add(sdc.Linear(HIDDEN_WIDTH, len(vocabulary.tags))).reset(seed=seed)
+    table.weight[...] *= TABLE_SPREAD
+    return model
+
+
+def count_pairs(sentences: DataFrame) -> DataFrame:
+    """The `count` of each `word` with each `tag`."""
+    return (
+        sentences.select(sql.inline(sql.arrays_zip("words", "tags"))).toDF("word", "tag").groupBy("word", "tag").count()
+    )
+
+
+def run(spark: SparkSession, train: str | None, valid: str | None, folder: ResultFolder, settings: Settings) -> None:
+    """Read, train, score and write."""
+    check_slots(spark, settings.workers)
+    training, held_out = _sentences(spark, train, valid)
+    pairs = count_pairs(training).cache()
+    vocabulary = Vocabulary.build(_OWNER, pairs)
+    print(f"Training with {vocabulary.size:,} word ids and {len(vocabulary.tags)} tags", flush=True)
+    criterion, started = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion(), UNKNOWN_TAG), time.perf_counter()
+    trained = fit(
+        vocabulary.encode(training),
+        new_model(vocabulary, settings.seed),
+        criterion,
+        optimizer=sdc.Adam(LEARNING_RATE),
+        batch_size=settings.batch_size,
+        epochs=settings.epochs,
+        num_workers=settings.workers,
+        seed=settings.seed,
+    )
+    seconds, last = time.perf_counter() - started, trained.history[-1]
+    metrics = score(held_out, trained.model, vocabulary, criterion) | {
+        "baseline_accuracy": _baseline(pairs, count_pairs(held_out), vocabulary.tags[0]),
+        "tokens_per_second": last["targets_per_second"],
+        "fit_seconds": seconds,
+        "train_tokens": int(last["targets"]),
+        "settings": settings._asdict(),
+        "history": trained.history,
+    }
+    folder.write(Tagger(trained.model, vocabulary)._save, metrics)
+    print(_summary(metrics, folder.path), flush=True)
+
+
+def score(sentences: DataFrame, model: sdc.Layer, vocabulary: Vocabulary, criterion: sdc.Criterion) -> dict[str, Any]:
+    """Accuracy and loss. A tag that training never saw counts as wrong, and has no loss."""
+    scored = predict(vocabulary.encode(sentences), model)
+    words = scored.select(sql.inline(sql.arrays_zip("prediction", "label")))
+    best = sql.array_position("prediction", sql.array_max("prediction"))
+    right, total = words.agg(sql.count_if(best == sql.col("label")), sql.count("*")).collect()[0]
+    result = evaluate(scored, criterion)
+    unseen = total - int(result.totals.count)
+    return {"accuracy": right / total, "loss": result.loss, "valid_tokens": total, "unseen_tag_tokens": unseen}
+
+
+def _sentences(spark: SparkSession, train: str | None, valid: str | None) -> tuple[DataFrame, DataFrame]:
+    if train is None:
+        print("No --train given: restoring capitals and punctuation in Python's documentation", flush=True)
+        everything = spark.createDataFrame(
+            list(restoration.paragraphs()), "words array<string>, tags array<string>"
+        ).cache()
+    else:
+        everything = tagged_text.read(spark, _OWNER, train)
+    if valid is not None:
+        return everything, tagged_text.read(spark, _OWNER, valid)
+    # By content, so that a sentence that occurs twice is not on both sides.
+    chosen = sql.pmod(sql.xxhash64("words"), sql.lit(10)) == 0
+    if everything.where(sql.size("words") > 0).select(chosen).distinct().count() < 2:
+        raise ValueError(f"{_OWNER}: {train} has too few different sentences to hold out a tenth; pass --valid")
+    return everything.where(~chosen), everything.where(chosen)
+
+
+def _baseline(training: DataFrame, held_out: DataFrame, commonest: str) -> float:
+    """The accuracy of giving each word its commonest tag in training, and an unseen word the commonest of all."""
+    guesses = training.groupBy("word").agg(sql.max(sql.struct("count", "tag"))["tag"].alias("guess"))
+    right = sql.coalesce("guess", sql.lit(commonest)) == sql.col("tag")
+    accuracy = sql.sum(sql.when(right, sql.col("count")).otherwise(0)) / sql.sum("count")
+    return held_out.join(guesses, "word", "left").agg(accuracy).collect()[0][0]
+
+
+def _summary(metrics: dict[str, Any], folder: Path) -> str:
+    lines = [
+        f"Accuracy  {metrics['accuracy']:.1%} of {metrics['valid_tokens']:,} held-out words "
+        f"(each word's commonest tag: {metrics['baseline_accuracy']:.1%})",
+        f"Loss      {metrics['loss']:.4f}",
+        f"Speed     {metrics['tokens_per_second']:,.0f} words a second",
+        f"Result    {folder}",
+    ]
+    if metrics["unseen_tag_tokens"]:
+        lines.append(
+            f"{metrics['unseen_tag_tokens']:,} held-out words have tags that training lacks, and count as wrong"
+        )
+    return "\n".join(lines)

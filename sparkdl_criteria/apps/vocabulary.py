@@ -1,0 +1,106 @@
+"""Words and tags as ids."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.runtime.files import write_atomically
+
+FORMAT_VERSION = 1
+MOST_WORDS, MOST_SHAPES, MOST_TAGS = 1_000_000, 100_000, 10_000
+#: The id of a tag that training never saw. It is also the criterion's padding.
+UNKNOWN_TAG = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """Ids count from 1: first `words`, then `shapes` for rarer words, then one id for all the rest.
+
+    A word's shape is "A" or "a" for the case of its first letter, followed by its last two letters in lower case.
+    """
+
+    words: list[str]
+    shapes: list[str]
+    tags: list[str]
+
+    @classmethod
+    def build(cls, owner: str, pairs: DataFrame) -> "Vocabulary":
+        """From the `count` of each `word` and `tag`. Words seen once teach the model their shape, for unseen ones."""
+        tags = _commonest(pairs, "tag", MOST_TAGS + 1)
+        if len(tags) > MOST_TAGS:
+            raise ValueError(f"{owner}: there are more than {MOST_TAGS:,} different tags; are words and tags swapped?")
+        counts = pairs.groupBy("word").agg(sql.sum("count").alias("count"))
+        shapes = counts.where("count = 1").mapInArrow(_with_shapes, "shape string, count long")
+        return cls(
+            _commonest(counts.where("count > 1"), "word", MOST_WORDS), _commonest(shapes, "shape", MOST_SHAPES), tags
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> "Vocabulary":
+        """Read what `save` wrote."""
+        try:
+            stored = json.loads(path.read_bytes())
+            version, lists = stored["format_version"], [stored.get(name) for name in ("words", "shapes", "tags")]
+        except (ValueError, KeyError, TypeError):
+            version, lists = FORMAT_VERSION, [None]
+        if version != FORMAT_VERSION:
+            raise ValueError(f"Tagger: {path} has format version {version}; upgrade sparkdl_criteria")
+        if not all(isinstance(own, list) and all(isinstance(text, str) for text in own) for own in lists):
+            raise ValueError(f"Tagger: {path} is damaged, expected the vocabulary that train_tagger wrote")
+        return cls(*lists)
+
+    def save(self, path: Path) -> None:
+        """Write JSON."""
+        stored = {"format_version": FORMAT_VERSION, "tags": self.tags, "words": self.words, "shapes": self.shapes}
+        write_atomically(path, json.dumps(stored, ensure_ascii=False).encode())
+
+    @property
+    def size(self) -> int:
+        """The number of word ids."""
+        return len(self.words) + len(self.shapes) + 1
+
+    def word_ids(self, words: pa.Array) -> pa.Array:
+        """The id of each word."""
+        known, shapes, _ = self._arrays
+        by_shape = pc.add(pc.index_in(_shapes(words), shapes), len(known))
+        return pc.add(pc.coalesce(pc.index_in(words, known), by_shape, self.size - 1), 1).cast(pa.int32())
+
+    def encode(self, sentences: DataFrame) -> DataFrame:
+        """`words` and `tags` as arrays of ids called `features` and `label`."""
+
+        def encode_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                words, tags = (column.flatten().cast(pa.string()) for column in batch.columns)
+                labels = pc.add(pc.index_in(tags, self._arrays[2]), 1).fill_null(UNKNOWN_TAG).cast(pa.int32())
+                offsets = pc.subtract(batch.column(0).offsets, batch.column(0).offsets[0])
+                columns = [pa.ListArray.from_arrays(offsets, ids) for ids in (self.word_ids(words), labels)]
+                yield pa.RecordBatch.from_arrays(columns, ["features", "label"])
+
+        return sentences.select("words", "tags").mapInArrow(encode_batches, "features array<int>, label array<int>")
+
+    @functools.cached_property
+    def _arrays(self) -> list[pa.Array]:
+        return [pa.array(texts, pa.string()) for texts in (self.words, self.shapes, self.tags)]
+
+
+def _shapes(words: pa.Array) -> pa.Array:
+    case = pc.if_else(pc.utf8_is_upper(pc.utf8_slice_codeunits(words, 0, 1)), "A", "a")
+    return pc.binary_join_element_wise(case, pc.utf8_lower(pc.utf8_slice_codeunits(words, -2)), "")
+
+
+def _with_shapes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield pa.RecordBatch.from_pydict({"shape": _shapes(batch["word"].cast(pa.string())), "count": batch["count"]})
+
+
+def _commonest(counts: DataFrame, column: str, limit: int) -> list[str]:
+    """Ties go by spelling, so that ids do not depend on the partitions."""
+    totals = counts.groupBy(column).agg(sql.sum("count").alias("count"))
+    return [row[0] for row in totals.orderBy(sql.desc("count"), column).limit(limit).collect()]

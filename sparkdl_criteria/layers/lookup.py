@@ -1,0 +1,136 @@
+"""The lookup table."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.layers.base import Context, Layer
+from sparkdl_criteria.layers.parameters import Parameter, RowGradient, TableParameter, standard_normal
+from sparkdl_criteria.runtime import checks, threads
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, like, values_of
+
+_NO_LIMIT = sys.float_info.max
+_NORM_GUARD = 1e-7
+
+
+class LookupTable(Layer):
+    """Replaces each id by its row of the weight: [...] to [..., n_output]. Rows are drawn from N(0, 1).
+
+    Ids start at `index_base`. The row of the id `padding_value` gets no gradient; with `mask_zero` it is also 0.
+    The default of 0 lies just below a table that counts from 1, and is accepted as an id only with `mask_zero`.
+    A table that counts from 0 has no padding unless it is given one, which may likewise be -1.
+
+    Looked-up rows whose `norm_type` norm exceeds `max_norm` are shrunk to it, in the weight itself. With
+    `should_scale_grad_by_freq`, a row's gradient is divided by the number of times it occurs in the batch.
+    """
+
+    def __init__(
+        self,
+        n_index: int,
+        n_output: int,
+        padding_value: float = checks.UNSTATED_ZERO,
+        max_norm: float = _NO_LIMIT,
+        norm_type: float = 2.0,
+        should_scale_grad_by_freq: bool = False,
+        *,
+        mask_zero: bool = False,
+        index_base: int = 1,
+        init_weight: Any = None,
+    ) -> None:
+        owner = self._name
+        self.n_index = checks.whole_number(owner, "n_index", n_index)
+        self.n_output = checks.whole_number(owner, "n_output", n_output)
+        self.index_base = base = checks.whole_number(owner, "index_base", index_base, 0, 1)
+        self.mask_zero = checks.flag(owner, "mask_zero", mask_zero)
+        unstated = padding_value is checks.UNSTATED_ZERO
+        if unstated and self.mask_zero and base == 0:
+            raise ValueError(f"{owner}: mask_zero with index_base=0 needs a padding_value; pass the id that pads")
+        padding = base - 1 if unstated else padding_value
+        self.padding_value = checks.whole_number(owner, "padding_value", padding, -1, base + self.n_index - 1)
+        self.max_norm = min(checks.real_number(owner, "max_norm", max_norm, "(0, inf]"), _NO_LIMIT)
+        self.norm_type = min(checks.real_number(owner, "norm_type", norm_type, "(0, inf]"), _NO_LIMIT)
+        self.should_scale_grad_by_freq = checks.flag(owner, "should_scale_grad_by_freq", should_scale_grad_by_freq)
+        self._weight = TableParameter(owner, "weight", (self.n_index, self.n_output), standard_normal, init_weight)
+
+    @property
+    def weight(self) -> np.ndarray:
+        """The table's own array, not a copy. The first id is row 0."""
+        return self._weight.value
+
+    @property
+    def grad_weight(self) -> RowGradient:
+        """The sum over backward passes since `zero_grad_parameters`, as touched rows."""
+        return self._weight.gradient
+
+    def _own_parameters(self) -> list[Parameter]:
+        return [self._weight]
+
+    def _output_type(self, rank: int, dtype: np.dtype) -> tuple[int, np.dtype]:
+        return rank + 1, self.weight.dtype
+
+    @property
+    def _padding_row(self) -> int:
+        """Negative if the padding has no row."""
+        return self.padding_value - self.index_base
+
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+        rows = self._rows(x)
+        if not context.replicated:
+            self._constrain(rows)
+        y = np.empty((len(rows), self.n_output), self.weight.dtype)
+        # "clip" spares take() a buffer. It can only meet padding that has no row, which is zeroed below.
+        threads.split(lambda a, b: self.weight.take(rows[a:b], 0, y[a:b], "clip"), len(rows), self.n_output)
+        if context.replicated and self.max_norm < _NO_LIMIT:
+            y = self._shrunk(y)
+        if self.mask_zero:
+            y[rows == self._padding_row] = 0
+        return like(x, y.reshape(*values_of(x).shape, self.n_output)), (rows, context.replicated)
+
+    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> None:
+        (rows, replicated), slopes = memo, values_of(gradient).reshape(-1, self.n_output)
+        if self.mask_zero and not (kept := rows != self._padding_row).all():
+            rows, slopes = rows[kept], slopes[kept]
+        if self.should_scale_grad_by_freq and not replicated:
+            own = RowGradient(self.weight.shape, self.weight.dtype)
+            own._add(rows, slopes)
+            rows, slopes = own.rows, own.values / own._counts[:, None]
+        self.grad_weight._add(rows, slopes)
+        if self._padding_row >= 0:
+            self.grad_weight._zero_row(self._padding_row)
+
+    def _settle(self) -> None:
+        gradient = self.grad_weight
+        self._constrain(gradient.rows)
+        if self.should_scale_grad_by_freq:
+            gradient.values[...] /= gradient._counts[:, None]
+
+    def _rows(self, x: Batch) -> np.ndarray:
+        """The checked ids as a new flat array of rows."""
+        ids, base = checks.targets(self._name, "input", values_of(x)), self.index_base
+        valid = (ids >= base) & (ids < np.int64(base + self.n_index))
+        if ids.dtype.kind == "f":
+            valid &= ids == np.floor(ids)
+        if self.mask_zero:
+            valid |= ids == self.padding_value
+        if not valid.all():
+            error = checks.bad_index(self._name, "input", ids, int(np.argmin(valid)), "an id", base, self.n_index)
+            if error.value == self.padding_value:
+                error = checks.BadElement(*error.args[:-1], f"{error.expected}; if it is padding, pass mask_zero=True")
+            raise x._restate(error) if isinstance(x, Sequences) else error
+        return ids.astype(np.int64).reshape(-1) - base
+
+    def _constrain(self, rows: np.ndarray) -> None:
+        if self.mask_zero and self._padding_row >= 0:
+            self.weight[self._padding_row] = 0
+        if self.max_norm < _NO_LIMIT:
+            rows = np.unique(rows[rows >= 0])
+            self.weight[rows] = self._shrunk(self.weight[rows])
+
+    def _shrunk(self, vectors: np.ndarray) -> np.ndarray:
+        sizes = np.abs(vectors, dtype=np.float64)
+        peaks = sizes.max(axis=1, keepdims=True)
+        with np.errstate(all="ignore"):  # Powers of ratios to the peak cannot overflow, whatever the norm.
+            norms = peaks * ((sizes / peaks) ** self.norm_type).sum(axis=1, keepdims=True) ** (1 / self.norm_type)
+            factors = np.where(norms > self.max_norm, self.max_norm / (norms + _NORM_GUARD), 1)
+        return (vectors * factors).astype(vectors.dtype)

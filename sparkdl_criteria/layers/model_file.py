@@ -1,0 +1,110 @@
+"""Model files: safetensors, with the structure as JSON in the header. docs/model-files.md describes the format."""
+
+import inspect
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
+from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
+from sparkdl_criteria.layers.convolution import TemporalConvolution
+from sparkdl_criteria.layers.dropout import Dropout
+from sparkdl_criteria.layers.linear import Linear
+from sparkdl_criteria.layers.lookup import LookupTable
+from sparkdl_criteria.runtime.files import local_path, write_atomically
+
+FORMAT_VERSION = 1
+_HEADER_KEY = "sparkdl_criteria"
+_CLASSES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Sequential, TimeDistributed, Linear, TemporalConvolution, LookupTable),
+        *(Dropout, LogSoftMax, ReLU, Sigmoid, Tanh),
+    )
+}
+
+
+def save(model: Layer, path: str | os.PathLike[str], over_write: bool) -> None:
+    """The body of `Layer.save`."""
+    file = local_path("save", path)
+    if file.exists() and not over_write:
+        raise FileExistsError(f"save: {file} exists; choose another path or pass over_write=True")
+    numbers: dict[Layer, int] = {}
+    records: list[dict[str, Any]] = []
+    tensors: dict[str, np.ndarray] = {}
+
+    def enter(layer: Layer) -> int:
+        if layer in numbers:
+            return numbers[layer]
+        if _CLASSES.get(layer._name) is not type(layer):
+            raise TypeError(f"save: {layer._name} is not a layer of this package; store get_weights() yourself")
+        settings = {name: _reference(value) for name, value in layer._settings().items()}
+        record = {"class": layer._name, "settings": settings}
+        if isinstance(layer, Sequential):
+            record["members"] = [enter(member) for member in layer.layers]
+        numbers[layer] = len(records)
+        records.append(record)
+        tensors.update({f"{numbers[layer]}.{own.name}": own.value for own in layer._own_parameters()})
+        return numbers[layer]
+
+    def _reference(value: Any) -> Any:
+        return {"layer": enter(value)} if isinstance(value, Layer) else value
+
+    enter(model)
+    header = json.dumps({"format_version": FORMAT_VERSION, "kind": "model", "layers": records})
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, safetensors.numpy.save(tensors, {_HEADER_KEY: header}))
+
+
+def load(path: str | os.PathLike[str]) -> Layer:
+    """Read what `save` wrote, with dropout switched off. Nothing in the file is run."""
+    file = local_path("load", path)
+    if not file.is_file():
+        raise FileNotFoundError(f"load: {file} is {'a folder' if file.is_dir() else 'missing'}, expected a model file")
+    try:
+        return _read(file).evaluate()
+    except (safetensors.SafetensorError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        if isinstance(error, _TooNew):
+            raise
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"load: {file} is damaged or was not written by save ({cause})") from None
+
+
+class _TooNew(ValueError):
+    """A sound file from a later release."""
+
+    def __str__(self) -> str:
+        return "load: {} has {}, which this release does not know; upgrade sparkdl_criteria".format(*self.args)
+
+
+def _read(file: Path) -> Layer:
+    with safetensors.safe_open(file, "np") as stored:
+        header = json.loads((stored.metadata() or {})[_HEADER_KEY])
+        if header["format_version"] != FORMAT_VERSION:
+            raise _TooNew(file, f"format version {header['format_version']}")
+        tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    layers: dict[int, Layer] = {}
+    for number, record in enumerate(header["layers"]):
+        if record["class"] not in _CLASSES:
+            raise _TooNew(file, f"a layer of class {record['class']!r:.60}")
+        kind = _CLASSES[record["class"]]
+        settings = {
+            name: layers[value["layer"]] if isinstance(value, dict) else value
+            for name, value in record["settings"].items()
+        }
+        # The constructor compares the stored weights with the stated sizes before it allocates anything.
+        for name in ("weight", "bias") if settings.get("with_bias", True) else ("weight",):
+            if f"init_{name}" in inspect.signature(kind).parameters:
+                settings[f"init_{name}"] = tensors.pop(f"{number}.{name}")
+        layer = kind(**settings)
+        for member in record.get("members", []):
+            layer.add(layers[member])
+        layers[number] = layer
+    if tensors:
+        raise ValueError(f"no layer owns {min(tensors)!r:.60}")
+    return layers[len(layers) - 1]

@@ -1,0 +1,178 @@
+"""Trainable arrays and their gradients, dense or by touched rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.runtime import checks, threads
+from sparkdl_criteria.runtime.jit import kernel
+
+Initialiser = Callable[[np.random.Generator, tuple[int, ...], Any], np.ndarray]
+
+
+@kernel
+def _assign_slots(rows: np.ndarray, slot_of_row: np.ndarray, touched: np.ndarray, used: int, slots: np.ndarray) -> int:
+    """Find or make a slot for each row. `slot_of_row` counts from 1, so that fresh zeroed memory means untouched."""
+    for k in range(len(rows)):
+        row = rows[k]
+        if slot_of_row[row] == 0:
+            touched[used] = row
+            used += 1
+            slot_of_row[row] = used
+        slots[k] = slot_of_row[row] - 1
+    return used
+
+
+@kernel
+def _add_rows(part: int, parts: int, slots: np.ndarray, addends: np.ndarray, sums: np.ndarray) -> None:
+    """Add up the slots that belong to one thread. Each is summed in the order given, however many threads there are."""
+    for k in range(len(slots)):
+        if parts == 1 or (slots[k] >> 3) % parts == part:
+            total, addend = sums[slots[k]], addends[k]
+            for c in range(len(addend)):
+                total[c] += addend[c]
+
+
+class RowGradient:
+    """The gradient of a table, as the rows that were looked up. `np.asarray` gives the dense one."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._slot_of_row = np.zeros(shape[0], np.int64)
+        self._rows, self._values, self._uses = np.empty(0, np.int64), np.empty((0, shape[1]), dtype), np.empty(0)
+        self._used = 0
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The rows of the weight that were touched, counted from 0, each once."""
+        return self._rows[: self._used]
+
+    @property
+    def values(self) -> np.ndarray:
+        """The gradient of each of `rows`."""
+        return self._values[: self._used]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        dense = np.zeros(self.shape, dtype or self.dtype)
+        dense[self.rows] = self.values
+        return dense
+
+    def __repr__(self) -> str:
+        return f"RowGradient({self._used} rows of shape {self.shape})"
+
+    @property
+    def _counts(self) -> np.ndarray:
+        """How often each of `rows` was looked up."""
+        return self._uses[: self._used]
+
+    def _add(self, rows: np.ndarray, addends: np.ndarray, counts: np.ndarray | None = None) -> None:
+        """Add `addends[k]` to row `rows[k]`. The caller has checked the rows, which may repeat."""
+        room = min(self._used + len(rows), self.shape[0])
+        if room > len(self._rows):
+            self._grow(min(max(room, 2 * len(self._rows)), self.shape[0]))
+        slots, before = np.empty(len(rows), np.int64), self._used
+        self._used = _assign_slots(rows, self._slot_of_row, self._rows, before, slots)
+        self._values[before : self._used], self._uses[before : self._used] = 0, 0
+        np.add.at(self._uses, slots, 1.0 if counts is None else counts)
+        parts = 1 if threads.is_small(addends.size) else threads.get_num_threads()
+        addends = addends.astype(self.dtype, copy=False)
+        threads.run_all(lambda part: _add_rows(part, parts, slots, addends, self._values), range(parts))
+
+    def _zero_row(self, row: int) -> None:
+        if self._slot_of_row[row]:
+            self._values[self._slot_of_row[row] - 1] = 0
+
+    def _clear(self) -> None:
+        self._slot_of_row[self.rows] = 0
+        self._used = 0
+
+    def _grow(self, room: int) -> None:
+        kept = self.rows, self.values, self._counts
+        self._rows, self._uses = np.empty(room, np.int64), np.empty(room)
+        self._values = np.empty((room, self.shape[1]), self.dtype)
+        self.rows[...], self.values[...], self._counts[...] = kept
+
+
+class Parameter:
+    """A contiguous float array of a fixed shape, with a gradient that is made when first needed."""
+
+    def __init__(self, owner: str, name: str, shape: tuple[int, ...], initialiser: Initialiser, given: Any) -> None:
+        self.owner, self.name, self.shape, self._initialiser = owner, name, shape, initialiser
+        self._gradient: Any = None
+        self.value = initialiser(random_source(), shape, np.float32) if given is None else self.checked(given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "_gradient": self._gradient if self._gradient is not None and self.entries.any() else None,
+        }
+
+    @property
+    def gradient(self) -> Any:
+        """The sum of all backward passes since `zero_gradient`."""
+        if self._gradient is None:
+            self._gradient = self._new_gradient()
+        return self._gradient
+
+    @property
+    def entries(self) -> np.ndarray:
+        """A view of the part of the gradient that can differ from 0."""
+        return self.gradient
+
+    def zero_gradient(self) -> None:
+        """Start a new sum."""
+        if self._gradient is not None:
+            self._gradient[...] = 0
+
+    def checked(self, value: Any) -> np.ndarray:
+        """A copy of a user's array that can stand here. float64 stays float64, all else becomes float32."""
+        array = checks.numeric(self.owner, self.name, value)
+        if array.shape != self.shape:
+            raise ValueError(f"{self.owner}: {self.name} has shape {array.shape}, expected {self.shape}")
+        return array.astype(np.float64 if array.dtype.kind == "f" and array.itemsize > 4 else np.float32)
+
+    def adopt(self, value: np.ndarray) -> None:
+        """Take an array from `checked`. A change of dtype discards the gradient."""
+        if value.dtype != self.value.dtype:
+            self._gradient = None
+        self.value = value
+
+    def reset(self, random: np.random.Generator) -> None:
+        """Draw new initial values."""
+        self.value = self._initialiser(random, self.shape, self.value.dtype)
+
+    def _new_gradient(self) -> Any:
+        return np.zeros(self.shape, self.value.dtype)
+
+
+class TableParameter(Parameter):
+    """A parameter whose gradient is a `RowGradient`."""
+
+    @property
+    def entries(self) -> np.ndarray:
+        """A view of the touched rows."""
+        return self.gradient.values
+
+    def zero_gradient(self) -> None:
+        """Start a new sum, in time that follows the touched rows."""
+        if self._gradient is not None:
+            self._gradient._clear()
+
+    def _new_gradient(self) -> Any:
+        return RowGradient(self.shape, self.value.dtype)
+
+
+def random_source() -> np.random.Generator:
+    """A generator that follows `np.random.seed`."""
+    return np.random.default_rng(np.random.randint(1 << 62, dtype=np.int64))
+
+
+def uniform(bound: float, random: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An `Initialiser` once given its bound."""
+    return random.uniform(-bound, bound, shape).astype(dtype)
+
+
+def standard_normal(random: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An `Initialiser`."""
+    return random.standard_normal(shape, dtype)

@@ -1,0 +1,111 @@
+"""Data-parallel training: one Spark stage for the whole run."""
+
+import contextlib
+import copy
+import dataclasses
+import io
+import json
+import math
+from collections.abc import Sequence
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.criteria.base import Criterion, checked_criterion
+from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.spark import columns, sockets, tasks
+from sparkdl_criteria.spark.progress import showing
+from sparkdl_criteria.spark.slots import check_slots
+from sparkdl_criteria.spark.worker import Job
+from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
+from sparkdl_criteria.training.loop import Plan
+from sparkdl_criteria.training.optimizers import Adam, Optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `fit` made."""
+
+    #: A trained copy of the model, with dropout switched off.
+    model: Layer
+    #: For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, and perhaps validation_loss.
+    history: list[dict[str, float]]
+
+
+def fit(
+    df: DataFrame,
+    model: Layer,
+    criterion: Criterion,
+    input_col: str = "features",
+    target_col: str | Sequence[str] | None = "label",
+    optimizer: Optimizer | None = None,
+    batch_size: int = 128,
+    epochs: int = 4,
+    num_workers: int = 1,
+    seed: int = 0,
+    validation: DataFrame | None = None,
+    checkpoint_dir: None = None,
+    *,
+    weight_col: str | None = None,
+    max_grad_norm: float | None = None,
+    progress: bool = True,
+) -> Run:
+    """Train a copy of `model` on `df`, a sample to a row, with `optimizer` (by default `Adam()`).
+
+    `batch_size` counts the rows of all workers together. The batches and dropout masks follow from the rows and
+    `seed`, and not from their order, the partitions or `num_workers`. `validation` is scored after each epoch.
+    `max_grad_norm` clips the norm of each step's whole gradient. A loss that is not finite stops the run.
+    """
+    columns.checked_frame("fit", "df", df)
+    checked_criterion("fit", criterion)._require_additive("fit")
+    if not checked_layer("fit", "model", model)._parameters():
+        raise ValueError(f"fit: this {model._name} has no weights to train; add a layer such as Linear")
+    if not isinstance(optimizer := Adam() if optimizer is None else optimizer, Optimizer):
+        raise TypeError(f"fit: optimizer is {optimizer!r}, expected an instance such as Adam() or SGD(0.1)")
+    if checkpoint_dir is not None:
+        raise NotImplementedError("fit: this release writes no checkpoints; leave checkpoint_dir out")
+    if not isinstance(input_col, str):
+        raise TypeError(f"fit: input_col is {input_col!r:.60}, expected the name of one column")
+    plan = Plan(
+        copy.deepcopy(model),
+        criterion,
+        optimizer._fresh(),
+        checks.whole_number("fit", "batch_size", batch_size),
+        checks.whole_number("fit", "epochs", epochs),
+        checks.whole_number("fit", "seed", seed, -(2**63), 2**64),
+        math.inf if max_grad_norm is None else checks.real_number("fit", "max_grad_norm", max_grad_norm, "(0, inf]"),
+    )
+    plan.model.zero_grad_parameters()
+    workers = checks.whole_number("fit", "num_workers", num_workers, 1, SHARDS)
+    check_slots(df.sparkSession, workers)
+
+    roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
+    rows = _hashed(df, selected, "training", 0)
+    if validation is not None:
+        columns.checked_frame("fit", "validation", validation)
+        _, selected = columns.select_roles("fit, in validation", validation, input_col, target_col, weight_col)
+        rows = rows.unionByName(_hashed(validation, selected, "validation", SHARDS), allowMissingColumns=True)
+    shards = rows.repartition(workers, "shard").sortWithinPartitions("shard", "hash").drop("hash")
+
+    keys, shown = sockets.Keys.new(), checks.flag("fit", "progress", progress)
+    with showing(df.sparkSession, keys) if shown else contextlib.nullcontext() as listener:
+        job = Job(plan, roles, validation is not None, workers, keys, listener)
+        results = tasks.collect("fit", shards, job.run, barrier=workers > 1)
+    weights = io.BytesIO(b"".join(results[1:]))
+    for parameter in plan.model._parameters():
+        weights.readinto(parameter.value.data)
+    return Run(plan.model.evaluate(), json.loads(results[0]))
+
+
+def _hashed(df: DataFrame, selected: list[columns.Numeric], prefix: str, first_shard: int) -> DataFrame:
+    """Rows with a shard and a hash that follow from their content alone, and their origin for error messages."""
+    data = [own.column for own in selected]
+    # Spark's hash runs the elements of neighbouring arrays together, so their lengths go in too.
+    content = sql.xxhash64(*data, *(sql.size(own.column) for own in selected if own.depth))
+    return df.select(
+        (sql.shiftrightunsigned(content, 64 - SHARD_BITS) + first_shard).alias("shard"),
+        sql.monotonically_increasing_id().alias("origin"),
+        content.alias("hash"),
+        *(column.alias(f"{prefix}{k}") for k, column in enumerate(data)),
+    )

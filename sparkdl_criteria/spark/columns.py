@@ -1,0 +1,88 @@
+"""On the driver: finding the user's columns and checking their types before any job starts."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyspark.errors import AnalysisException
+from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.training.samples import Roles
+
+_NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
+
+
+class Numeric(NamedTuple):
+    """A column of numbers or nested arrays of them, in types that Arrow hands to NumPy."""
+
+    column: Column
+    depth: int
+    dtype: np.dtype
+
+
+def checked_frame(owner: str, name: str, df: Any) -> DataFrame:
+    """An argument that must be a Spark DataFrame, classic or Connect."""
+    if not hasattr(df, "mapInArrow"):
+        raise TypeError(
+            f"{owner}: {name} is a {type(df).__module__}.{type(df).__name__}, expected a Spark DataFrame; "
+            "make one with spark.createDataFrame"
+        )
+    return df
+
+
+def select_roles(
+    owner: str, df: DataFrame, input_col: Any, target_col: Any, weight_col: Any
+) -> tuple[Roles, list[Numeric]]:
+    """The checked names, and their columns in the order of `Roles.names`."""
+    input, target = (
+        list(role) if isinstance(role, list | tuple) and role else role for role in (input_col, target_col)
+    )
+    columns = [
+        numeric(owner, df, "input_col", name) for name in (input if isinstance(input, list) and input else [input])
+    ]
+    if target is not None:
+        names = target if isinstance(target, list) and target else [target]
+        columns += [numeric(owner, df, "target_col", name) for name in names]
+    if weight_col is not None:
+        columns.append(numeric(owner, df, "weight_col", weight_col))
+        if columns[-1].depth:
+            raise TypeError(f"{owner}: weight_col {weight_col!r} holds arrays, expected one number per row")
+    return Roles(input, target, weight_col), columns
+
+
+def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
+    """The column called `name`, or the struct field that a dotted name leads to."""
+    if not isinstance(name, str):
+        raise TypeError(f"{owner}: {argument} is {name!r:.60}, expected the name of a column")
+    column = sql.col(quoted(name) if name.lower() in (own.lower() for own in df.columns) else name)
+    try:
+        (field,) = df.select(column).schema.fields
+    except (AnalysisException, ValueError):
+        raise ValueError(f"{owner}: {argument} is {name!r}, expected exactly one of the columns {df.columns}") from None
+    if type(field.dataType).__name__ == "VectorUDT":
+        from pyspark.ml.functions import vector_to_array  # Importing pyspark.ml is slow, and workers never need it.
+
+        return Numeric(sql.when(column.isNotNull(), vector_to_array(column)), 1, np.dtype(np.float64))
+    element, depth = field.dataType, 0
+    while isinstance(element, types.ArrayType):
+        element, depth = element.elementType, depth + 1
+    if not isinstance(element, _NUMBERS):
+        raise TypeError(
+            f"{owner}: column {name!r} is {field.dataType.simpleString()}, expected numbers, nested arrays of numbers "
+            "or Spark ML vectors; cast it, or turn names into ids first"
+        )
+    if isinstance(element, types.DecimalType | types.NullType):
+        element = types.DoubleType()
+        column = column.cast(nested(element, depth))
+    dtypes = {types.FloatType(): np.float32, types.DoubleType(): np.float64}
+    return Numeric(column, depth, np.dtype(dtypes.get(element, np.int64)))  # type: ignore[call-overload]
+
+
+def nested(element: types.DataType, depth: int) -> types.DataType:
+    """`element` inside `depth` levels of arrays."""
+    return types.ArrayType(nested(element, depth - 1)) if depth else element
+
+
+def quoted(name: str) -> str:
+    """A column's name, safe from being read as a path into a struct."""
+    return "`{}`".format(name.replace("`", "``"))

@@ -1,0 +1,69 @@
+"""Running a function on each partition, and bringing its bytes or its error back to the driver.
+
+An exception that leaves a Python worker reaches the user inside pages of stack trace, and only after Spark has
+tried the task again. So it travels as data, and is raised anew on the driver.
+"""
+
+import json
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+
+import pyarrow as pa
+from pyspark import TaskContext
+from pyspark.sql import DataFrame
+
+from sparkdl_criteria.runtime import threads
+
+Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
+
+_SCHEMA = "failed boolean, data binary"
+_KEPT_TYPES = (ValueError, TypeError, FloatingPointError, MemoryError, OSError)
+
+
+class Retry(Exception):
+    """A fault of the cluster and not of the job. It is left to Spark, which runs the stage again."""
+
+
+def context() -> TaskContext:
+    """Spark's context of the running task."""
+    running = TaskContext.get()
+    assert running is not None
+    return running
+
+
+def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False) -> list[bytes]:
+    """All that `task` yields, in the order of the partitions. If it raises, so does this."""
+
+    def guarded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        try:
+            with threads.limited_to(context().cpus()):
+                for data in task(iter(batches)):
+                    yield _row(False, data)
+        except Retry:
+            raise
+        except Exception as error:
+            yield _row(True, _describe(owner, error))
+
+    rows = df.mapInArrow(guarded, _SCHEMA, barrier).collect()
+    for row in rows:
+        if row.failed:
+            raise _rebuild(bytes(row.data))
+    return [bytes(row.data) for row in rows]
+
+
+def _row(failed: bool, data: bytes) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict({"failed": [failed], "data": [data]})
+
+
+def _describe(owner: str, error: Exception) -> bytes:
+    kind = next((kind.__name__ for kind in _KEPT_TYPES if isinstance(error, kind)), None)
+    message = " ".join(str(error).split())
+    if not (kind and message.partition(": ")[0].isidentifier() and ": " in message):
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"{owner}: a worker raised {type(error).__name__}: {message} ({last.filename}, line {last.lineno})"
+    return json.dumps([kind, message]).encode()
+
+
+def _rebuild(description: bytes) -> Exception:
+    name, message = json.loads(description)
+    return next((kind for kind in _KEPT_TYPES if kind.__name__ == name), RuntimeError)(message)

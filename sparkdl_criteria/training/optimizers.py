@@ -1,0 +1,215 @@
+"""Optimizers, each one fused pass over weight, gradient and state, and clipping by the global norm."""
+
+import abc
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.layers.parameters import Parameter, TableParameter
+from sparkdl_criteria.runtime import checks, threads
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of
+from sparkdl_criteria.runtime.jit import helper, kernel, made_from
+from sparkdl_criteria.runtime.vector_math import ZERO
+
+_ALL_ROWS = np.empty(0, np.int64)
+# State that decays below this would soon be subnormal, where arithmetic is many times slower.
+_NEGLIGIBLE = {np.dtype(real): float(np.finfo(real).smallest_normal) for real in (np.float32, np.float64)}
+
+
+def _updating(rule: Callable[..., None]) -> Callable[..., None]:
+    """The kernel around `rule(weight, gradient, first state, second state, settings)`, which works on flat arrays."""
+
+    @kernel
+    @made_from(rule)
+    def update(
+        start: int, stop: int, rows: Any, size: int, weight: Any, gradient: Any, states: Any, settings: Any
+    ) -> None:
+        for k in range(start, stop if len(rows) else start + 1):
+            at, count = (rows[k] * size, size) if len(rows) else (start * size, (stop - start) * size)
+            rule(weight[at:], gradient[k * size : k * size + count], states[0][at:], states[1][at:], settings)
+
+    return update
+
+
+@helper
+def _flushed(state: Any, negligible: Any) -> Any:
+    return ZERO if abs(state) < negligible else state
+
+
+@_updating
+@helper
+def _descend(weight: np.ndarray, gradient: np.ndarray, velocity: np.ndarray, _: np.ndarray, settings: Any) -> None:
+    rate, decay, momentum, admitted, nesterov, negligible = settings
+    for c in range(len(gradient)):
+        slope = gradient[c] + decay * weight[c] if decay else gradient[c]
+        if momentum:
+            velocity[c] = speed = _flushed(momentum * velocity[c] + admitted * slope, negligible)
+            slope = slope + momentum * speed if nesterov else speed
+        weight[c] -= rate * slope
+
+
+@_updating
+@helper
+def _adam(weight: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, settings: Any) -> None:
+    rate, mean_share, square_share, correction, epsilon, negligible = settings
+    for c in range(len(gradient)):
+        slope = gradient[c]
+        mean[c] = first = _flushed(mean[c] + mean_share * (slope - mean[c]), negligible)
+        square[c] = second = _flushed(square[c] + square_share * (slope * slope - square[c]), negligible)
+        weight[c] -= rate * first / (as_type_of(np.sqrt(second), weight) * correction + epsilon)
+
+
+class Optimizer(abc.ABC):
+    """Turns a model's gradients into a change of its weights. Step t, from 0, has the learning rate
+
+        learning_rate / (1 + t * learning_rate_decay).
+
+    Of a lookup table only the touched rows move and update their state, unless there is weight decay.
+    """
+
+    _kernel: ClassVar[Callable[..., None]]
+
+    def __init__(self, learning_rate: float, learning_rate_decay: float) -> None:
+        self.learning_rate = self._checked("learning_rate", learning_rate)
+        self.learning_rate_decay = self._checked("learning_rate_decay", learning_rate_decay)
+        #: For each parameter, the steps it has taken and two flat arrays of state, empty where unused.
+        self._states: dict[Parameter, tuple[int, tuple[np.ndarray, np.ndarray]]] = {}
+
+    def step(self, model: Layer) -> None:
+        """Update the weights of `model` in place. Its gradients stay until `zero_grad_parameters`."""
+        for parameter in checked_layer(type(self).__name__, "model", model)._parameters():
+            self._update(parameter)
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={getattr(self, name)!r}" for name in inspect.signature(type(self)).parameters)
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    @abc.abstractmethod
+    def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
+        """The kernel's settings for a parameter that has taken `steps` steps."""
+
+    @abc.abstractmethod
+    def _state_count(self) -> int:
+        """How many arrays of state the kernel uses."""
+
+    def _moves_every_row(self) -> bool:
+        return False
+
+    def _fresh(self) -> "Optimizer":
+        """The same settings, without state."""
+        fresh = copy.copy(self)
+        fresh._states = {}
+        return fresh
+
+    def _checked(self, name: str, value: Any, interval: str = "[0, inf)") -> float:
+        return checks.real_number(type(self).__name__, name, value, interval)
+
+    def _update(self, parameter: Parameter) -> None:
+        weight = parameter.value.reshape(-1)
+        steps, before = self._states.get(parameter, (0, (weight[:0], weight[:0])))
+        first, second = (
+            np.zeros(len(weight), weight.dtype) if k < self._state_count() and not len(state) else state
+            for k, state in enumerate(state.astype(weight.dtype, copy=False) for state in before)
+        )
+        self._states[parameter] = steps + 1, (first, second)
+        if isinstance(parameter, TableParameter) and not self._moves_every_row():
+            rows, gradient, size = parameter.gradient.rows, parameter.entries.reshape(-1), parameter.shape[1]
+        else:
+            rows, gradient, size = _ALL_ROWS, np.asarray(parameter.gradient).reshape(-1), 1
+        rate = self.learning_rate / (1 + steps * self.learning_rate_decay)
+        with np.errstate(over="ignore"):
+            settings = tuple(np.array([*self._settings(rate, steps), _NEGLIGIBLE[weight.dtype]], weight.dtype))
+        arguments = (rows, size, weight, gradient, (first, second), settings)
+        threads.split(lambda a, b: type(self)._kernel(a, b, *arguments), len(gradient) // size, size)
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with the arithmetic of PyTorch's.
+
+    With g = gradient + weight_decay * weight, the velocity v becomes momentum * v + (1 - dampening) * g (plain g at
+    first), and the weight moves against v, or with `nesterov` against g + momentum * v.
+    """
+
+    _kernel = _descend
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-3,
+        learning_rate_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, learning_rate_decay)
+        self.weight_decay = self._checked("weight_decay", weight_decay)
+        self.momentum = self._checked("momentum", momentum, "[0, 1)")
+        self.dampening = self._checked("dampening", dampening, "[0, 1]")
+        self.nesterov = checks.flag("SGD", "nesterov", nesterov)
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise ValueError(f"SGD: nesterov needs a momentum above 0 and no dampening, got {momentum} and {dampening}")
+
+    def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
+        return rate, self.weight_decay, self.momentum, 1 - self.dampening if steps else 1, self.nesterov
+
+    def _state_count(self) -> int:
+        return 1 if self.momentum else 0
+
+    def _moves_every_row(self) -> bool:
+        return self.weight_decay > 0
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), with the arithmetic of PyTorch's."""
+
+    _kernel = _adam
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-3,
+        learning_rate_decay: float = 0.0,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+    ) -> None:
+        super().__init__(learning_rate, learning_rate_decay)
+        self.beta1, self.beta2 = self._checked("beta1", beta1, "[0, 1)"), self._checked("beta2", beta2, "[0, 1)")
+        self.epsilon = self._checked("epsilon", epsilon, "(0, inf)")
+
+    def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
+        correction = 1 / math.sqrt(1 - self.beta2 ** (steps + 1))
+        return rate / (1 - self.beta1 ** (steps + 1)), 1 - self.beta1, 1 - self.beta2, correction, self.epsilon
+
+    def _state_count(self) -> int:
+        return 2
+
+
+@kernel
+def _sum_of_squares(vector: np.ndarray) -> float:
+    total = 0.0
+    for k in range(len(vector)):
+        total = accumulate(total, np.float64(vector[k]) * vector[k])
+    return total
+
+
+def gradient_norm(model: Layer) -> float:
+    """The Euclidean norm of all gradients as one vector."""
+    return math.sqrt(sum(_sum_of_squares(parameter.entries.reshape(-1)) for parameter in model._parameters()))
+
+
+def clip_gradient_norm(model: Layer, max_norm: float) -> float:
+    """Scale all gradients by one factor so that their joint norm is at most `max_norm`. Returns the norm before.
+
+    Gradients whose norm is not finite are left as they are.
+    """
+    max_norm = checks.real_number("clip_gradient_norm", "max_norm", max_norm, "(0, inf]")
+    norm = gradient_norm(checked_layer("clip_gradient_norm", "model", model))
+    if max_norm < norm < math.inf:
+        for parameter in model._parameters():
+            parameter.entries[...] *= max_norm / norm
+    return norm

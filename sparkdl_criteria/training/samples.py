@@ -1,0 +1,107 @@
+"""Rows of a table as arrays: what `evaluate`, `predict` and `fit` hand to models and criteria."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.criteria.work import Frame, Work, weighted
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, values_of
+
+# An origin is a row's partition above these bits and its number within the partition below them.
+ROW_BITS = 33
+# Rows are scored in pieces of about this many input numbers, which bounds what the layers allocate.
+_PIECE = 1 << 15
+
+
+class Roles(NamedTuple):
+    """The user's names for the columns. A list of names stands for a table of arrays."""
+
+    input: str | list[str]
+    target: str | list[str] | None = None
+    weight: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """All columns in order: inputs, targets, weight."""
+        return [name for role in self for name in _listed(role)]
+
+
+class Samples(NamedTuple):
+    """Some rows. A column of numbers is a vector and a column of arrays is `Sequences`."""
+
+    roles: Roles
+    columns: list[Batch]
+    origins: np.ndarray
+
+    @property
+    def input(self) -> Any:
+        """Rectangular if the rows are equally long, else `Sequences`."""
+        return self._role(0)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether there is no number to work on. The shape of a step is then unknown, and would fail the checks."""
+        data = self.columns[: len(self.columns) - (self.roles.weight is not None)]
+        return not any(values_of(column).size for column in data)
+
+    def bind(self, criterion: Criterion, output: Any) -> Work:
+        """The work of `criterion` on `output` and these rows' targets and weights."""
+        frame = Frame(batched=True) if self.roles.weight is None else weighted(criterion._name, self._role(2), True)
+        return criterion._work(output, self._role(1), frame)
+
+    def pieces(self) -> Iterator["Samples"]:
+        """Runs of whole rows, small enough for a model's intermediate results."""
+        first, rows = self.columns[0], len(self.origins)
+        size = values_of(first)[:1].size
+        ends = (first._offsets[1:] if isinstance(first, Sequences) else np.arange(1, rows + 1)) * size
+        cuts = [0, *(np.flatnonzero(np.diff(ends // _PIECE)) + 1).tolist(), rows]
+        for start, stop in itertools.pairwise(cuts if rows else []):
+            yield Samples(
+                self.roles, [_slice(column, start, stop) for column in self.columns], self.origins[start:stop]
+            )
+
+    @contextlib.contextmanager
+    def naming_rows(self) -> Iterator[None]:
+        """Restate a complaint about a position in this batch as one about a column and a row of the table."""
+        try:
+            yield
+        except checks.BadElement as error:
+            name = error.name
+            for word, role in zip(("input", "target", "sample_weights"), self.roles, strict=True):
+                if isinstance(role, str) and error.name.endswith(word):
+                    name = error.name.removesuffix(word) + role
+            row, *rest = error.position or (0,)
+            restated = checks.BadElement(error.owner, name, tuple(rest), error.value, error.expected)
+            raise ValueError(f"{restated} ({describe_origin(self.origins[row])})") from None
+
+    def _role(self, number: int) -> Any:
+        start, role = sum(len(_listed(role)) for role in self.roles[:number]), self.roles[number]
+        arrays = [_rectangular_if_even(column) for column in self.columns[start : start + len(_listed(role))]]
+        return arrays[0] if isinstance(role, str) else arrays or None
+
+
+def describe_origin(origin: int) -> str:
+    """Where a row was, both numbers counted from 0 as Spark does."""
+    return f"row {int(origin) & ((1 << ROW_BITS) - 1)} of partition {int(origin) >> ROW_BITS}"
+
+
+def _listed(role: str | list[str] | None) -> list[str]:
+    return [role] if isinstance(role, str) else role or []
+
+
+def _slice(column: Batch, start: int, stop: int) -> Batch:
+    if isinstance(column, np.ndarray):
+        return column[start:stop]
+    offsets = column._offsets[start : stop + 1]
+    return Sequences._trusted(column.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+def _rectangular_if_even(column: Batch) -> Batch:
+    if isinstance(column, np.ndarray) or ((lengths := column.lengths) != lengths[0]).any():
+        return column
+    return column.values.reshape(len(column), lengths[0], *column.values.shape[1:])
