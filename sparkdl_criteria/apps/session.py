@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pyspark.sql import SparkSession
 @contextlib.contextmanager
 def started(name: str, conf: Path) -> Iterator[SparkSession]:
     """A session in which the files in `conf` supply whatever the user has not set."""
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # Nothing here uses pandas.
     builder = SparkSession.builder.appName(name)
     if "SPARK_REMOTE" not in os.environ:  # A Connect server has its own settings.
         builder = builder.config(conf=_settings(conf))
@@ -30,6 +32,8 @@ def _settings(conf: Path) -> SparkConf:
     logging, defaults = conf / "log4j2.properties", conf / "spark-defaults.conf"
     assert jvm is not None
     if logging.exists() and not Path(os.environ.get("SPARK_CONF_DIR", conf / "unset"), logging.name).exists():
+        # Spark installs its own defaults when it first logs, so let it do that before they are replaced.
+        getattr(getattr(jvm.org.apache.spark.util, "Utils$"), "MODULE$").log()
         jvm.org.apache.logging.log4j.core.config.Configurator.reconfigure(jvm.java.net.URI(logging.as_uri()))
     if defaults.exists():
         properties = jvm.java.util.Properties()

@@ -21,7 +21,7 @@ from sparkdl_criteria.spark.slots import check_slots
 FILES = _MODEL, _VOCABULARY = "model.safetensors", "vocabulary.json"
 TABLE_WIDTH, WINDOW, HIDDEN_WIDTH, LEARNING_RATE = 64, 3, 128, 3e-3
 # A rare word's row takes few steps, so its random start must be small beside them.
-TABLE_SPREAD = 0.1
+TABLE_SPREAD = 0.02
 _OWNER = "train_tagger"
 
 

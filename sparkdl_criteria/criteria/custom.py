@@ -59,7 +59,8 @@ class CustomWork(Work):
         starts = np.flatnonzero((np.diff(columns[rows]) != 0) | (np.diff(weights[rows]) != 0)) + 1
         calls = []
         for group in np.split(rows, starts) if len(rows) else []:
-            index, size = group, len(group)
+            index: Any = group
+            size = len(group)
             if elementwise:
                 row, element = np.nonzero(kept[group])
                 index, size = (group[row], element), len(row)

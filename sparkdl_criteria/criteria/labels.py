@@ -87,7 +87,7 @@ class LabelCriterion(BuiltInCriterion):
             shapes = (
                 describe_shape(side) if isinstance(side, Sequences) else np.shape(side) for side in (input, target)
             )
-            raise checks.BadShapes(owner, *shapes, f"{expected}; {_USE_TIME_DISTRIBUTED}")
+            raise checks.BadShapes(owner, next(shapes), next(shapes), f"{expected}; {_USE_TIME_DISTRIBUTED}")
         x, y = checks.floats(owner, "input", input), checks.targets(owner, "target", target)
         shape = x.shape if frame.batched or x.ndim > 1 else (1, *x.shape)
         if len(shape) > 2:

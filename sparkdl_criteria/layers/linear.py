@@ -33,7 +33,7 @@ class Affine(Layer):
     @property
     def bias(self) -> np.ndarray | None:
         """The layer's own array, not a copy."""
-        return self._bias and self._bias.value
+        return self._bias.value if self._bias else None
 
     @property
     def grad_weight(self) -> np.ndarray:
@@ -43,7 +43,7 @@ class Affine(Layer):
     @property
     def grad_bias(self) -> np.ndarray | None:
         """The sum over backward passes since `zero_grad_parameters`."""
-        return self._bias and self._bias.gradient
+        return self._bias.gradient if self._bias else None
 
     def _own_parameters(self) -> list[Parameter]:
         return [self._weight, self._bias] if self._bias else [self._weight]

@@ -116,7 +116,7 @@ class LookupTable(Layer):
         if not valid.all():
             error = checks.bad_index(self._name, "input", ids, int(np.argmin(valid)), "an id", base, self.n_index)
             if error.value == self.padding_value:
-                error = checks.BadElement(*error.args[:-1], f"{error.expected}; if it is padding, pass mask_zero=True")
+                error.expected += "; if it is padding, pass mask_zero=True"
             raise x._restate(error) if isinstance(x, Sequences) else error
         return ids.astype(np.int64).reshape(-1) - base
 

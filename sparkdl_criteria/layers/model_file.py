@@ -44,7 +44,7 @@ def save(model: Layer, path: str | os.PathLike[str], over_write: bool) -> None:
         if _CLASSES.get(layer._name) is not type(layer):
             raise TypeError(f"save: {layer._name} is not a layer of this package; store get_weights() yourself")
         settings = {name: _reference(value) for name, value in layer._settings().items()}
-        record = {"class": layer._name, "settings": settings}
+        record: dict[str, Any] = {"class": layer._name, "settings": settings}
         if isinstance(layer, Sequential):
             record["members"] = [enter(member) for member in layer.layers]
         numbers[layer] = len(records)

@@ -45,24 +45,26 @@ def join_gradients(group: Group, parameters: list[Parameter], totals: Totals) ->
     if group.size == 1:
         return totals
     tables = [parameter.gradient for parameter in parameters if isinstance(parameter, TableParameter)]
-    own = {"totals": totals._encode()}
+    dense = [parameter.entries.reshape(-1) for parameter in parameters if not isinstance(parameter, TableParameter)]
+    vector, own = np.concatenate([np.empty(0, np.float32), *dense]), {"totals": totals._encode()}
     for k, table in enumerate(tables):
         own |= {f"rows {k}": table.rows.copy(), f"values {k}": table.values.copy(), f"counts {k}": table._counts.copy()}
         table._clear()
-    messages = group.all_gather(own)
+    # Between two workers a swap moves no more bytes than an all-reduce, and saves its two waits.
+    messages = group.all_gather(own | {"dense": vector} if group.size == 2 else own)
+    if group.size == 2:
+        with np.errstate(over="ignore", invalid="ignore"):
+            vector = messages[0]["dense"] + messages[1]["dense"]
+    elif dense:
+        group.all_reduce(vector)
+    for gradient in dense:
+        gradient[:], vector = vector[: len(gradient)], vector[len(gradient) :]
     for k, table in enumerate(tables):
         for message in messages:
             rows, values = message[f"rows {k}"], message[f"values {k}"]
             if values.shape != (len(rows), table.shape[1]) or ((rows < 0) | (rows >= table.shape[0])).any():
                 raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
             table._add(rows, values, message[f"counts {k}"])
-    dense = [parameter.entries for parameter in parameters if not isinstance(parameter, TableParameter)]
-    if dense:
-        vector, start = np.concatenate([gradient.reshape(-1) for gradient in dense]), 0
-        group.all_reduce(vector)
-        for gradient in dense:
-            gradient.reshape(-1)[:] = vector[start : start + gradient.size]
-            start += gradient.size
     return _added(messages)
 
 
