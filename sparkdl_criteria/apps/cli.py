@@ -37,7 +37,9 @@ def train_tagger(
     ] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training sentences.")] = 4,
     workers: Annotated[int, typer.Option(min=1, help="Spark tasks that train together.")] = 1,
-    batch_size: Annotated[int, typer.Option(min=1, help="Sentences per step, over all workers.")] = 128,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Sentences per step, over all workers; 128, or fewer for a small corpus.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the first weights and the batches.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in DIR.")] = False,
 ) -> None:

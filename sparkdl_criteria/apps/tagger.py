@@ -30,7 +30,7 @@ class Settings(NamedTuple):
 
     epochs: int
     workers: int
-    batch_size: int
+    batch_size: int | None
     seed: int
 
 
@@ -80,6 +80,8 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
     """Read, train, score and write."""
     check_slots(spark, settings.workers)
     training, held_out = _sentences(spark, train, valid)
+    # A small corpus needs smaller batches to take enough steps.
+    batch_size = settings.batch_size or min(max(training.count() // 80, 4), 128)
     pairs = count_pairs(training).cache()
     vocabulary = Vocabulary.build(_OWNER, pairs)
     print(f"Training with {vocabulary.size:,} word ids and {len(vocabulary.tags)} tags", flush=True)
@@ -89,7 +91,7 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
         new_model(vocabulary, settings.seed),
         criterion,
         optimizer=sdc.Adam(LEARNING_RATE),
-        batch_size=settings.batch_size,
+        batch_size=batch_size,
         epochs=settings.epochs,
         num_workers=settings.workers,
         seed=settings.seed,
@@ -100,7 +102,7 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
         "tokens_per_second": last["targets_per_second"],
         "fit_seconds": seconds,
         "train_tokens": int(last["targets"]),
-        "settings": settings._asdict(),
+        "settings": settings._replace(batch_size=batch_size)._asdict(),
         "history": trained.history,
     }
     folder.write(Tagger(trained.model, vocabulary)._save, metrics)

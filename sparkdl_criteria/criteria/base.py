@@ -9,7 +9,7 @@ import numpy as np
 
 from sparkdl_criteria.criteria.custom import CustomWork
 from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, leaves, weighted
+from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, is_table, leaves, weighted
 from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
 
 
@@ -35,7 +35,7 @@ class Criterion(abc.ABC):
 
     def forward_backward(self, input: Any, target: Any, out: Any = None) -> tuple[float, Any]:
         """The loss and its gradient together. The gradient is written to `out` if that is given."""
-        return _loss_and_gradient(self._name, self._work(input, target, WHOLE), out)
+        return _loss_and_gradient(self._name, self._work(input, target, WHOLE), target, out)
 
     def totals(self, input: Any, target: Any, *, sample_weights: Any = None) -> Totals:
         """The loss as sums that add across batches. A sample of weight 2 counts as that sample twice."""
@@ -80,7 +80,7 @@ class BuiltInCriterion(Criterion):
 
     def backward(self, input: Any, target: Any) -> Any:
         """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`."""
-        return _loss_and_gradient(self._name, self._bind(input, target, WHOLE), None)[1]
+        return _loss_and_gradient(self._name, self._bind(input, target, WHOLE), target, None)[1]
 
     def __repr__(self) -> str:
         parameters = inspect.signature(type(self)).parameters
@@ -107,22 +107,22 @@ def checked_criterion(owner: str, criterion: Any) -> Criterion:
     return criterion
 
 
-def _loss_and_gradient(owner: str, work: Work, out: Any) -> tuple[float, Any]:
-    direct = out is not None and _check_out(owner, out, work.input)
+def _loss_and_gradient(owner: str, work: Work, target: Any, out: Any) -> tuple[float, Any]:
+    direct = out is not None and _check_out(owner, out, work.input, target)
     gradient = out if direct else work.new_gradient()
-    coefficients = work.totals._coefficients()
-    work.run(coefficients, gradient)
+    work.run(work.totals._coefficients(), gradient)
     if out is not None and not direct:
         for destination, source in zip(leaves(out), leaves(gradient), strict=True):
             values_of(destination)[...] = values_of(source)
-    return work.totals._loss(coefficients), gradient if out is None else out
+    return work.totals.loss, gradient if out is None else out
 
 
-def _check_out(owner: str, out: Any, input: Any) -> bool:
+def _check_out(owner: str, out: Any, input: Any, target: Any) -> bool:
     """Refuse an `out` that cannot take the gradient, and say whether kernels can write straight into it."""
     outs, inputs = leaves(out), leaves(input)
     if len(outs) != len(inputs) or not all(isinstance(array, np.ndarray | Sequences) for array in outs):
         raise TypeError(f"{owner}: out is {out!r:.60}, expected one NumPy array for each input")
+    read = [*inputs, *(leaves(target) if is_table(target) else [target])]
     for destination, source in zip(outs, inputs, strict=True):
         array, dtype = values_of(destination), values_of(source).dtype
         if not same_layout(destination, source) or array.dtype != dtype:
@@ -132,6 +132,8 @@ def _check_out(owner: str, out: Any, input: Any) -> bool:
             )
         if not array.flags.writeable:
             raise ValueError(f"{owner}: out is read-only; pass a writable array")
-        if any(np.may_share_memory(array, values_of(other)) for other in inputs):
-            raise ValueError(f"{owner}: out overlaps the input; pass a separate array")
+        if any(
+            np.may_share_memory(array, values_of(other)) for other in read if isinstance(other, np.ndarray | Sequences)
+        ):
+            raise ValueError(f"{owner}: out overlaps the input or the target; pass a separate array")
     return all(values_of(array).flags.carray for array in outs)

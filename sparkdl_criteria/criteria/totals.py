@@ -26,15 +26,28 @@ class Rule(NamedTuple):
     weight: float = 1.0
     over_time: OverTime = OverTime.NO_TIME
 
+    def loss(self, table: np.ndarray) -> float:
+        """The sums, divided at the very end."""
+        factors, divisor = self._fraction(table)
+        if isinstance(factors, float):
+            return factors * table.item(SUM) / divisor
+        with np.errstate(invalid="ignore", over="ignore"):
+            return float((factors * table[SUM]).sum()) / divisor
+
     def coefficients(self, table: np.ndarray) -> np.ndarray:
-        """What each column's sum is multiplied by: the loss is linear in the sums, so these also scale the gradient."""
+        """The derivative of the loss in each column's sum, which scales the gradient of that column's samples."""
+        factors, divisor = self._fraction(table)
+        return np.array(factors / divisor, ndmin=1)
+
+    def _fraction(self, table: np.ndarray) -> tuple[float | np.ndarray, float]:
+        """What each column's sum is multiplied by, and what all are then divided by."""
         if self.over_time is OverTime.NO_TIME:
             divisor = table.item(DIVISOR) if self.averages else 1.0
-            return np.array([self.weight / divisor if divisor else 0.0])
-        per_step = self.step_coefficients(table)
+            return (self.weight, divisor) if divisor else (0.0, 1.0)
         if self.over_time is OverTime.MASKED:
-            return per_step * table[COUNT] * (1 / (table[COUNT].sum() or 1))
-        return per_step / max(len(per_step), 1) if self.over_time is OverTime.MEAN else per_step
+            factors = ratio(table[COUNT], table[DIVISOR]) if self.averages else np.ones(table.shape[1])
+            return self.weight * factors, float(table[COUNT].sum()) or 1.0
+        return self.step_coefficients(table), max(table.shape[1], 1) if self.over_time is OverTime.MEAN else 1
 
     def step_coefficients(self, table: np.ndarray) -> np.ndarray:
         """What turns each column's sum into the loss of that column alone."""
@@ -67,7 +80,7 @@ class Totals:
     @property
     def loss(self) -> float:
         """The criterion's `forward` on all the samples at once."""
-        return self._loss(self._coefficients())
+        return sum(map(Rule.loss, self._rules, self._tables), 0.0)
 
     @property
     def sum(self) -> float:
@@ -128,9 +141,6 @@ class Totals:
     def _coefficients(self) -> list[np.ndarray]:
         return list(map(Rule.coefficients, self._rules, self._tables))
 
-    def _loss(self, coefficients: list[np.ndarray]) -> float:
-        return sum(map(_weighted_sum, coefficients, self._tables), 0.0)
-
     def _total(self, row: int) -> float:
         if len(self._tables) > 1:
             raise ValueError("Totals: a container's parts have a sum and a divisor each; read them from its parts")
@@ -159,13 +169,6 @@ class Totals:
 def ratio(numerator: float | np.ndarray, divisors: np.ndarray) -> np.ndarray:
     """`numerator / divisors`, with 0 where there is nothing to divide by."""
     return np.divide(numerator, divisors, out=np.zeros(len(divisors)), where=divisors != 0)
-
-
-def _weighted_sum(coefficients: np.ndarray, table: np.ndarray) -> float:
-    if len(coefficients) == 1:
-        return float(coefficients.item() * table.item(SUM))
-    with np.errstate(invalid="ignore"):
-        return float((coefficients * table[SUM]).sum())
 
 
 def _widened(table: np.ndarray, steps: int) -> np.ndarray:

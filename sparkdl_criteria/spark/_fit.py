@@ -19,7 +19,7 @@ from sparkdl_criteria.spark.progress import showing
 from sparkdl_criteria.spark.slots import check_slots
 from sparkdl_criteria.spark.worker import Job
 from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
-from sparkdl_criteria.training.loop import Plan
+from sparkdl_criteria.training.loop import NO_ROWS, Plan
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
 
 
@@ -92,6 +92,8 @@ def fit(
     with showing(df.sparkSession, keys) if shown else contextlib.nullcontext() as listener:
         job = Job(plan, roles, validation is not None, workers, keys, listener)
         results = tasks.collect("fit", shards, job.run, barrier=workers > 1)
+    if not results:  # Spark runs no task for a DataFrame that it knows to be empty.
+        raise ValueError(NO_ROWS)
     weights = io.BytesIO(b"".join(results[1:]))
     for parameter in plan.model._parameters():
         weights.readinto(parameter.value.data)

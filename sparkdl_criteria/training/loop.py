@@ -19,6 +19,7 @@ from sparkdl_criteria.training.store import Store
 
 #: How a model is run when nothing is learnt.
 SCORING = Context(batched=True, replicated=True, remember=False)
+NO_ROWS = "fit: the DataFrame has no rows; check the filters that made it"
 _ADVICE = "look for NaN or infinity in the data, lower the learning rate, or pass max_grad_norm"
 
 
@@ -80,7 +81,7 @@ class Replica:
         sizes = group.all_gather({"shards": shard_sizes, "validation": np.array([len(validation or ())])})
         self._schedule = Schedule(np.sum([own["shards"] for own in sizes], 0), shard_sizes, plan.batch_size, plan.seed)
         if not self._schedule.rows:
-            raise ValueError("fit: the DataFrame has no rows; check the filters that made it")
+            raise ValueError(NO_ROWS)
         if validation is not None and not any(own["validation"].item() for own in sizes):
             raise ValueError("fit: validation has no rows; check the filters that made it, or leave it out")
 

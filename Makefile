@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
+# Spark starts whichever python3 comes first, for the driver and for its workers.
+export PATH := $(BIN):$(PATH)
+export SPARK_LOCAL_IP ?= 127.0.0.1
+
+.PHONY: install demo test lint java
+.SILENT:
+
+install: java .venv/installed
+
+demo: install
+	SPARK_CONF_DIR=$(CURDIR)/conf $(BIN)/spark-submit --master 'local[2]' jobs/train_tagger.py --workers 2 --out $(OUT)
+
+test: install .venv/installed-test
+	$(BIN)/python -m pytest
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+java:
+	"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || \
+	{ echo "Spark needs Java 17 or later: install it (on Debian, apt install default-jre-headless) or set JAVA_HOME." >&2; exit 1; }
+
+.venv/installed: pyproject.toml
+	echo "Installing into .venv"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	echo "Installing the $* tools"
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

@@ -1,0 +1,42 @@
+import os
+import sys
+
+import hypothesis
+import numpy as np
+import pytest
+
+import sparkdl_criteria as sdc
+
+os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, PYSPARK_DRIVER_PYTHON=sys.executable)
+# Workers import the criteria that tests define.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    np.random.seed(0)
+    sdc.set_num_threads(2)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from pyspark.sql import SparkSession
+
+    settings = {
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.sql.shuffle.partitions": "3",
+        # Small, so that every partition of a test arrives in several Arrow batches.
+        "spark.sql.execution.arrow.maxRecordsPerBatch": "7",
+    }
+    session = SparkSession.builder.master("local[3]").config(map=settings).getOrCreate()
+    yield session
+    session.stop()

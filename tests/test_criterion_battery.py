@@ -1,0 +1,144 @@
+"""What must hold for every criterion."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from criterion_records import RECORDS
+
+import sparkdl_criteria as sdc
+
+
+@pytest.fixture(params=RECORDS)
+def record(request):
+    return RECORDS[request.param]
+
+
+def each(function, tree):
+    return [each(function, member) for member in tree] if isinstance(tree, list) else function(tree)
+
+
+def arrays(tree):
+    return [array for member in tree for array in arrays(member)] if isinstance(tree, list | tuple) else [tree]
+
+
+def take(batch, rows):
+    return each(lambda array: array[rows], list(batch))
+
+
+def assert_same(first, second, rtol=0.0):
+    for one, other in zip(arrays(first), arrays(second), strict=True):
+        np.testing.assert_allclose(one, other, rtol, rtol * np.abs(other).max(initial=0), equal_nan=False)
+
+
+def test_every_public_criterion_has_a_record():
+    public = {kind for kind in vars(sdc).values() if isinstance(kind, type) and issubclass(kind, sdc.Criterion)}
+    assert public - {type(record.criterion) for record in RECORDS.values()} == {sdc.Criterion}
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+def test_agrees_with_pytorch_as_the_batch_grows_and_shrinks(record, rng, dtype, rtol):
+    for samples in (6, 700, 1, 2):
+        x, y = record.sample(rng, samples)
+        x = each(lambda array: array.astype(dtype), x)
+        y = each(lambda array: array.astype(dtype) if array.dtype.kind == "f" else array, y)
+        tensors = each(lambda array: torch.tensor(array, dtype=torch.float64, requires_grad=True), x)
+        expected = record.peer(tensors, each(lambda a: torch.tensor(a.astype(float) if a.dtype == dtype else a), y))
+        loss, gradient = record.criterion.forward_backward(x, y)
+        assert type(loss) is float
+        assert [(own.dtype, own.shape) for own in arrays(gradient)] == [(own.dtype, own.shape) for own in arrays(x)]
+        assert loss == pytest.approx(expected.item(), rel=rtol, abs=rtol)
+        for mine, theirs in zip(arrays(gradient), torch.autograd.grad(expected, arrays(tensors)), strict=True):
+            np.testing.assert_allclose(mine, theirs, rtol, rtol * max(theirs.abs().max().item(), 1 / samples))
+
+
+def test_backward_is_the_derivative_of_forward(record, rng):
+    x, y = record.sample(rng, 3)
+    for array, gradient in zip(arrays(x), arrays(record.criterion.backward(x, y)), strict=True):
+        for index, value in np.ndenumerate(array.copy()):
+            losses = []
+            for array[index] in (value + 1e-6, value - 1e-6, value):
+                losses.append(record.criterion.forward(x, y))
+            slack = 1e-8 * max(abs(losses[2]), 1)
+            assert gradient[index] == pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5, abs=slack)
+
+
+def test_all_calls_agree_in_any_order_and_results_are_the_callers(record, rng):
+    criterion, (x, y) = record.criterion, record.sample(rng, 9)
+    first = criterion.backward(x, y)
+    kept = each(np.copy, first)
+    criterion.forward_backward(*record.sample(rng, 9))
+    out = each(lambda array: np.full_like(array, np.nan), x)
+    loss, gradient = criterion.forward_backward(x, y, out=out)
+    assert gradient is out
+    assert_same([first, gradient, criterion.backward(x, y)], [kept] * 3)
+    assert_same([criterion.forward(x, y), criterion.totals(x, y).loss], [loss] * 2, 1e-14)
+
+
+def test_strided_and_read_only_arrays(record, rng):
+    def strided(array):
+        return np.repeat(array[::-1], 2, axis=-1)[::-1][..., ::2]
+
+    def frozen(array):
+        array = array.copy()
+        array.flags.writeable = False
+        return array
+
+    batch = list(record.sample(rng, 8))
+    expected = record.criterion.forward_backward(*batch)
+    for change in (strided, np.asfortranarray, frozen):
+        changed = each(change, batch)
+        assert_same(record.criterion.forward_backward(*changed), expected)
+        np.testing.assert_equal(changed, batch)
+    assert_same(record.criterion.forward_backward(*batch, out=each(strided, batch[0])), expected)
+
+
+def test_no_samples(record, rng):
+    x, y = take(record.sample(rng, 2), slice(0))
+    loss, gradient = record.criterion.forward_backward(x, y)
+    assert (loss, each(np.shape, gradient)) == (0, each(np.shape, x))
+
+
+def test_totals_of_any_split_equal_the_whole(record, rng):
+    batch = record.sample(rng, 23)
+    for parts in (2, 5, 30):
+        pieces = np.split(rng.permutation(23), np.sort(rng.integers(24, size=parts - 1)))
+        joined = sum(record.criterion.totals(*take(batch, rows)) for rows in pieces)
+        assert joined.loss == pytest.approx(record.criterion.forward(*batch), rel=1e-12)
+
+
+def test_a_weight_counts_as_repeats(record, rng):
+    batch, weights = record.sample(rng, 12), rng.permutation(12) % 4
+    repeated = record.criterion.forward(*take(batch, np.repeat(np.arange(12), weights)))
+    for array in arrays(batch[0]):
+        array[weights == 0] = np.nan
+    assert record.criterion.totals(*batch, sample_weights=weights).loss == pytest.approx(repeated, rel=1e-12)
+
+
+def test_threads_change_no_bit(record, rng):
+    batch = record.sample(rng, 600_000 // arrays(record.sample(rng, 1))[0].size)
+    with ThreadPoolExecutor(2) as callers:
+        together = list(callers.map(lambda _: record.criterion.forward_backward(*batch), range(2)))
+    sdc.set_num_threads(1)
+    assert_same(together, [record.criterion.forward_backward(*batch)] * 2)
+    parts = (record.criterion.totals(*take(batch, rows)) for rows in np.array_split(range(len(arrays(batch)[0])), 9))
+    assert sum(parts).loss == pytest.approx(together[0][0], rel=1e-11)
+
+
+def test_pickling(record, rng):
+    batch = record.sample(rng, 5)
+    expected = record.criterion.forward_backward(*batch)
+    assert_same(pickle.loads(pickle.dumps(record.criterion)).forward_backward(*batch), expected)
+
+
+def test_nan_in_gives_nan_out(record, rng):
+    x, y = record.sample(rng, 4)
+    arrays(x)[0][0] = np.nan
+    assert np.isnan(record.criterion.forward(x, y))
+
+
+def test_a_target_for_another_batch_is_refused(record, rng):
+    with pytest.raises(ValueError, match=r"^\w+: input has shape \(7,.* and target \(6,"):
+        record.criterion.forward(record.sample(rng, 7)[0], record.sample(rng, 6)[1])

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+import sparkdl_criteria as sdc
+
+PEERS = [
+    (sdc.SGD(0.1), torch.optim.SGD, {}),
+    (sdc.SGD(0.1, 0.5, 0.01, 0.9, 0.2), torch.optim.SGD, {"weight_decay": 0.01, "momentum": 0.9, "dampening": 0.2}),
+    (sdc.SGD(0.1, momentum=0.8, nesterov=True), torch.optim.SGD, {"momentum": 0.8, "nesterov": True}),
+    (sdc.Adam(0.1), torch.optim.Adam, {}),
+    (sdc.Adam(0.1, 0.5, 0.5, 0.9, 1e-3), torch.optim.Adam, {"betas": (0.5, 0.9), "eps": 1e-3}),
+]
+
+
+def differentiate(model, ids, rng):
+    model.zero_grad_parameters()
+    model.backward(ids, rng.standard_normal(model.forward(ids).shape))
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize(("optimizer", "kind", "options"), PEERS, ids=repr)
+def test_steps_equal_pytorchs(optimizer, kind, options, dtype, atol, rng):
+    model = sdc.Sequential().add(sdc.LookupTable(6, 601)).add(sdc.Linear(601, 500))
+    model.set_weights([weight.astype(dtype) for weight in model.get_weights()])
+    tensors = [torch.tensor(weight, dtype=torch.float64) for weight in model.get_weights()]
+    peer = kind(tensors, 0.1, **options)
+    for step in range(5):
+        differentiate(model, np.array([5, 2, 2]), rng)
+        for tensor, gradient in zip(tensors, model.get_gradients(), strict=True):
+            tensor.grad = torch.tensor(gradient).double()
+        peer.param_groups[0]["lr"] = 0.1 / (1 + step * optimizer.learning_rate_decay)
+        peer.step()
+        optimizer.step(model)
+    for mine, theirs in zip(model.get_weights(), tensors, strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=0, atol=atol * theirs.abs().max().item())
+
+
+@pytest.mark.parametrize("optimizer", [sdc.Adam(0.1), sdc.SGD(0.1, momentum=0.9)], ids=repr)
+def test_only_touched_rows_of_a_table_move(optimizer, rng):
+    table = sdc.LookupTable(4, 2)
+    for ids, moved in (([1, 2], [1, 1, 0, 0]), ([2, 4], [0, 1, 0, 1]), ([], [0, 0, 0, 0])):
+        before = table.weight.copy()
+        differentiate(table, ids, rng)
+        optimizer.step(table)
+        assert (table.weight != before).any(axis=1).tolist() == moved
+
+
+@pytest.mark.parametrize("limit", [0.5, 1e6])
+def test_clipping_equals_pytorchs(limit, rng):
+    model = sdc.Sequential().add(sdc.LookupTable(6, 3)).add(sdc.Linear(3, 2))
+    differentiate(model, [5, 2, 2], rng)
+    tensors = [torch.tensor(weight) for weight in model.get_weights()]
+    for tensor, gradient in zip(tensors, model.get_gradients(), strict=True):
+        tensor.grad = torch.tensor(gradient)
+    assert sdc.clip_gradient_norm(model, limit) == pytest.approx(torch.nn.utils.clip_grad_norm_(tensors, limit).item())
+    for mine, tensor in zip(model.get_gradients(), tensors, strict=True):
+        np.testing.assert_allclose(mine, tensor.grad, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda: sdc.SGD(-1), lambda: sdc.SGD(nesterov=True), lambda: sdc.Adam(beta1=1), lambda: sdc.Adam(np.nan)]
+)
+def test_bad_settings(call):
+    with pytest.raises(ValueError, match=r"^(SGD|Adam): "):
+        call()

@@ -1,0 +1,100 @@
+"""The kernel cache and the thread pool, as seen from new processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparkdl_criteria as sdc
+
+PACKAGE = Path(sdc.__file__).parent
+#: Prints a loss of 2.5, then whether anything was compiled for it.
+PROGRAM = """
+from numba.core import event
+import sparkdl_criteria as sdc
+with event.install_recorder("numba:run_pass") as passes:
+    print(sdc.MSECriterion().forward([1.0, 3.0], [0.0, 1.0]), "compiled" if passes.buffer else "loaded")
+"""
+
+
+def start(folder, program=PROGRAM, **variables):
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / "cache"), **{k: str(v) for k, v in variables.items()}}
+    return subprocess.Popen(
+        [sys.executable, "-c", program], cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    return output.strip()
+
+
+def test_importing_loads_no_spark_and_compiles_nothing(tmp_path):
+    assert finish(start(tmp_path, "import sparkdl_criteria, sys; print('pyspark' in sys.modules)")) == "False"
+    assert not list(tmp_path.iterdir())
+
+
+def test_cold_processes_fill_the_cache_together_and_damage_is_mended(tmp_path):
+    assert [finish(process)[:3] for process in [start(tmp_path) for _ in range(4)]] == ["2.5"] * 4
+    assert finish(start(tmp_path)) == "2.5 loaded"
+    (entry,) = (tmp_path / "cache" / "sparkdl_criteria").iterdir()
+    data = entry.read_bytes()
+    for damaged in (data[: len(data) // 2], data[:-50] + bytes(50)):
+        entry.write_bytes(damaged)
+        assert finish(start(tmp_path)) == "2.5 compiled"
+    assert finish(start(tmp_path)) == "2.5 loaded"
+
+
+def test_an_edit_to_a_helper_in_another_file_expires_the_cache(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+    assert finish(start(tmp_path)) == "2.5 compiled"
+    source = copy / "runtime" / "intrinsics.py"
+    source.write_text(source.read_text().replace("builder.fadd(", "builder.fsub("))
+    assert finish(start(tmp_path)) == "-2.5 compiled"
+
+
+def test_from_a_zip_with_no_home_to_write_in(tmp_path):
+    archive = shutil.make_archive(tmp_path / "package", "zip", PACKAGE.parent, PACKAGE.name)
+    program = PROGRAM + "assert '.zip' in sdc.__file__"
+    variables = {
+        "PYTHONPATH": archive,
+        "NUMBA_CACHE_DIR": "",
+        "XDG_CACHE_HOME": "",
+        "HOME": os.devnull,
+        "TMPDIR": tmp_path,
+    }
+    assert [finish(start(tmp_path, program, **variables)) for _ in range(2)] == ["2.5 compiled", "2.5 loaded"]
+
+
+def test_a_folder_that_others_can_write_to_is_not_trusted(tmp_path):
+    (shared := tmp_path / "sparkdl_criteria_home" / "sparkdl_criteria").mkdir(parents=True)
+    shared.chmod(0o777)
+    assert finish(start(tmp_path, NUMBA_CACHE_DIR="", XDG_CACHE_HOME=shared.parent, TMPDIR=tmp_path)) == "2.5 compiled"
+    assert not list(shared.iterdir())
+
+
+def test_the_pool_survives_a_fork(tmp_path):
+    program = """
+import os, numpy as np, sparkdl_criteria as sdc
+sdc.set_num_threads(2)
+run = lambda: print(sdc.MSECriterion().forward(np.full(2**20, 2.0), np.zeros(2**20)), flush=True)
+run()
+if os.fork():
+    os.wait()
+run()
+"""
+    assert finish(start(tmp_path, program)).split() == ["4.0"] * 3
+
+
+@pytest.mark.parametrize("variables", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_BOUNDSCHECK": 1}], ids=str)
+def test_masked_vectors_on_any_processor_and_within_bounds(variables):
+    tests = [f"{Path(__file__).parent}/test_criteria.py::test_cross_entropy_for_any_row_length"]
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    subprocess.run([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests], env=environment, check=True)

@@ -1,0 +1,138 @@
+"""`evaluate` and `predict` on real Spark."""
+
+import decimal
+
+import numpy as np
+import pytest
+import threadpoolctl
+from numba.core import event
+from own_criteria import Broken, Quartic, Undeclared
+from pyspark.errors import PythonException
+from pyspark.ml.linalg import Vectors
+
+import sparkdl_criteria as sdc
+from sparkdl_criteria.spark import evaluate, predict
+
+MASKED = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([0.5, 2, 1]))
+SEQUENCES = "prediction array<array<double>>, label array<int>"
+
+
+def sequences(rng, lengths, dtype=np.float64):
+    x = sdc.Sequences(rng.standard_normal((sum(lengths), 3)).astype(dtype), lengths)
+    return x, sdc.Sequences(rng.integers(1, 4, sum(lengths)), lengths)
+
+
+def rows(*columns):
+    return [tuple(cell.tolist() for cell in row) for row in zip(*columns, strict=True)]
+
+
+@pytest.mark.parametrize(("dtype", "kind", "rel"), [(np.float32, "float", 1e-6), (np.float64, "double", 1e-12)])
+def test_partitions_change_nothing(spark, rng, dtype, kind, rel):
+    x, y = sequences(rng, rng.integers(0, 9, 60), dtype)
+    df, expected = spark.createDataFrame(rows(x, y), SEQUENCES.replace("double", kind)), MASKED.totals(x, y)
+    for partitions in (1, 2, 7):
+        result = evaluate(df.repartition(partitions), MASKED)
+        assert (result.loss, result.rows) == (pytest.approx(expected.loss, rel=rel), 60)
+        np.testing.assert_allclose(result.per_step, expected.per_step, rtol=rel)
+    assert [step.count for step in result.per_step] == [(x.lengths > step).sum() for step in range(8)]
+
+
+def test_uneven_and_empty_partitions(spark):
+    df = spark.range(0, 400, 1, 4).where("id = 100 or id > 300").selectExpr("array(if(id = 100, -400, 0)) p", "1 y")
+    result = evaluate(df, sdc.ClassNLLCriterion(), "p", "y")
+    assert (result.loss, result.rows, result.per_step) == (4, 100, [])
+    nothing = evaluate(df.where("false"), sdc.ClassNLLCriterion(), "p", "y")
+    assert (nothing.loss, nothing.rows) == (0, 0)
+
+
+def test_ragged_rows_equal_padded_ones(spark, rng):
+    x, y = sequences(rng, [0, 1, 5])
+    ragged = evaluate(spark.createDataFrame(rows(x, y), SEQUENCES), MASKED)
+    padded = evaluate(spark.createDataFrame(rows(x.to_padded(np.nan), y.to_padded()), SEQUENCES), MASKED)
+    assert ragged.loss == pytest.approx(padded.loss, rel=1e-12)
+
+
+@pytest.mark.parametrize("criterion", [sdc.MSECriterion(), Quartic()], ids=["built-in", "own"])
+def test_a_row_weight_counts_as_repeats(spark, rng, criterion):
+    x, y, weights = *rng.standard_normal((2, 20, 3)), rng.integers(0, 4, 20)
+    result = evaluate(
+        spark.createDataFrame(rows(x, y, weights), ["prediction", "label", "w"]), criterion, weight_col="w"
+    )
+    assert result.loss == pytest.approx(criterion.forward(x.repeat(weights, 0), y.repeat(weights, 0)), rel=1e-12)
+
+
+def test_columns_as_people_have_them(spark):
+    data = [
+        (Vectors.dense([1, 2]), [decimal.Decimal("0.5"), decimal.Decimal(2)], ([True, False],)),
+        (Vectors.sparse(2, {1: 3}), [decimal.Decimal(0), decimal.Decimal(1)], ([False, True],)),
+    ]
+    df = spark.createDataFrame(data, ["my.vector", "a `b`", "nest"])
+    assert evaluate(df, sdc.MSECriterion(), "My.Vector", "a `b`").loss == 4.25 / 4
+    assert evaluate(df, sdc.MSECriterion(), "my.vector", "nest._1").loss == 2
+    result = predict(df, sdc.Linear(2, 1, False, init_weight=[[1, 10]]), "my.vector", "out.put")
+    assert result.columns == [*df.columns, "out.put"]
+    assert [tuple(row) for row in result.collect()] == [(*data[0], [21]), (*data[1], [30])]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (([[0.0] * 3] * 2, [1, 4]), r"CrossEntropyCriterion: label\[1\] is 4, expected a label in 1\.\.3"),
+        (([[0.0] * 3] * 2, [1, None]), r"evaluate: label\[1\] is null, expected a number; .*"),
+        ((None, [1]), "evaluate: prediction is null, expected an array; .*"),
+        (([[0.0] * 3, [0.0]], [1, 1]), r"evaluate: prediction\[1\] has length 1, expected 3 .*"),
+        (([[0.0] * 3] * 2, [1]), r"TimeDistributedMaskCriterion: the length of label is 1, expected 2 like the input"),
+    ],
+)
+def test_a_bad_row_gets_one_line_that_names_it(spark, row, message):
+    df = spark.createDataFrame([([[0.0] * 3], [1])] * 9 + [row], SEQUENCES).coalesce(1)
+    with pytest.raises(ValueError, match=rf"^{message} \(row 9 of partition 0\)$"):
+        evaluate(df, MASKED)
+
+
+def test_mistakes_that_the_driver_can_see(spark):
+    df, mse = spark.createDataFrame([(1.0, 2.0, "a")], ["prediction", "label", "text"]), sdc.MSECriterion()
+    for call, message in [
+        (lambda: evaluate(df, mse, "nope"), r"input_col is 'nope'.*\['prediction', 'label', 'text'\]"),
+        (lambda: evaluate(df, mse, "text"), "column 'text' is string"),
+        (lambda: evaluate(df, Undeclared()), "does not say whether it averages"),
+        (lambda: evaluate([1], mse), "expected a Spark DataFrame"),
+        (lambda: predict(df, sdc.ReLU(), "label"), "already a column 'prediction'"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+
+
+def test_an_error_in_the_users_code_is_one_line_with_its_place(spark):
+    with pytest.raises(RuntimeError, match=r"^evaluate: a worker raised KeyError: .*own_criteria.py, line \d+\)$"):
+        evaluate(spark.range(3), Broken(), "id", "id")
+
+
+def test_a_task_uses_its_own_cores_and_a_second_compiles_nothing(spark):
+    class Probe(Quartic):
+        def forward(self, input, target):
+            blas = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+            with event.install_recorder("numba:run_pass") as passes:
+                sdc.MSECriterion().forward([1.0], [2.0])
+            return sdc.get_num_threads() * max(blas, default=1) + len(passes.buffer)
+
+    assert [evaluate(spark.range(0, 1, 1, 1), Probe(), "id", "id").loss for _ in range(2)][1] == 1
+
+
+def test_predict_gives_each_row_what_it_gets_alone(spark, rng):
+    model = sdc.Sequential().add(sdc.LookupTable(9, 4, max_norm=1)).add(sdc.Dropout())
+    model.add(sdc.TemporalConvolution(4, 2, 3, same_length=True)).add(sdc.LogSoftMax())
+    ids = [rng.integers(1, 10, length).tolist() for length in [0, 1, 5, 40_000, 2, 2, 0, 3] + [0] * 20]
+    result = predict(spark.createDataFrame(enumerate(ids), "id int, features array<int>"), model)
+    assert (result.dtypes[-1], model.is_training()) == (("prediction", "array<array<float>>"), True)
+    collected = result.collect()
+    assert [row.features for row in collected] == ids
+    for row in collected:
+        np.testing.assert_allclose(
+            np.reshape(row.prediction, (-1, 2)), model.evaluate().forward(row.features), atol=1e-6
+        )
+
+
+def test_predict_names_a_bad_id(spark):
+    with pytest.raises(PythonException, match=r"LookupTable: id is 0, expected an id in 1\.\.12.*row 0 of partition 0"):
+        predict(spark.range(0, 1, 1, 1), sdc.LookupTable(12, 2), "id").collect()

@@ -1,0 +1,132 @@
+"""The tagger's readers, and the job under a real spark-submit."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sparkdl_criteria.apps import tagged_text, tagger
+from sparkdl_criteria.apps.results import ResultFolder
+
+ROOT = Path(__file__).parents[1]
+SENTENCES = [(["Ça", "va", "#1", "10 000"], ["PRON", "VERB", "SYM", "NUM"]), (["_", "猫"], ["PUNCT", "NOUN"])]
+
+
+def as_conllu(sentences):
+    def lines(words, tags):
+        return (
+            f"{k}\t{word}\t_\t{tag}" + "\t_" * 6 + "\n"
+            for k, (word, tag) in enumerate(zip(words, tags, strict=True), 1)
+        )
+
+    return "".join(f"# text = {' '.join(words)}\n{''.join(lines(words, tags))}\n" for words, tags in sentences)
+
+
+CLEAN = as_conllu(SENTENCES)
+SAVED = {
+    "a.conllu": CLEAN.encode(),
+    "windows.txt": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "with space.CONLLU.GZ": gzip.compress(CLEAN.rstrip().encode()),
+    "gaps.conllu": ("\n# a title\n\n" + CLEAN.replace("\n\n", "\n \n\n")).encode(),
+    "ranges.conllu": CLEAN.replace("1\tÇa", "1-2\tÇava\t_\t_\n1\tÇa").replace("3\t#1", "2.1\tx\t_\tX\n3\t#1").encode(),
+}
+
+
+def read(spark, path):
+    return sorted(tuple(row) for row in tagged_text.read(spark, "job", str(path)).collect())
+
+
+def test_files_as_people_save_them(spark, tmp_path):
+    for name, data in SAVED.items():
+        (tmp_path / name).write_bytes(data)
+    assert read(spark, tmp_path) == sorted(SENTENCES * len(SAVED))
+    assert read(spark, tmp_path / "*.GZ") == sorted(SENTENCES)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a", CLEAN.encode("utf-16"), "not UTF-8"),
+        ("a", CLEAN.replace("\t", ",").encode(), "sentence 1: .*between tabs"),
+        ("a", b"My corpus\n" + CLEAN.encode(), "sentence 1: .*# before any other text"),
+        ("a", CLEAN.replace("\n\n", "\n").encode(), "word 5 has id 1"),
+        ("a", CLEAN.replace("NOUN", "_").encode(), r"sentence 2: word 2 \('猫'\) lacks"),
+        ("a.gz", gzip.compress(CLEAN.encode())[:-9], "not a whole gzip file"),
+        ("a.gz", gzip.compress(b"1" * 20_000_000), "no blank line in"),
+        ("a", b"# nothing\n", "holds no words"),
+        ("a.parquet", b"PAR1 and no more", "Spark cannot read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_gets_one_line_with_the_cause(spark, tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises((ValueError, OSError), match=rf"^job: .*{message}.*$"):
+        read(spark, tmp_path / name)
+
+
+def test_parquet(spark, tmp_path):
+    def stored(name, rows, columns):
+        spark.createDataFrame(rows, columns).coalesce(1).write.parquet(str(tmp_path / name))
+        return tmp_path / name
+
+    assert read(spark, stored("good", SENTENCES, ["Words", "TAGS"])) == sorted(SENTENCES)
+    for path, message in [
+        (stored("short", [*SENTENCES, (["a"], [])], ["words", "tags"]), "row 2 of .* has 1 words and 0 tags"),
+        (stored("null", [*SENTENCES, ([None], ["X"])], ["words", "tags"]), "row 2 of .* has a null in words"),
+        (stored("other", SENTENCES, ["tokens", "tags"]), r"tokens \(array<string>\).*expected words"),
+        (tmp_path / "missing", "finds nothing"),
+    ]:
+        with pytest.raises((ValueError, OSError), match=message):
+            read(spark, path)
+
+
+def test_context_decides_a_tag_and_an_unseen_tag_counts_as_wrong(spark, tmp_path):
+    rng, pairs = np.random.default_rng(0), [(["the", "can"], ["DET", "NOUN"]), (["we", "can"], ["PRON", "AUX"])]
+    train = [pairs[k] for k in rng.integers(2, size=200)] + [([f"w{k}ly"], ["ADV"]) for k in range(50)]
+    (tmp_path / "train").write_text(as_conllu(train))
+    (tmp_path / "valid").write_text(as_conllu([*pairs, (["newly"], ["ADV"]), (["oh"], ["INTJ"])]))
+    folder = ResultFolder("job", str(tmp_path / "out"), tagger.FILES, False)
+    tagger.run(spark, str(tmp_path / "train"), str(tmp_path / "valid"), folder, tagger.Settings(4, 1, 8, 0))
+    metrics = json.loads((folder.path / "metrics.json").read_text())
+    assert (metrics["accuracy"], metrics["baseline_accuracy"], metrics["unseen_tag_tokens"]) == (5 / 6, 3 / 6, 1)
+    assert sorted(path.name for path in folder.path.iterdir()) == [
+        "metrics.json",
+        "model.safetensors",
+        "vocabulary.json",
+    ]
+    assert tagger.Tagger.load(folder.path).tag(["we", "can"]) == ["PRON", "AUX"]
+
+
+def test_a_tagger_of_format_1_opens():
+    stored = tagger.Tagger.load(ROOT / "tests" / "fixtures" / "tagger-1")
+    sentences = [["the", "can"], ["we", "can"], ["oddly"], []]
+    assert [stored.tag(words) for words in sentences] == [["DET", "NOUN"], ["PRON", "AUX"], ["ADV"], []]
+
+
+def submit(*arguments):
+    scripts = Path(sys.executable).parent
+    command = [scripts / "spark-submit", "--master", "local[2]", ROOT / "jobs" / "train_tagger.py", *arguments]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYSPARK_GATEWAY")}
+    return subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+    )
+
+
+def test_the_job_beats_its_baseline_quietly_and_overwrites_nothing(tmp_path):
+    first = submit("--workers", "2", "--out", tmp_path)
+    assert first.returncode == 0, first.stdout
+    assert " INFO " not in first.stdout
+    assert len(first.stdout.splitlines()) < 30
+    written = (tmp_path / "metrics.json").read_text()
+    metrics = json.loads(written)
+    assert metrics["baseline_accuracy"] < metrics["accuracy"] < 1
+    assert min(metrics["loss"], metrics["tokens_per_second"]) > 0
+    second = submit("--out", tmp_path)
+    assert (second.returncode, (tmp_path / "metrics.json").read_text()) == (1, written)
+    assert "--overwrite" in second.stdout
+    assert "Traceback" not in second.stdout
