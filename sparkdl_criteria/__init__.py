@@ -1,8 +1,58 @@
 """BigDL-style criteria and layers as numba kernels. `sparkdl_criteria.spark` runs them on DataFrames."""
 
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.classification import ClassNLLCriterion, CrossEntropyCriterion
-from sparkdl_criteria.criteria.regression import MSECriterion
+from sparkdl_criteria.criteria.binary import (
+    BCECriterion,
+    BCEWithLogitsCriterion,
+    MultiLabelSoftMarginCriterion,
+    SoftMarginCriterion,
+)
+from sparkdl_criteria.criteria.classification import (
+    ClassNLLCriterion,
+    ClassSimplexCriterion,
+    CrossEntropyCriterion,
+    FocalCriterion,
+    SoftmaxWithCriterion,
+    SpatialClassNLLCriterion,
+    SpatialCrossEntropyCriterion,
+    VolumetricCrossEntropyCriterion,
+)
+from sparkdl_criteria.criteria.containers import MultiCriterion, ParallelCriterion, TransformerCriterion
+from sparkdl_criteria.criteria.divergence import (
+    CategoricalCrossEntropy,
+    DistKLDivCriterion,
+    GaussianCriterion,
+    KLDCriterion,
+    KullbackLeiblerDivergenceCriterion,
+    PGCriterion,
+)
+from sparkdl_criteria.criteria.gradient_check import check_gradient
+from sparkdl_criteria.criteria.margin import (
+    HingeEmbeddingCriterion,
+    L1HingeEmbeddingCriterion,
+    MarginCriterion,
+    MarginRankingCriterion,
+    MultiLabelMarginCriterion,
+    MultiMarginCriterion,
+)
+from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.regression import (
+    AbsCriterion,
+    L1Cost,
+    MeanAbsolutePercentageCriterion,
+    MeanSquaredLogarithmicCriterion,
+    MSECriterion,
+    PoissonCriterion,
+    SmoothL1Criterion,
+    SmoothL1CriterionWithWeights,
+)
+from sparkdl_criteria.criteria.similarity import (
+    CosineDistanceCriterion,
+    CosineEmbeddingCriterion,
+    CosineProximityCriterion,
+    DiceCoefficientCriterion,
+    DotProductCriterion,
+)
 from sparkdl_criteria.criteria.time_distributed import TimeDistributedCriterion, TimeDistributedMaskCriterion
 from sparkdl_criteria.criteria.totals import StepLoss, Totals
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
@@ -22,22 +72,58 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SGD",
+    "AbsCriterion",
     "Adam",
+    "BCECriterion",
+    "BCEWithLogitsCriterion",
+    "CategoricalCrossEntropy",
     "ClassNLLCriterion",
+    "ClassSimplexCriterion",
+    "CosineDistanceCriterion",
+    "CosineEmbeddingCriterion",
+    "CosineProximityCriterion",
     "Criterion",
     "CrossEntropyCriterion",
+    "DiceCoefficientCriterion",
+    "DistKLDivCriterion",
+    "DotProductCriterion",
     "Dropout",
+    "FocalCriterion",
+    "GaussianCriterion",
+    "HingeEmbeddingCriterion",
+    "KLDCriterion",
+    "KullbackLeiblerDivergenceCriterion",
+    "L1Cost",
+    "L1HingeEmbeddingCriterion",
     "Layer",
     "Linear",
     "LogSoftMax",
     "LookupTable",
     "MSECriterion",
+    "MarginCriterion",
+    "MarginRankingCriterion",
+    "MeanAbsolutePercentageCriterion",
+    "MeanSquaredLogarithmicCriterion",
+    "MultiCriterion",
+    "MultiLabelMarginCriterion",
+    "MultiLabelSoftMarginCriterion",
+    "MultiMarginCriterion",
     "Optimizer",
+    "PGCriterion",
+    "ParallelCriterion",
+    "PointwiseCriterion",
+    "PoissonCriterion",
     "ReLU",
     "RowGradient",
     "Sequences",
     "Sequential",
     "Sigmoid",
+    "SmoothL1Criterion",
+    "SmoothL1CriterionWithWeights",
+    "SoftMarginCriterion",
+    "SoftmaxWithCriterion",
+    "SpatialClassNLLCriterion",
+    "SpatialCrossEntropyCriterion",
     "StepLoss",
     "Tanh",
     "TemporalConvolution",
@@ -45,6 +131,9 @@ __all__ = [
     "TimeDistributedCriterion",
     "TimeDistributedMaskCriterion",
     "Totals",
+    "TransformerCriterion",
+    "VolumetricCrossEntropyCriterion",
+    "check_gradient",
     "clip_gradient_norm",
     "get_num_threads",
     "load",

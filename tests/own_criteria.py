@@ -1,5 +1,7 @@
 """Criteria as a user would write them."""
 
+import math
+
 import numpy as np
 
 import sparkdl_criteria as sdc
@@ -36,3 +38,16 @@ class Undeclared(Quartic):
 class Broken(Quartic):
     def forward(self, input, target):
         raise KeyError("no such\nthing")
+
+
+class Huber(sdc.PointwiseCriterion):
+    def __init__(self, delta=1.0, size_average=True):
+        super().__init__(size_average)
+        self.delta = delta
+
+    @staticmethod
+    def formula(x, y, delta):
+        error = x - y
+        if abs(error) <= delta:
+            return error * error / 2, error
+        return delta * (abs(error) - delta / 2), math.copysign(delta, error)

@@ -1,6 +1,8 @@
 """What must hold for every criterion."""
 
 import pickle
+import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,11 +19,15 @@ def record(request):
 
 
 def each(function, tree):
-    return [each(function, member) for member in tree] if isinstance(tree, list) else function(tree)
+    if isinstance(tree, list):
+        return [each(function, member) for member in tree]
+    return None if tree is None else function(tree)
 
 
 def arrays(tree):
-    return [array for member in tree for array in arrays(member)] if isinstance(tree, list | tuple) else [tree]
+    if isinstance(tree, list | tuple):
+        return [array for member in tree for array in arrays(member)]
+    return [] if tree is None else [tree]
 
 
 def take(batch, rows):
@@ -35,7 +41,7 @@ def assert_same(first, second, rtol=0.0):
 
 def test_every_public_criterion_has_a_record():
     public = {kind for kind in vars(sdc).values() if isinstance(kind, type) and issubclass(kind, sdc.Criterion)}
-    assert public - {type(record.criterion) for record in RECORDS.values()} == {sdc.Criterion}
+    assert public - {type(record.criterion) for record in RECORDS.values()} == {sdc.Criterion, sdc.PointwiseCriterion}
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (np.float64, 1e-12)])
@@ -139,6 +145,75 @@ def test_nan_in_gives_nan_out(record, rng):
     assert np.isnan(record.criterion.forward(x, y))
 
 
-def test_a_target_for_another_batch_is_refused(record, rng):
-    with pytest.raises(ValueError, match=r"^\w+: input has shape \(7,.* and target \(6,"):
-        record.criterion.forward(record.sample(rng, 7)[0], record.sample(rng, 6)[1])
+def test_arrays_of_different_batches_are_refused(record, rng):
+    batch = list(record.sample(rng, 7))
+    for short in arrays(batch) if len(arrays(batch)) > 1 else []:
+        with pytest.raises(ValueError, match=r"^\w+: input has shape .*\(6,"):
+            record.criterion.forward(*each(lambda array, short=short: array[:6] if array is short else array, batch))
+
+
+@pytest.mark.parametrize("label", [99, -7, 1.5, np.nan, 2.0**40])
+@pytest.mark.parametrize("name", [name for name, record in RECORDS.items() if record.labelled])
+def test_a_bad_label_is_named_with_its_place(name, label, rng):
+    x, y = RECORDS[name].sample(rng, 4)
+    y = each(lambda array: array.astype(np.float64), y)
+    place = (2, *[0] * (arrays(y)[0].ndim - 1))
+    arrays(y)[0][place] = label
+    with pytest.raises(ValueError, match=rf"^\w+: target{re.escape(str(list(place)))} is \S+, expected"):
+        RECORDS[name].criterion.backward(x, y)
+
+
+def test_sample_losses_are_the_losses_of_each_sample_alone(record, rng):
+    batch = record.sample(rng, 7)
+    alone = [record.criterion.forward(*take(batch, [row])) for row in range(7)]
+    assert_same(record.criterion.sample_losses(*batch), np.array(alone), 1e-12)
+    assert record.criterion.sample_losses(*take(batch, slice(0))).shape == (0,)
+
+
+def test_as_a_later_part_of_a_container_its_gradient_is_added(record, rng):
+    batch = record.sample(rng, 6)
+    loss, gradient = record.criterion.forward_backward(*batch)
+    thrice = sdc.MultiCriterion().add(record.criterion).add(record.criterion, 2).forward_backward(*batch)
+    assert_same(thrice, [3 * loss, each(lambda array: 3 * array, gradient)], 1e-12)
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "clones"])
+def test_inside_both_time_distributed_criteria(record, rng, fused):
+    inner = record.criterion
+    if "TimeDistributed" in repr(inner):
+        with pytest.raises(ValueError, match="already runs over time"):
+            sdc.TimeDistributedMaskCriterion(inner, fused=fused)
+        return
+    x, y = each(lambda array: array.reshape(5, 3, *array.shape[1:]), list(record.sample(rng, 15)))
+    steps = [inner.forward_backward(*take([x, y], (slice(None), step))) for step in range(3)]
+    loss, gradient = sdc.TimeDistributedCriterion(inner, fused=fused).forward_backward(x, y)
+    assert loss == pytest.approx(sum(own for own, _ in steps), rel=1e-12)
+    assert_same([take([gradient], (slice(None), step)) for step in range(3)], [own for _, own in steps], 1e-12)
+
+    lengths, y = np.array([3, 0, 1, 2, 2]), np.ones((5, 3)) if y is None else y
+    padded, masked = np.arange(3) >= lengths[:, None], sdc.TimeDistributedMaskCriterion(inner, -9, fused=fused)
+    ragged = masked.forward_backward(*each(lambda array: sdc.Sequences.from_padded(array, lengths), [x, y]))
+    for side, value in ((x, np.nan), (y, -9)):
+        for array in arrays(side):
+            array[padded] = value
+    loss, gradient = masked.forward_backward(x, y)
+    assert loss == pytest.approx(ragged[0], rel=1e-12)
+    assert_same(take([gradient], ~padded), each(lambda own: own.values, ragged[1]), 1e-12)
+    assert not any(array[padded].any() for array in arrays(gradient))
+    if inner.size_average is not None:
+        kept = [take([x, y], (~padded[:, step], step)) for step in range(3)]
+        counts = (~padded).sum(axis=0) * (record.targets_per_sample or arrays(y)[0][0, 0].size)
+        sums = [inner.forward(*own) * (n if inner.size_average else 1) for own, n in zip(kept, counts, strict=True)]
+        assert loss == pytest.approx(sum(sums) / counts.sum(), rel=1e-12)
+
+
+def test_no_temporary_of_the_inputs_size(record, rng):
+    if not record.fused:
+        pytest.skip("runs NumPy code or layers")
+    x, y = record.sample(rng, 2_000_000 // arrays(record.sample(rng, 1))[0].size)
+    out = record.criterion.backward(x, y)
+    tracemalloc.start()
+    record.criterion.forward_backward(x, y, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < arrays(x)[0].nbytes / 8

@@ -38,7 +38,7 @@ def assert_matches(actual, stored):
 
 
 def test_no_case_is_lost_to_a_renamed_class():
-    assert (len(cases("criteria")), len(cases("layers"))) == (48, 11)
+    assert (len(cases("criteria")), len(cases("layers"))) == (180, 11)
 
 
 @pytest.mark.parametrize("case", cases("criteria"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparkdl_criteria.criteria.custom import CustomWork
 from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, is_table, leaves, weighted
+from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, deposit, is_table, leaves, shapes_of, weighted
 from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
 
 
@@ -42,6 +42,12 @@ class Criterion(abc.ABC):
         work = self._work(input, target, weighted(self._name, sample_weights))
         work.run()
         return work.totals
+
+    def sample_losses(self, input: Any, target: Any) -> np.ndarray:
+        """For each sample, the loss that `forward` would give it alone, in float64."""
+        work = self._work(input, target, EACH)
+        work.run()
+        return work.totals._group_losses(work.group_offsets())
 
     @property
     def _name(self) -> str:
@@ -112,8 +118,7 @@ def _loss_and_gradient(owner: str, work: Work, target: Any, out: Any) -> tuple[f
     gradient = out if direct else work.new_gradient()
     work.run(work.totals._coefficients(), gradient)
     if out is not None and not direct:
-        for destination, source in zip(leaves(out), leaves(gradient), strict=True):
-            values_of(destination)[...] = values_of(source)
+        deposit(out, gradient, False)
     return work.totals.loss, gradient if out is None else out
 
 
@@ -123,7 +128,7 @@ def _check_out(owner: str, out: Any, input: Any, target: Any) -> bool:
     if len(outs) != len(inputs) or not all(isinstance(array, np.ndarray | Sequences) for array in outs):
         raise TypeError(f"{owner}: out is {out!r:.60}, expected one NumPy array for each input")
     read = [*inputs, *(leaves(target) if is_table(target) else [target])]
-    for destination, source in zip(outs, inputs, strict=True):
+    for k, (destination, source) in enumerate(zip(outs, inputs, strict=True)):
         array, dtype = values_of(destination), values_of(source).dtype
         if not same_layout(destination, source) or array.dtype != dtype:
             raise ValueError(
@@ -133,7 +138,10 @@ def _check_out(owner: str, out: Any, input: Any, target: Any) -> bool:
         if not array.flags.writeable:
             raise ValueError(f"{owner}: out is read-only; pass a writable array")
         if any(
-            np.may_share_memory(array, values_of(other)) for other in read if isinstance(other, np.ndarray | Sequences)
+            np.may_share_memory(array, values_of(other))
+            for other in read + outs[:k]
+            if isinstance(other, np.ndarray | Sequences)
         ):
-            raise ValueError(f"{owner}: out overlaps the input or the target; pass a separate array")
-    return all(values_of(array).flags.carray for array in outs)
+            raise ValueError(f"{owner}: out overlaps the input, the target or itself; pass a separate array")
+    same_form = isinstance(out, list | tuple) == isinstance(input, list) and shapes_of(out) == shapes_of(input)
+    return same_form and all(values_of(array).flags.carray for array in outs)

@@ -1,4 +1,7 @@
-"""Criteria for one class label per sample."""
+"""Criteria for one class label per sample, pixel or voxel.
+
+Labels start at `index_base`, and -1 is skipped. If nothing is left, or its weights add up to 0, the loss is 0.
+"""
 
 from typing import Any
 
@@ -6,10 +9,13 @@ import numpy as np
 
 from sparkdl_criteria.criteria import softmax
 from sparkdl_criteria.criteria.labels import SKIPPED, Coding, LabelCriterion, class_weight, read_classes, weigh
-from sparkdl_criteria.criteria.scan import BLOCK, Kernel, summing
+from sparkdl_criteria.criteria.scan import BLOCK, Kernel, ScanWork, clear, summing
+from sparkdl_criteria.criteria.totals import COUNT, DIVISOR
+from sparkdl_criteria.criteria.work import Frame
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import scratch
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.tuples import rows_of
 from sparkdl_criteria.runtime.vector_math import ZERO, log
 
 _LEAST_PROBABILITY = 1e-8
@@ -21,23 +27,28 @@ def _negative_log_likelihood(
     first: int,
     scales: Any,
     losses: Any,
-    gradient: Any,
-    input: Any,
+    gradients: Any,
+    inputs: Any,
     target: Any,
     coding: Coding,
     size: int,
     weights: Any,
+    plane: int,
     logarithmic: bool,
 ) -> None:
-    labels = scratch(BLOCK, np.int32(0))[: len(losses)]
-    read_classes(target[first:], coding, labels)
-    slopes = gradient[first * size : (first + len(losses)) * size]
-    for k in range(len(slopes)):
-        slopes[k] = ZERO
+    labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
+    x, slopes, (sample, place) = inputs[0], gradients[0], divmod(first, plane)
+    if plane == 1:
+        clear(slopes[first * size : (first + len(labels)) * size])
     for k, label in enumerate(labels):
+        start = sample * size * plane + place
+        if plane > 1 and (k == 0 or place == 0):
+            for c in range(size):
+                clear(slopes[start + c * plane :][: min(plane - place, len(labels) - k)])
+        sample, place = (sample, place + 1) if place + 1 < plane else (sample + 1, 0)
         losses[k] = ZERO
         if label != SKIPPED:
-            score, weight = np.float64(input[(first + k) * size + label]), class_weight(weights, label)
+            score, weight = np.float64(x[start + label * plane]), class_weight(weights, label)
             if logarithmic:
                 loss, slope = -score, -1.0
             elif score < _LEAST_PROBABILITY or score > 1:
@@ -46,7 +57,7 @@ def _negative_log_likelihood(
                 loss, slope = -log(score), -1 / score
             losses[k] = weigh(weight, loss)
             if len(slopes):
-                slopes[k * size + label] = weight * slope * scales[k]
+                slopes[start + label * plane] = weight * slope * scales[k]
 
 
 class ClassNLLCriterion(LabelCriterion):
@@ -63,19 +74,172 @@ class ClassNLLCriterion(LabelCriterion):
         super().__init__(weights, size_average, index_base)
         self.logProbAsInput = checks.flag(self._name, "logProbAsInput", logProbAsInput)
 
-    def _kernel(self, classes: int) -> tuple[Kernel, tuple[Any, ...]]:
-        return _negative_log_likelihood, (self.logProbAsInput,)
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+        return _negative_log_likelihood, (plane, self.logProbAsInput)
 
 
-class CrossEntropyCriterion(LabelCriterion):
-    """-weights[y] * log(softmax(x)[y]), divided by the summed weights of the labels: LogSoftMax and ClassNLL in one.
+class SpatialClassNLLCriterion(LabelCriterion):
+    """`ClassNLLCriterion` at each pixel: input is [batch, classes, height, width] and target [batch, height, width].
 
-    Input is [batch, classes] and target [batch], or [classes] and one number. Labels start at `index_base`; -1 is
-    skipped, and if nothing is left the loss is 0. A score of -inf rules its class out.
+    The divisor is the summed weight of the labels of all pixels, which `totals` shows as `total_weight`.
     """
+
+    _plane_axes = ("height", "width")
 
     def __init__(self, weights: Any = None, size_average: bool = True, *, index_base: int = 1) -> None:
         super().__init__(weights, size_average, index_base)
 
-    def _kernel(self, classes: int) -> tuple[Kernel, tuple[Any, ...]]:
-        return softmax.cross_entropy, ()
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+        return _negative_log_likelihood, (plane, True)
+
+
+class _Softmax(LabelCriterion):
+    label_smoothing = 0.0
+    gamma = 0.0
+
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+        smoothing: softmax.Smoothing | None = None
+        if self.label_smoothing and classes:
+            shares = (weights if len(weights) else np.ones(classes)) * (self.label_smoothing / classes)
+            smoothing = 1.0 - self.label_smoothing, float(shares.sum()), shares
+        settings = smoothing, float(self.gamma) or None
+        return (softmax.rows, settings) if plane == 1 else (softmax.planes, (*settings, plane))
+
+
+class CrossEntropyCriterion(_Softmax):
+    """-weights[y] * log(softmax(x)[y]), divided by the summed weights of the labels: LogSoftMax and ClassNLL in one.
+
+    Input is [batch, classes] and target [batch], or [classes] and one number. Labels start at `index_base`; -1 is
+    skipped, and if nothing is left the loss is 0. A score of -inf rules its class out. `label_smoothing` moves that
+    share of each label's loss evenly to all classes, each with its own weight, as in PyTorch.
+    """
+
+    def __init__(
+        self, weights: Any = None, size_average: bool = True, *, index_base: int = 1, label_smoothing: float = 0.0
+    ) -> None:
+        super().__init__(weights, size_average, index_base)
+        self.label_smoothing = checks.real_number(self._name, "label_smoothing", label_smoothing, "[0, 1]")
+
+
+class SpatialCrossEntropyCriterion(CrossEntropyCriterion):
+    """Cross entropy at each pixel: input is [batch, classes, height, width] and target [batch, height, width].
+
+    The divisor is the summed weight of the labels of all pixels, which `totals` shows as `total_weight`.
+    """
+
+    _plane_axes = ("height", "width")
+
+
+class VolumetricCrossEntropyCriterion(CrossEntropyCriterion):
+    """Cross entropy at each voxel: input is [batch, classes, depth, height, width], and the target lacks the classes.
+
+    The divisor is the summed weight of the labels of all voxels, which `totals` shows as `total_weight`.
+    """
+
+    _plane_axes = ("depth", "height", "width")
+
+
+class FocalCriterion(_Softmax):
+    """Cross entropy times (1 - p) ** gamma, where p is the label's probability (Lin et al., 2017). Not in BigDL.
+
+    Input is [batch, classes, ...] of raw scores and target [batch, ...]. `weights` is the paper's alpha for each
+    class. The divisor is the summed weight of the labels, so a `gamma` of 0 gives `CrossEntropyCriterion`.
+    """
+
+    _plane_axes = None
+
+    def __init__(
+        self, gamma: float = 2.0, weights: Any = None, size_average: bool = True, *, index_base: int = 1
+    ) -> None:
+        super().__init__(weights, size_average, index_base)
+        self.gamma = checks.real_number(self._name, "gamma", gamma, "[0, inf)")
+
+
+class SoftmaxWithCriterion(_Softmax):
+    """Caffe's cross entropy, for input [batch, classes, ...] and target [batch, ...]. `ignore_label` is skipped too.
+
+    `normalize_mode` names the divisor: the labels that are not skipped ("VALID"), all labels ("FULL"), the samples
+    ("BATCH_SIZE"), or "NONE".
+    """
+
+    _plane_axes = None
+    _MODES = ("VALID", "FULL", "BATCH_SIZE", "NONE")
+
+    def __init__(
+        self,
+        ignore_label: int | None = None,
+        normalize_mode: str = "VALID",
+        *,
+        index_base: int = 1,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        owner = self._name
+        if normalize_mode not in self._MODES:
+            raise ValueError(f"{owner}: normalize_mode is {normalize_mode!r}, expected one of {', '.join(self._MODES)}")
+        super().__init__(None, normalize_mode != "NONE", index_base)
+        self.normalize_mode = normalize_mode
+        self.ignore_label = (
+            None if ignore_label is None else checks.whole_number(owner, "ignore_label", ignore_label, -(2**31))
+        )
+        self.label_smoothing = checks.real_number(owner, "label_smoothing", label_smoothing, "[0, 1]")
+
+    def _ignored(self) -> int:
+        return SKIPPED if self.ignore_label is None else self.ignore_label
+
+    def _correct_divisors(self, work: ScanWork, frame: Frame, target: np.ndarray, samples: int, plane: int) -> None:
+        table = work.totals._tables[0]
+        if self.normalize_mode == "BATCH_SIZE":
+            table[DIVISOR] = frame.masking_samples(target, samples).column_weights(samples)
+        elif self.normalize_mode == "FULL":
+            table[DIVISOR] = frame.column_weights(samples) * plane if frame.padding is None else table[COUNT]
+
+
+@summing
+@helper
+def _simplex_distance(
+    first: int,
+    scales: Any,
+    losses: Any,
+    gradients: Any,
+    inputs: Any,
+    target: Any,
+    coding: Coding,
+    size: int,
+    weights: Any,
+    diagonal: Any,
+    below: Any,
+) -> None:
+    labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
+    for k, label in enumerate(labels):
+        x, slopes = rows_of(inputs + gradients, first + k, size)
+        total, factor = 0.0, as_type_of(2 * scales[k] / size, x)
+        if label == SKIPPED:
+            clear(slopes)
+        for c in range(0 if label == SKIPPED else size):
+            error = x[c] - (below[c] if c < label else diagonal[c] if c == label else 0.0)
+            total = accumulate(total, error * error)
+            if len(slopes):
+                slopes[c] = factor * error
+        losses[k] = total / size
+
+
+class ClassSimplexCriterion(LabelCriterion):
+    """The mean squared error to the label's corner of a regular simplex, whose corners lie on the unit sphere.
+
+    Input is [batch, n_classes] and target [batch], or [n_classes] and one number. Labels start at `index_base`, and -1
+    is skipped. The first corner is (1, 0, ...), and every corner's last coordinate is 0.
+    """
+
+    def __init__(self, n_classes: int, *, index_base: int = 1) -> None:
+        super().__init__(None, True, index_base)
+        self.n_classes = checks.whole_number(self._name, "n_classes", n_classes, 2)
+
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+        if classes != self.n_classes:
+            raise ValueError(
+                f"{self._name}: input has {classes} numbers per sample, expected n_classes={self.n_classes}"
+            )
+        # The corners form a triangular matrix in which a column has one value below the diagonal.
+        later = np.arange(classes - 1.0, -1, -1)
+        diagonal = np.sqrt(classes * later / ((classes - 1) * (later + 1)))
+        return _simplex_distance, (diagonal, -diagonal / np.maximum(later, 1))

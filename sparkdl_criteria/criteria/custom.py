@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.criteria.totals import COUNT, DIVISOR, SUM, Rule, Totals
-from sparkdl_criteria.criteria.work import Frame, Work, is_table, leaves, map_arrays
+from sparkdl_criteria.criteria.work import Frame, Work, clear, converted, deposit, leaves, map_arrays, shapes_of
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Sequences
 
@@ -27,33 +27,36 @@ class CustomWork(Work):
 
     def __init__(self, criterion: "Criterion", input: Any, target: Any, frame: Frame) -> None:
         self._criterion, owner = criterion, criterion._name
-        self.input = _arrays(owner, "input", input, checks.floats)
-        self._target = _arrays(owner, "target", target, checks.numeric)
+        self.input = converted(owner, "input", input, checks.floats)
+        self._target = converted(owner, "target", target, checks.numeric)
+        if any(isinstance(leaf, Sequences) for leaf in leaves([self.input, self._target])):
+            raise ValueError(f"{owner}: the rows differ in length; wrap it in TimeDistributedMaskCriterion")
+        first = leaves(self.input)[0]
+        samples = len(first) if first.ndim else 1
+        frame = frame.sized(owner, samples)
         if len(frame.weights):
             criterion._require_additive("sample_weights")
-        self._calls = self._plan(frame)
+        self._calls = self._plan(frame, samples)
         self._table = np.zeros((3, frame.n_columns))
         for call in self._calls:
             self._table[[DIVISOR, COUNT], call.column] += call.weight * call.size
         self.totals = Totals._of([Rule(criterion.size_average)], [self._table])
 
-    def _plan(self, frame: Frame) -> list[_Call]:
-        first, owner = leaves(self.input)[0], self._criterion._name
-        samples = len(first) if first.ndim else 1
-        frame.check_samples(owner, samples)
-        elementwise = self._criterion.elementwise
-        if frame.padding is None and not len(frame.weights) and frame.n_columns == 1:
-            return [_Call(0, 1.0, ..., first.size if elementwise else samples)] if samples else []
-        target = leaves(self._target)[0]
-        if elementwise and not checks.same_apart_from_ones(first.shape, target.shape):
-            raise checks.BadShapes(owner, first.shape, target.shape, "equal shapes")
-        if any(array.shape[:1] != (samples,) for array in leaves([self.input, self._target])):
-            raise checks.BadShapes(owner, first.shape, target.shape, "as many targets as samples")
+    def _plan(self, frame: Frame, samples: int) -> list[_Call]:
+        arrays, elementwise = leaves([self.input, self._target]), self._criterion.elementwise
         if not samples:
             return []
-        kept = ~frame.is_padding(target).reshape(samples, -1)
+        if frame.padding is None and not len(frame.weights) and frame.n_columns == 1:
+            return [_Call(0, 1.0, ..., arrays[0].size if elementwise else samples)]
+        expected = "equal shapes" if elementwise else "as many targets as samples"
+        for array in arrays:
+            if array.shape[:1] != (samples,) or (
+                elementwise and not checks.same_apart_from_ones(arrays[0].shape, array.shape)
+            ):
+                raise checks.BadShapes(self._criterion._name, shapes_of(self.input), shapes_of(self._target), expected)
+        kept = ~frame.is_padding((leaves(self._target) or arrays)[0]).reshape(samples, -1)
         weights = frame.weights if len(frame.weights) else np.ones(samples)
-        columns = np.resize(frame.columns, samples)
+        columns = frame.each_column(samples)
         rows = np.flatnonzero(kept.any(axis=1) & (weights > 0))
         rows = rows[np.lexsort((weights[rows], columns[rows]))]
         starts = np.flatnonzero((np.diff(columns[rows]) != 0) | (np.diff(weights[rows]) != 0)) + 1
@@ -61,26 +64,23 @@ class CustomWork(Work):
         for group in np.split(rows, starts) if len(rows) else []:
             index: Any = group
             size = len(group)
-            if elementwise:
+            if elementwise and frame.padding is None:
+                size *= arrays[0].size // samples
+            elif elementwise:
                 row, element = np.nonzero(kept[group])
                 index, size = (group[row], element), len(row)
             calls.append(_Call(columns[group[0]], weights[group[0]], index, size))
         return calls
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None) -> None:
+    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
         criterion = self._criterion
-        if coefficients is not None:
-            for array in leaves(gradient):
-                array[...] = 0
+        if not add:
+            clear(gradient)
         for call in self._calls:
             input, target = _select(self.input, call.index), _select(self._target, call.index)
             factor = call.weight * (call.size if criterion.size_average else 1)
-            try:
+            with checks.restating_rows(call.index if isinstance(call.index, np.ndarray) else None):
                 self._table[SUM, call.column] += factor * float(criterion.forward(input, target))
-            except checks.BadElement as error:
-                raise (
-                    error.at(call.index[error.position[0]], *error.position[1:]) if _by_rows(call, error) else error
-                ) from None
             if coefficients is None:
                 continue
             result = criterion.backward(input, target)
@@ -91,20 +91,8 @@ class CustomWork(Work):
                     f"{criterion._name}: backward returned shapes {shapes}, expected the input's {expected}"
                 )
             scale = float(factor * coefficients[0][call.column])
-            for array, part in zip(leaves(gradient), parts, strict=True):
-                _indexable(array, call.index)[call.index] = scale * np.asarray(part)
-
-
-def _by_rows(call: _Call, error: checks.BadElement) -> bool:
-    return isinstance(call.index, np.ndarray) and bool(error.position)
-
-
-def _arrays(owner: str, name: str, value: Any, convert: Any) -> Any:
-    if is_table(value):
-        return [_arrays(owner, name, member, convert) for member in value]
-    if isinstance(value, Sequences):
-        raise ValueError(f"{owner}: the rows of {name} differ in length; wrap it in TimeDistributedMaskCriterion")
-    return convert(owner, name, value)
+            rooms = [_indexable(array, call.index) for array in leaves(gradient)]
+            deposit(rooms, [scale * np.asarray(part) for part in parts], add, call.index)
 
 
 def _indexable(array: np.ndarray, index: Any) -> np.ndarray:

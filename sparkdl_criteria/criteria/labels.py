@@ -1,34 +1,36 @@
 """The base of criteria whose targets are class labels: shapes, label checks, class weights and divisors."""
 
 import abc
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.criteria.scan import Kernel, ScanWork, counting, is_padding
+from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED
+from sparkdl_criteria.criteria.scan import Kernel, ScanWork, counting
 from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.criteria.work import Frame, Work, weight_vector
+from sparkdl_criteria.criteria.work import Frame, Work, is_padding, shapes_of, weight_vector
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.sequences import Sequences, describe_shape
+from sparkdl_criteria.runtime.sequences import Sequences
 
 SKIPPED = -1
 _EQUAL_WEIGHTS = np.empty(0)
-_USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
 
-#: How to read a label: the first class, the label that is skipped, whether there is a mask, and its padding value.
+#: How to read a label: the first class, a label that is skipped beside -1, whether there is a mask, and its padding value.
 Coding = tuple[float, float, bool, float]
 
 
 @helper
-def read_classes(labels: np.ndarray, coding: Coding, classes: np.ndarray) -> None:
+def read_classes(labels: np.ndarray, coding: Coding, classes: np.ndarray) -> np.ndarray:
     """Turn labels that `_count_labels` has checked into classes counted from 0, or SKIPPED."""
     base, ignored, masked, padding = coding
     for k in range(len(classes)):
         label = np.float64(labels[k])
-        skipped = (label == ignored) | (masked & is_padding(label, padding))
+        skipped = (label == SKIPPED) | (label == ignored) | (masked & is_padding(label, padding))
         classes[k] = np.int32(SKIPPED if skipped else label - base)
+    return classes
 
 
 @helper
@@ -51,7 +53,7 @@ def _count_labels(first: int, divisors: Any, counts: Any, target: Any, coding: C
     for k in range(len(counts)):
         label = np.float64(labels[k])
         padded = masked & is_padding(label, padding)
-        skipped = padded | (label == ignored)
+        skipped = padded | (label == SKIPPED) | (label == ignored)
         valid = (label >= base) & (label < base + size) & (label == np.floor(label))
         divisors[k] = 0.0 if skipped else (1.0 if valid else -1.0)
         counts[k] = 0.0 if (padded if masked else skipped) else 1.0
@@ -68,46 +70,64 @@ def _count_labels(first: int, divisors: Any, counts: Any, target: Any, coding: C
 class LabelCriterion(BuiltInCriterion):
     """Input is [batch, classes], or [classes] for one sample; the target has a label per sample, and -1 is skipped."""
 
+    #: The axes that follow the classes in the input and the batch in the target, or None for any number of them.
+    _plane_axes: ClassVar[tuple[str, ...] | None] = ()
+    #: Whether a label adds its class weight to the divisor, or 1.
+    _weights_divide: ClassVar[bool] = True
+
     def __init__(self, weights: Any, size_average: bool, index_base: int) -> None:
         self.weights = None if weights is None else weight_vector(self._name, "weights", weights)
         self.size_average = checks.flag(self._name, "size_average", size_average)
         self.index_base = checks.whole_number(self._name, "index_base", index_base, 0, 1)
 
     @abc.abstractmethod
-    def _kernel(self, classes: int) -> tuple[Kernel, tuple[Any, ...]]:
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
         """A `summing` kernel and its settings.
 
-        Its block takes (first, scales, losses, gradient, input, target, coding, classes, weights, *settings).
+        Its block takes (first, scales, losses, gradients, inputs, target, coding, classes, weights, *settings).
         """
+
+    def _ignored(self) -> int:
+        return SKIPPED
+
+    def _correct_divisors(self, work: ScanWork, frame: Frame, target: np.ndarray, samples: int, plane: int) -> None:
+        """For a criterion that does not divide by its labels."""
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
         owner = self._name
-        expected = "[batch, classes] and [batch]"
         if isinstance(input, Sequences) or isinstance(target, Sequences):
-            shapes = (
-                describe_shape(side) if isinstance(side, Sequences) else np.shape(side) for side in (input, target)
-            )
-            raise checks.BadShapes(owner, next(shapes), next(shapes), f"{expected}; {_USE_TIME_DISTRIBUTED}")
+            raise self._bad_shapes(input, target, True)
         x, y = checks.floats(owner, "input", input), checks.targets(owner, "target", target)
-        shape = x.shape if frame.batched or x.ndim > 1 else (1, *x.shape)
-        if len(shape) > 2:
-            shape = (shape[0], *([length for length in shape[1:] if length != 1] or [1]))
-        fits = len(shape) == 2 and checks.same_apart_from_ones(shape[:1], y.shape) and (shape[1] > 0 or y.size == 0)
-        if not fits:
-            hint = f"; {_USE_TIME_DISTRIBUTED}" if x.ndim > 2 else ""
-            raise checks.BadShapes(owner, x.shape, y.shape, expected + hint)
-        samples, classes = shape
-        frame.check_samples(owner, samples)
+        samples, classes, plane = self._layout(x, y, frame)
+        frame = frame.sized(owner, samples)
         weights = (
             _EQUAL_WEIGHTS if self.weights is None else checks.floats(owner, "weights", self.weights, checks.FLOAT64)
         )
-        if self.weights is not None and weights.shape != (classes,) and samples:
+        if self.weights is not None and weights.shape != (classes,):
             raise ValueError(f"{owner}: weights has {weights.size} entries, expected one for each of {classes} classes")
-        coding = (float(self.index_base), -1.0, *frame.padding_for(y))
-        data = (y.ravel(), coding, classes, weights)
-        kernel, settings = self._kernel(classes)
-        work = ScanWork(Rule(self.size_average), x, frame, samples, 1, kernel, data + settings)
-        bad = work.count(_count_labels, data)
+        labels = (y.ravel(), (float(self.index_base), float(self._ignored()), *frame.padding_for(y)), classes)
+        kernel, settings = self._kernel(classes, plane, weights)
+        work = ScanWork(Rule(self.size_average), x, frame, samples, plane, kernel, (*labels, weights, *settings))
+        bad = work.count(_count_labels, (*labels, weights if self._weights_divide else _EQUAL_WEIGHTS))
         if bad >= 0:
             raise checks.bad_index(owner, "target", y, bad, "a label", self.index_base, classes)
+        self._correct_divisors(work, frame, y, samples, plane)
         return work
+
+    def _layout(self, x: np.ndarray, y: np.ndarray, frame: Frame) -> tuple[int, int, int]:
+        """The numbers of samples, of classes, and of labels in a sample."""
+        axes = self._plane_axes
+        shape = x.shape if frame.batched or x.ndim > 1 + len(axes or ()) else (1, *x.shape)
+        if axes == () and len(shape) > 2:
+            shape = (shape[0], *([length for length in shape[1:] if length != 1] or [1]))
+        if len(shape) < 2 or (axes is not None and len(shape) != 2 + len(axes)):
+            raise self._bad_shapes(x, y, len(shape) > 2 + len(axes or ()))
+        samples, classes, *plane = shape
+        if not checks.same_apart_from_ones((samples, *plane), y.shape) or (y.size and not classes):
+            raise self._bad_shapes(x, y, False)
+        return samples, classes, math.prod(plane)
+
+    def _bad_shapes(self, input: Any, target: Any, perhaps_sequences: bool) -> checks.BadShapes:
+        rest = ", ..." if self._plane_axes is None else "".join(f", {axis}" for axis in self._plane_axes)
+        expected = f"[batch, classes{rest}] and [batch{rest}]" + f"; {USE_TIME_DISTRIBUTED}" * perhaps_sequences
+        return checks.BadShapes(self._name, shapes_of(input), shapes_of(target), expected)

@@ -1,18 +1,21 @@
 """The base of criteria that compare each input element with one target element."""
 
+import functools
 from typing import Any, ClassVar
 
 import numpy as np
+from numba.core.errors import NumbaError
 
-from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.criteria.scan import Kernel, ScanWork, counting, is_padding, summing
+from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, FormulaCriterion
+from sparkdl_criteria.criteria.scan import BLOCK, Kernel, ScanWork, counting, summing
 from sparkdl_criteria.criteria.time_steps import TimeSteps
 from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.criteria.work import Frame, Work
+from sparkdl_criteria.criteria.work import Frame, Work, is_padding, leaves, shapes_of
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.intrinsics import as_type_of
 from sparkdl_criteria.runtime.jit import helper, made_from
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape, like
+from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.tuples import elements, store_scaled
 from sparkdl_criteria.runtime.vector_math import ZERO
 
 
@@ -25,62 +28,130 @@ def _count_unpadded(first: int, divisors: Any, counts: Any, target: np.ndarray, 
     return -1
 
 
-def _pointwise(formula: Kernel) -> Kernel:
+def _loop(formula: Kernel) -> Kernel:
     @helper
     @made_from(formula)
     def block(
-        first: int, scales: Any, losses: Any, gradient: Any, input: Any, target: Any, masked: bool, padding: float
+        first: int,
+        scales: Any,
+        losses: Any,
+        gradients: Any,
+        inputs: Any,
+        targets: Any,
+        settings: Any,
+        mask: np.ndarray,
+        padding: float,
+        weights: Any,
+        period: int,
     ) -> None:
-        x, y = input[first:], target[first:]
-        slopes = gradient[first:]
-        if len(gradient):
+        operands, y, masked = inputs + targets, mask[first:], len(mask) > 0
+        if weights is not None:
+            factors = weights[first % period :]
+        # Two loops, so that the forward one computes no derivative.
+        if len(gradients[0]):
             for k in range(len(losses)):
-                loss, slope = formula(x[k], as_type_of(y[k], x))
-                skipped = masked and is_padding(y[k], padding)
+                result, scale = formula(*(elements(operands, first + k, losses) + settings)), scales[k]
+                loss, skipped = result[0], masked and is_padding(y[k], padding)
+                if weights is not None:
+                    loss, scale = loss * as_type_of(factors[k], losses), scale * as_type_of(factors[k], losses)
                 losses[k] = ZERO if skipped else loss
-                slopes[k] = ZERO if skipped else slope * scales[k]
+                store_scaled(gradients, first + k, result[1:], scale, skipped)
         else:
             for k in range(len(losses)):
-                loss, _ = formula(x[k], as_type_of(y[k], x))
+                loss = formula(*(elements(operands, first + k, losses) + settings))[0]
+                if weights is not None:
+                    loss = loss * as_type_of(factors[k], losses)
                 losses[k] = ZERO if masked and is_padding(y[k], padding) else loss
 
     return summing(block)
 
 
-class PointwiseCriterion(BuiltInCriterion):
-    """A subclass gives `formula(x, y)`, a static method that returns one element's loss and its derivative in x."""
+class PointwiseCriterion(FormulaCriterion):
+    """A compiled loss from a static method `formula(x, y)` that returns one element's loss and its derivative in x.
+
+    Further parameters of the formula are read from the attributes of the same names. Input and target share a shape.
+    The loss is the mean over all elements, or their sum if `size_average` is false.
+    """
 
     elementwise = True
-    _kernel: ClassVar[Kernel]
+    #: For a criterion that is not `elementwise`, and so averages and masks by sample: whether a vector is one sample.
+    _vector_is_sample: ClassVar[bool] = False
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "formula" in vars(cls):
-            cls._kernel = staticmethod(_pointwise(helper(cls.formula)))  # type: ignore[attr-defined]
+    def _element_weights(self) -> np.ndarray | None:
+        """Weights in the shape of the input's last axes."""
+        return None
 
-    def __init__(self, size_average: bool = True) -> None:
-        self.size_average = checks.flag(self._name, "size_average", size_average)
+    def _rule(self) -> Rule:
+        return Rule(self.size_average)
+
+    def _formula_name(self, targets: int) -> str:
+        return "formula"
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
-        owner = self._name
-        whole: Batch
-        if isinstance(input, Sequences) or isinstance(target, Sequences):
-            steps = TimeSteps(owner, input, target)
-            whole, x, y = steps.input, steps.folded_input, steps.folded_target
-            frame = frame.repeated(owner, steps.lengths)
+        owner, (whole, given) = self._name, self._operands(input, target)
+        uses_target = self._target_counts != (0,)
+        x, y, steps = whole, given if uses_target or frame.padding is not None else None, None
+        if any(isinstance(leaf, Sequences) for leaf in leaves([x, y])):
+            if not self.elementwise:
+                raise checks.BadShapes(owner, shapes_of(whole), shapes_of(given), f"arrays; {USE_TIME_DISTRIBUTED}")
+            steps = TimeSteps(owner, x, y)
+            x, y, frame = steps.folded_input, steps.folded_target, frame.repeated(owner, steps.lengths)
+        inputs, targets = leaves(x), leaves(y) if uses_target else []
+        first = inputs[0]
+        if not all(_alike(first, other) for other in inputs[1:] + targets):
+            raise checks.BadShapes(owner, shapes_of(whole), shapes_of(given), "equal shapes")
+        samples = 1 if first.ndim <= (self._vector_is_sample and not frame.batched) else len(first)
+        frame, width = frame.sized(owner, samples), first.size // (samples or 1)
+        mask, padding = first.ravel()[:0], 0.0
+        if frame.padding is not None:
+            if self.elementwise and _alike(first, marks := leaves(y)[0]):
+                mask, padding = marks.ravel(), frame.padding_for(marks)[1]
+            else:
+                frame = frame.masking_samples(leaves(y)[0], samples)
+        kernel, settings = self._compiled(_loop, len(inputs + targets), self._formula_name(len(targets)))
+        # Without a mask, an empty array of the target's type picks the same compiled variant as with one.
+        mask = targets[0].ravel()[:0] if targets and not len(mask) else mask
+        data = (tuple(own.ravel() for own in targets), tuple(map(first.dtype.type, settings)), mask, padding)
+        work = _PointwiseWork(self._rule(), whole, frame, samples, width, kernel, data + self._cycle(first, frame))
+        work.owner, work.steps = owner, steps
+        work.explain_nan = functools.partial(self._explain_nan, inputs, targets, frame, samples)
+        if len(mask):
+            work.count(_count_unpadded, (mask, padding))
         else:
-            whole = x = checks.floats(owner, "input", input)
-            y = checks.targets(owner, "target", target)
-        if not checks.same_apart_from_ones(x.shape, y.shape) and (x.size or y.size):
-            raise checks.BadShapes(owner, describe_shape(whole), describe_shape(like(whole, y)), "equal shapes")
-        samples = len(x) if x.ndim else 1
-        frame.check_samples(owner, samples)
-        masked, padding = frame.padding_for(y)
-        y = y.ravel()
-        rule, width = Rule(self.size_average), x.size // (samples or 1)
-        work = ScanWork(rule, whole, frame, samples, width, self._kernel, (y, masked, padding))
-        if masked:
-            work.count(_count_unpadded, (y, padding))
-        else:
-            work.count_all()
+            work.count_all(width if self.elementwise else 1)
         return work
+
+    def _cycle(self, x: np.ndarray, frame: Frame) -> tuple[np.ndarray | None, int]:
+        """The element weights, continued so that no block has to wrap around, and their period."""
+        if (weights := self._element_weights()) is None:
+            return None, 1
+        fitting = [x.shape[start:] for start in range(frame.batched, x.ndim + 1)]
+        if x.size and not any(checks.same_apart_from_ones(weights.shape, shape) for shape in fitting[:-1] or fitting):
+            raise ValueError(
+                f"{self._name}: weights has shape {weights.shape}, expected that of the last axes of a "
+                f"{'sample' if frame.batched else 'batch'}, which has {fitting[0]}"
+            )
+        flat = weights.ravel()
+        return flat if flat.size == x.size else np.resize(flat, flat.size + BLOCK), flat.size
+
+
+class _PointwiseWork(ScanWork):
+    """Words the two errors that show only when the kernel runs."""
+
+    owner: str
+    steps: TimeSteps | None
+
+    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
+        try:
+            super().run(coefficients, gradient, add)
+        except checks.BadElement as error:
+            raise (self.steps.restate(error) if self.steps else error) from None
+        except NumbaError as error:
+            raise TypeError(
+                f"{self.owner}: numba cannot compile formula; it must use plain arithmetic and the math module, "
+                "and return the pair (loss, derivative)"
+            ) from error
+
+
+def _alike(first: np.ndarray, second: np.ndarray) -> bool:
+    return checks.same_apart_from_ones(first.shape, second.shape) or first.size == second.size == 0

@@ -5,13 +5,15 @@ block of positions at a time, on buffers that stay in the first-level cache. The
 sample weights, and add the results to the right column of the totals: the time step, in the fused masked criteria.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from sparkdl_criteria.criteria.totals import COUNT, DIVISOR, SUM, Rule, Totals
-from sparkdl_criteria.criteria.work import Frame, Work, leaves
+from sparkdl_criteria.criteria.work import Frame, Work, deposit, leaves
 from sparkdl_criteria.runtime import threads
 from sparkdl_criteria.runtime.intrinsics import accumulate, scratch
 from sparkdl_criteria.runtime.jit import helper, kernel, made_from
@@ -22,12 +24,15 @@ _NO_COEFFICIENTS = np.empty(0)
 _NO_GRADIENT = {np.dtype(real): np.empty(0, real) for real in (np.float32, np.float64)}
 
 Kernel = Callable[..., Any]
+#: Works on a range, and adds to the table that it is given.
+Task = Callable[[int, int, np.ndarray], Any]
 
 
 @helper
-def is_padding(value: Any, padding: float) -> bool:
-    """Equality, with NaN equal to NaN."""
-    return (value == padding) | ((value != value) & (padding != padding))
+def clear(vector: np.ndarray) -> None:
+    """Fill with zeros."""
+    for k in range(len(vector)):
+        vector[k] = 0
 
 
 @helper
@@ -92,10 +97,10 @@ def counting(block: Kernel) -> Kernel:
 
 
 def summing(block: Kernel) -> Kernel:
-    """The kernel around `block(first, scales, losses, *gradients, *inputs, *data)`.
+    """The kernel around `block(first, scales, losses, gradients, inputs, *data)`.
 
     The block writes each position's loss and, unless the gradients are empty, its derivative times its scale.
-    Inputs and gradients are flat. Scales and losses have the type of the input.
+    Inputs and gradients are tuples of flat arrays. Scales and losses have the type of the input.
     """
 
     @kernel
@@ -103,7 +108,7 @@ def summing(block: Kernel) -> Kernel:
     def total(
         start: int, stop: int, width: int, columns: Any, weights: Any, table: Any, coefficients: Any, data: Any
     ) -> None:
-        scales, losses = scratch(BLOCK, data[0]), scratch(BLOCK, data[0])
+        scales, losses = scratch(BLOCK, data[1][0]), scratch(BLOCK, data[1][0])
         uniform = len(columns) == 1 and len(weights) == 0
         for first in range(start, stop, BLOCK):
             size = min(BLOCK, stop - first)
@@ -118,6 +123,9 @@ def summing(block: Kernel) -> Kernel:
 class ScanWork(Work):
     """Runs the kernels of a compiled criterion over a batch, in pieces that share no buffer."""
 
+    #: Called if a sum turns out NaN. It raises if bad input is the cause.
+    explain_nan: Callable[[], None] | None = None
+
     def __init__(
         self, rule: Rule, input: Any, frame: Frame, samples: int, width: int, total: Kernel, data: tuple[Any, ...]
     ) -> None:
@@ -128,44 +136,61 @@ class ScanWork(Work):
 
     def count(self, count: Kernel, data: tuple[Any, ...], cost: int = 1) -> int:
         """Fill divisors and counts with a `counting` kernel. Returns the position of the first bad target, or -1."""
-        for bad in self._scan(count, cost, data):
+        for bad in self._scan(self._over_positions(count, data), self._samples * self._width, cost):
             if bad >= 0:
                 return int(bad)
         return -1
 
-    def count_all(self) -> None:
-        """Fill divisors and counts for a batch without padding, in which every position counts once."""
+    def count_all(self, per_sample: int) -> None:
+        """Fill divisors and counts for a batch without a mask, in which every sample counts `per_sample` times."""
         frame = self._frame
         if frame.n_columns == 1 and not len(frame.weights):
-            self._table[DIVISOR:] = self._samples * self._width
-        elif self._samples:
-            columns, weights = np.resize(frame.columns, self._samples), frame.weights if len(frame.weights) else None
-            self._table[DIVISOR:] = np.bincount(columns, weights, frame.n_columns) * self._width
+            self._table[DIVISOR:] = self._samples * per_sample
+        else:
+            self._table[DIVISOR:] = frame.column_weights(self._samples) * per_sample
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None) -> None:
-        inputs = _flat(self.input)
+    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
+        inputs, samples, width = _flat(self.input), self._samples, self._width
         if coefficients is None:
             scales, gradients = _NO_COEFFICIENTS, (_NO_GRADIENT[inputs[0].dtype],) * len(inputs)
         else:
             scales, gradients = coefficients[0], _flat(gradient)
-        cost = inputs[0].size // (self._samples * self._width or 1)
-        self._scan(self._total, cost, scales, gradients + inputs + self._data)
-        if coefficients is not None and len(self._frame.weights):
-            for array in gradients:  # A sample of weight 0 is absent, even if it holds NaN.
-                array.reshape(self._samples, -1)[self._frame.weights == 0] = 0
+        task = self._over_positions(self._total, scales, (gradients, inputs, *self._data))
+        if not inputs[0].size:
+            return
+        if coefficients is not None and (add or len(self._frame.weights)):
+            rows = [array.reshape(samples, -1) for array in gradients]
+            self._scan(functools.partial(self._mending, task, rows, add), samples, inputs[0].size // samples)
+        else:
+            self._scan(task, samples * width, inputs[0].size // (samples * width))
+        if self.explain_nan and any(map(math.isnan, self._table[SUM].tolist())):
+            self.explain_nan()
 
-    def _scan(self, scan: Kernel, cost: int, *arguments: Any) -> list[Any]:
-        width, positions, table = self._width, self._samples * self._width, self._table
-        columns, weights = self._frame.columns, self._frame.weights
-        if threads.is_small(positions * cost):
-            return [scan(0, positions, width, columns, weights, table, *arguments)] if positions else []
+    def _mending(self, task: Task, gradients: list[np.ndarray], add: bool, start: int, stop: int, table: Any) -> None:
+        """Run `task` on whole samples, and then put right what the kernel does not know of."""
+        pieces = [gradient[start:stop] for gradient in gradients]
+        before = [piece.copy() for piece in pieces] if add else []
+        task(start * self._width, stop * self._width, table)
+        for piece in pieces if len(self._frame.weights) else ():
+            piece[self._frame.weights[start:stop] == 0] = 0  # A sample of weight 0 is absent, even if it holds NaN.
+        if add:
+            deposit(pieces, before, add)
+
+    def _over_positions(self, scan: Kernel, *arguments: Any) -> Task:
+        width, columns, weights = self._width, self._frame.columns, self._frame.weights
+        return lambda start, stop, table: scan(start, stop, width, columns, weights, table, *arguments)
+
+    def _scan(self, task: Task, size: int, cost: int) -> list[Any]:
+        table = self._table
+        if threads.is_small(size * cost):
+            return [task(0, size, table)] if size else []
 
         def piece(start: int, stop: int) -> tuple[Any, np.ndarray]:
             own = np.zeros(table.shape)
-            return scan(start, stop, width, columns, weights, own, *arguments), own
+            return task(start, stop, own), own
 
         # Each piece has a table of its own, which must stay small beside the piece.
-        pieces = threads.split(piece, positions, cost, smallest=16 * table.size)
+        pieces = threads.split(piece, size, cost, smallest=16 * table.size)
         with np.errstate(invalid="ignore"):
             for _, own in pieces:
                 table += own

@@ -1,10 +1,10 @@
-"""The fused kernel of softmax and negative log-likelihood.
+"""The fused kernels of softmax and negative log-likelihood.
 
 With p = softmax(x), the loss of label y is log(sum(exp(x - max x))) + (max x - x[y]), and its derivative is p minus
 the one-hot row of y. The exponentials are computed once and scaled while still in cache.
 
-Short rows go through each pass a tile at a time: the processor then overlaps neighbouring rows, whose own steps all
-wait for each other, and the logarithms and divisions are vectorised across rows. Skipped rows are never read.
+Label smoothing adds sum(shares[c] * -log p[c]), whose derivative is sum(shares) * p - shares. A focal `gamma` scales
+loss and derivative by a factor each. Where either is None, its code is not compiled.
 """
 
 from typing import Any
@@ -12,45 +12,71 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.criteria.labels import SKIPPED, Coding, class_weight, read_classes, weigh
-from sparkdl_criteria.criteria.scan import BLOCK, summing
-from sparkdl_criteria.runtime.intrinsics import scratch
+from sparkdl_criteria.criteria.scan import BLOCK, clear, summing
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.lanes import width
 from sparkdl_criteria.runtime.rows import row_affine, row_exp_sum, row_max
-from sparkdl_criteria.runtime.vector_math import ZERO, log
+from sparkdl_criteria.runtime.vector_math import ZERO, exp_nonpositive, log
 
 _TILE = 2048
 
+#: What is left of the label's own weight, the sum of the shares, and each class's share.
+Smoothing = tuple[float, float, np.ndarray]
+
 
 @helper
-def _clear(vector: np.ndarray) -> None:
-    for k in range(len(vector)):
-        vector[k] = ZERO
+def _finish(totals: Any, values: Any, pulls: Any, spreads: Any, smoothing: Any, gamma: Any) -> None:
+    """Turn `values` from max x - x[y] into losses, and `pulls` from class weights into the factor of p - one-hot.
+
+    `totals` are the sums of exponentials, and `spreads` those of shares * (max x - x).
+    """
+    for k in range(len(totals)):
+        log_total, pull = log(totals[k]), pulls[k]
+        surprise = log_total + values[k]
+        if smoothing is not None:
+            pull *= smoothing[0]
+        loss = weigh(pull, surprise)
+        if smoothing is not None:
+            loss += smoothing[1] * log_total + spreads[k]
+        if gamma is not None:
+            p = exp_nonpositive(-surprise)
+            focus = exp_nonpositive(gamma * log(1 - p))
+            loss, pull = loss * focus, pull * (0.0 if p == 1 else focus * (1 + gamma * weigh(p, surprise) / (1 - p)))
+        values[k], pulls[k] = loss, pull
 
 
 @summing
 @helper
-def cross_entropy(
+def rows(
     first: int,
     scales: Any,
     losses: Any,
-    gradient: Any,
-    input: Any,
+    gradients: Any,
+    inputs: Any,
     target: Any,
     coding: Coding,
     size: int,
     weights: Any,
+    smoothing: Any,
+    gamma: Any,
 ) -> None:
-    """The block of `CrossEntropyCriterion`."""
-    labels, rows = scratch(BLOCK, np.int32(0))[: len(losses)], scratch(BLOCK, 0)
-    read_classes(target[first:], coding, labels)
-    x, slopes = input[first * size :], gradient[first * size :]
+    """For [batch, classes], with vectors along the classes. Skipped rows are never read.
+
+    Short rows go through each pass a tile at a time: the processor then overlaps neighbouring rows, whose own steps
+    all wait for each other, and the logarithms and divisions are vectorised across rows.
+    """
+    labels, kept_rows = (
+        read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]),
+        scratch(BLOCK, 0),
+    )
+    x, slopes = inputs[0][first * size :], gradients[0][first * size :]
     kept = 0
     for k in range(len(labels)):
-        rows[kept] = k
+        kept_rows[kept] = k
         if labels[k] == SKIPPED:
             losses[k] = ZERO
-            _clear(slopes[k * size : (k + 1) * size])
+            clear(slopes[k * size : (k + 1) * size])
         else:
             kept += 1
 
@@ -58,26 +84,112 @@ def cross_entropy(
     # The exponentials of a row that is too long for the tile wait in the gradient.
     long, tile_rows = stride > _TILE, max(_TILE // stride, 1)
     terms = slopes if long or not len(slopes) else scratch(_TILE, x)
-    peaks, factors = scratch(BLOCK, x), scratch(BLOCK, x)
-    totals, values, label_weights = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), scratch(BLOCK, 0.0)
+    peaks, totals, values = scratch(BLOCK, x), scratch(BLOCK, 0.0), scratch(BLOCK, 0.0)
+    pulls, spreads = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0)
     for start in range(0, kept, tile_rows):
-        tile = rows[start : min(start + tile_rows, kept)]
+        tile = kept_rows[start : min(start + tile_rows, kept)]
         for k, row in enumerate(tile):
             peaks[k] = peak = row_max(x, row * size, size)
             values[k] = np.float64(peak) - x[row * size + labels[row]]
-            label_weights[k] = class_weight(weights, labels[row])
+            pulls[k] = class_weight(weights, labels[row])
+            if smoothing is not None:
+                scores, spread = x[row * size :], 0.0
+                for c in range(size):
+                    spread = accumulate(spread, weigh(smoothing[2][c], np.float64(peak) - scores[c]))
+                spreads[k] = spread
         for k, row in enumerate(tile):
             later = start + k + tile_rows
-            ahead = (rows[later] if later < kept else row + tile_rows) * size
+            ahead = (kept_rows[later] if later < kept else row + tile_rows) * size
             terms_at = row * size if long else k * stride
             totals[k] = row_exp_sum(x, row * size, size, peaks[k], terms, terms_at, slopes, ahead)
-        for k in range(len(tile)):
-            values[k] = weigh(label_weights[k], log(totals[k]) + values[k])
-            factors[k] = label_weights[k] / totals[k]
+        _finish(totals[: len(tile)], values, pulls, spreads, smoothing, gamma)
         for k, row in enumerate(tile):
             losses[row] = values[k]
             if len(slopes):
-                terms_at, factor = row * size if long else k * stride, factors[k] * scales[row]
+                terms_at, unit, shared = row * size if long else k * stride, scales[row] / totals[k], 0.0
+                if smoothing is not None:
+                    shared = smoothing[1]
                 own = terms[terms_at + labels[row]]
-                row_affine(terms, terms_at, size, factor, -ZERO, slopes, row * size)
-                slopes[row * size + labels[row]] = factor * (own - totals[k])
+                row_affine(terms, terms_at, size, unit * (pulls[k] + shared), -ZERO, slopes, row * size)
+                slopes[row * size + labels[row]] = unit * (pulls[k] * (own - totals[k]) + shared * own)
+                if smoothing is not None:
+                    result, scale = slopes[row * size :], scales[row]
+                    for c in range(size):
+                        result[c] -= scale * smoothing[2][c]
+
+
+@helper
+def _side_by_side(
+    x: Any,
+    slopes: Any,
+    size: int,
+    plane: int,
+    labels: Any,
+    weights: Any,
+    scales: Any,
+    losses: Any,
+    smoothing: Any,
+    gamma: Any,
+) -> None:
+    """Neighbouring positions of one sample, class c of position k being `x[c * plane + k]`."""
+    count, peaks, factors = len(labels), scratch(BLOCK, x), scratch(BLOCK, x)
+    totals, values, pulls, spreads = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), scratch(BLOCK, 0.0)
+    for k in range(count):
+        peaks[k], totals[k], spreads[k] = x[k], 0.0, 0.0
+    for c in range(1, size):
+        scores = x[c * plane :]
+        for k in range(count):
+            peaks[k] = scores[k] if scores[k] > peaks[k] else peaks[k]
+    for c in range(size):
+        scores, terms = x[c * plane :], slopes[c * plane :] if len(slopes) else factors
+        for k in range(count):
+            terms[k] = term = exp_nonpositive(scores[k] - peaks[k])
+            totals[k] += term
+            if smoothing is not None:
+                spreads[k] += weigh(smoothing[2][c], np.float64(peaks[k]) - scores[k])
+    for k in range(count):
+        label = max(labels[k], 0)
+        values[k], pulls[k] = np.float64(peaks[k]) - x[label * plane + k], class_weight(weights, label)
+    _finish(totals[:count], values, pulls, spreads, smoothing, gamma)
+    for k in range(count):
+        losses[k] = ZERO if labels[k] == SKIPPED else values[k]
+    if not len(slopes):
+        return
+    shared, own_pulls = 0.0, peaks
+    if smoothing is not None:
+        shared = smoothing[1]
+    for k in range(count):
+        factors[k], own_pulls[k] = scales[k] * (pulls[k] + shared) / totals[k], scales[k] * pulls[k]
+    for c in range(size):
+        terms = slopes[c * plane :]
+        for k in range(count):
+            slope = terms[k] * factors[k] - (own_pulls[k] if labels[k] == c else ZERO)
+            if smoothing is not None:
+                slope -= scales[k] * as_type_of(smoothing[2][c], x)
+            terms[k] = ZERO if labels[k] == SKIPPED else slope
+
+
+@summing
+@helper
+def planes(
+    first: int,
+    scales: Any,
+    losses: Any,
+    gradients: Any,
+    inputs: Any,
+    target: Any,
+    coding: Coding,
+    size: int,
+    weights: Any,
+    smoothing: Any,
+    gamma: Any,
+    plane: int,
+) -> None:
+    """For [batch, classes, plane], with vectors along the plane."""
+    labels, done = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
+    while done < len(labels):
+        sample, place = divmod(first + done, plane)
+        at, run = sample * size * plane + place, labels[done : done + plane - place]
+        x, slopes = inputs[0][at:], gradients[0][at:]
+        _side_by_side(x, slopes, size, plane, run, weights, scales[done:], losses[done:], smoothing, gamma)
+        done += len(run)

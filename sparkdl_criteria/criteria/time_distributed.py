@@ -4,15 +4,15 @@ import contextlib
 import copy
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
 from sparkdl_criteria.criteria.time_steps import TimeSteps
 from sparkdl_criteria.criteria.totals import OverTime, Totals
-from sparkdl_criteria.criteria.work import Frame, Work, leaves, map_arrays
+from sparkdl_criteria.criteria.work import Frame, Work, clear, deposit, leaves, map_arrays
 from sparkdl_criteria.runtime import checks, threads
 
 
@@ -22,37 +22,34 @@ class _StepwiseWork(Work):
     def __init__(self, clones: list[Criterion], input: Any, target: Any, frame: Frame) -> None:
         self.input = input
         cells = len(leaves(input)[0])
-        steps = np.resize(frame.columns, cells)
-        padding = frame.is_padding(leaves(target)[0])
-        kept = np.flatnonzero(~padding.all(axis=tuple(range(1, padding.ndim))))
+        steps, kept = frame.each_column(cells), np.flatnonzero(frame.unpadded(target, cells))
         ends = np.cumsum(np.bincount(steps[kept], minlength=len(clones)))
         self._cells = np.split(kept[np.argsort(steps[kept], kind="stable")], ends[:-1])
 
         def bind(step: int) -> Work:
             rows = self._cells[step]
-            with self._restating(step):
+            with checks.restating_rows(rows):
                 x, y = (map_arrays(lambda array: array[rows], side) for side in (input, target))
-                return clones[step]._work(x, y, frame.taken(rows))
+                return clones[step]._work(x, y, frame.taken(rows).in_one_column())
 
         self._steps = threads.run_all(bind, range(len(clones)))
         rules = self._steps[0].totals._rules
         self.totals = Totals._of(rules, [np.zeros((3, frame.n_columns)) for _ in rules])
         self._gather_tables()
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None) -> None:
-        for array in leaves(gradient) if coefficients is not None else []:
-            array[...] = 0
+    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
+        if not add:
+            clear(gradient)
 
         def run_step(step: int) -> None:
             work = self._steps[step]
-            with self._restating(step):
+            with checks.restating_rows(self._cells[step]):
                 if coefficients is None:
                     work.run()
                     return
                 own = work.new_gradient()
                 work.run([column[step : step + 1] for column in coefficients], own)
-            for array, rows in zip(leaves(gradient), leaves(own), strict=True):
-                array[self._cells[step]] = rows
+            deposit(gradient, own, add, self._cells[step])
 
         threads.run_all(run_step, [step for step, cells in enumerate(self._cells) if len(cells)])
         self._gather_tables()
@@ -61,36 +58,36 @@ class _StepwiseWork(Work):
         for term, table in enumerate(self.totals._tables):
             table[...] = np.hstack([work.totals._tables[term] for work in self._steps])[:, : table.shape[1]]
 
-    @contextlib.contextmanager
-    def _restating(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except checks.BadElement as error:
-            raise error.at(self._cells[step][error.position[0]], *error.position[1:]) from None
-
 
 class _OverTimeWork(Work):
     """The work of the inner criterion on all cells, seen from outside."""
 
-    def __init__(self, inner: Work, steps: TimeSteps, over_time: OverTime, clones: list[Criterion], shelf: Any) -> None:
-        self._inner, self._steps, self._clones, self._shelf = inner, steps, clones, shelf
+    def __init__(
+        self, inner: Work, steps: TimeSteps, over_time: OverTime, offsets: np.ndarray, done: Callable[[], None]
+    ) -> None:
+        self._inner, self._steps, self._offsets, self._done = inner, steps, offsets, done
         self.input = steps.input
-        self.totals = Totals._of(
-            [rule._replace(over_time=over_time) for rule in inner.totals._rules], inner.totals._tables
-        )
+        rules = [rule._replace(over_time=over_time) for rule in inner.totals._rules]
+        self.totals = Totals._of(rules, inner.totals._tables)
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None) -> None:
+    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
+        folded = self._steps.fold(gradient)
         try:
-            if coefficients is None:
-                self._inner.run()
-            else:
-                folded = self._steps.fold(gradient)
-                self._inner.run(coefficients, folded)
-                self._steps.unfold_into(gradient, folded)
+            self._inner.run(coefficients, folded, add)
         except checks.BadElement as error:
             raise self._steps.restate(error) from None
-        if self._clones:
-            self._shelf.append(self._clones)
+        self._steps.unfold_into(gradient, folded)
+        self._done()
+
+    def group_offsets(self) -> list[np.ndarray]:
+        return [self._offsets] * len(self.totals._tables)
+
+
+class _Clones(NamedTuple):
+    """Copies of a criterion, and the attributes that it had when they were made."""
+
+    criteria: list[Criterion]
+    attributes: list[Any]
 
 
 class _TimeDistributed(BuiltInCriterion):
@@ -99,12 +96,9 @@ class _TimeDistributed(BuiltInCriterion):
     def __init__(self, criterion: Criterion, fused: bool) -> None:
         self.criterion = checked_criterion(self._name, criterion)
         self.fused = checks.flag(self._name, "fused", fused)
-        if any(isinstance(member, _TimeDistributed) for member in criterion._members()):
-            raise ValueError(
-                f"{self._name}: {criterion._name} already runs over time; merge the two time axes and wrap it once"
-            )
         # A call takes a set of clones from here and puts it back, so calls from two threads never share one.
-        self._spare_clones: list[list[Criterion]] = []
+        self._spare_clones: list[_Clones] = []
+        self._check_members(list(criterion._members()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_spare_clones": []}
@@ -113,29 +107,41 @@ class _TimeDistributed(BuiltInCriterion):
         yield self
         yield from self.criterion._members()
 
-    def _over_time(self, steps: TimeSteps, frame: Frame, over_time: OverTime, padding: float | None) -> Work:
-        frame = frame.repeated(self._name, steps.lengths)
-        frame = frame._replace(columns=steps.steps(), n_columns=steps.longest, padding=padding)
-        input, target, clones = steps.folded_input, steps.folded_target, []
+    def _check_members(self, members: list[Criterion]) -> None:
+        """Also run on each call, since a container may have gained parts."""
+        if any(isinstance(member, _TimeDistributed) for member in members):
+            raise ValueError(
+                f"{self._name}: {self.criterion._name} already runs over time; merge the two time axes and wrap it once"
+            )
+
+    def _over_time(self, steps: TimeSteps, outer: Frame, over_time: OverTime, padding: float | None) -> Work:
+        members, (frame, offsets) = list(self.criterion._members()), steps.frame(outer)
+        self._check_members(members)
+        input, target, frame = steps.folded_input, steps.folded_target, frame._replace(padding=padding)
+        fused = self.fused and all(getattr(member, "_built_in", False) for member in members)
         try:
-            if self.fused and all(getattr(member, "_built_in", False) for member in self.criterion._members()):
-                inner = self.criterion._work(input, target, frame)
-            else:
-                clones = self._take_clones(max(steps.longest, 1))
-                inner = _StepwiseWork(clones[: max(steps.longest, 1)], input, target, frame)
+            if fused or len(offsets) != 2:  # With groups the columns are no longer steps, and there is no gradient.
+                return _OverTimeWork(
+                    self.criterion._work(input, target, frame), steps, over_time, offsets, lambda: None
+                )
+            count = max(steps.longest, 1)
+            clones = self._take_clones(members, count)
+            inner = _StepwiseWork(clones.criteria[:count], input, target, frame)
+            return _OverTimeWork(inner, steps, over_time, offsets, lambda: self._spare_clones.append(clones))
         except checks.BadElement as error:
             raise steps.restate(error) from None
         except checks.BadShapes as error:
             expected = error.expected.partition(";")[0]
             raise steps.bad_shapes(f"what {error.owner} takes at each time step: {expected}") from None
-        return _OverTimeWork(inner, steps, over_time, clones, self._spare_clones)
 
-    def _take_clones(self, count: int) -> list[Criterion]:
-        try:
-            clones = self._spare_clones.pop()
-        except IndexError:
-            clones = []
-        return clones + [copy.deepcopy(self.criterion) for _ in range(count - len(clones))]
+    def _take_clones(self, members: list[Criterion], count: int) -> _Clones:
+        """Clones are kept between calls, unless the user has since set an attribute of the original."""
+        attributes, clones = [value for member in members for value in (member, *vars(member).values())], []
+        with contextlib.suppress(IndexError):
+            spare = self._spare_clones.pop()
+            if list(map(id, spare.attributes)) == list(map(id, attributes)):
+                clones = spare.criteria
+        return _Clones(clones + [copy.deepcopy(self.criterion) for _ in range(count - len(clones))], attributes)
 
 
 class TimeDistributedCriterion(_TimeDistributed):
@@ -174,18 +180,23 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
     def __init__(
         self, criterion: Criterion, padding_value: float = checks.UNSTATED_ZERO, *, fused: bool = True
     ) -> None:
-        super().__init__(criterion, fused)
-        criterion._require_additive(self._name)
-        zero_based = any(getattr(member, "index_base", 1) == 0 for member in criterion._members())
-        if zero_based and padding_value is checks.UNSTATED_ZERO:
-            raise ValueError(
-                f"{self._name}: the default padding_value of 0 would drop class 0 of a criterion with index_base=0; "
-                "pass padding_value=-1, or whichever value marks your padding"
-            )
         is_nan = isinstance(padding_value, numbers.Real) and math.isnan(padding_value)
         self.padding_value = (
             math.nan if is_nan else checks.real_number(self._name, "padding_value", padding_value, "[-inf, inf]")
         )
+        self._padding_is_stated = padding_value is not checks.UNSTATED_ZERO
+        super().__init__(criterion, fused)
+
+    def _check_members(self, members: list[Criterion]) -> None:
+        super()._check_members(members)
+        self.criterion._require_additive(self._name)
+        if not self._padding_is_stated and any(getattr(member, "index_base", 1) == 0 for member in members):
+            raise ValueError(
+                f"{self._name}: the default padding_value of 0 would drop class 0 of a criterion with index_base=0; "
+                "pass padding_value=-1, or whichever value marks your padding"
+            )
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+        if target is None:
+            raise TypeError(f"{self._name}: target is None, expected an array that marks the padding")
         return self._over_time(TimeSteps(self._name, input, target), frame, OverTime.MASKED, float(self.padding_value))

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.work import is_table, leaves
+from sparkdl_criteria.criteria.work import Frame, converted, leaves, shapes_of
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, describe_shape, values_of
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, offsets_of
 
 
 class TimeSteps:
@@ -15,8 +15,8 @@ class TimeSteps:
     def __init__(self, owner: str, input: Any, target: Any, time_axis: int = 1) -> None:
         self._owner, self._axis = owner, time_axis
         #: The input in its own form, in floats.
-        self.input = _converted(owner, "input", input, checks.floats)
-        self._target = _converted(owner, "target", target, checks.targets)
+        self.input = converted(owner, "input", input, checks.floats)
+        self._target = converted(owner, "target", target, checks.targets)
         first = leaves(self.input)[0]
         if isinstance(first, np.ndarray) and first.ndim <= max(time_axis, 1):
             raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
@@ -26,12 +26,22 @@ class TimeSteps:
         self.longest = int(self.lengths.max(initial=0))
         self.folded_input, self.folded_target = self.fold(self.input), self.fold(self._target)
 
-    def steps(self) -> np.ndarray:
-        """The time step of each cell. If all sequences are equally long, only of the first, to be read in a cycle."""
-        return np.arange(self.longest) if self._rectangular else self._sequences._steps()
+    def frame(self, outer: Frame) -> tuple[Frame, np.ndarray]:
+        """The frame of the cells, with a column for each step of each of the caller's groups, and where those start."""
+        frame = outer.repeated(self._owner, self.lengths)
+        if frame.n_columns == 1:
+            # If all sequences are equally long, the steps of the first are read in a cycle.
+            steps = np.arange(self.longest) if self._rectangular else self._sequences._steps()
+            return frame._replace(columns=steps, n_columns=self.longest), np.array([0, self.longest])
+        steps, longest = self._sequences._steps(), np.zeros(frame.n_columns, np.int64)
+        np.maximum.at(longest, frame.columns, steps + 1)
+        offsets = offsets_of(longest)
+        return frame._replace(columns=offsets[frame.columns] + steps, n_columns=int(offsets[-1])), offsets
 
     def fold(self, tree: Any) -> Any:
         """Merge batch and time. This is a view if time is the second axis."""
+        if tree is None:
+            return None
         if isinstance(tree, list | tuple):
             return [self.fold(member) for member in tree]
         batch = self._time_second(tree)
@@ -62,8 +72,7 @@ class TimeSteps:
 
     def bad_shapes(self, expected: str) -> checks.BadShapes:
         """A complaint that shows the shapes as the caller gave them."""
-        shapes = (", ".join(map(describe_shape, leaves(side))) for side in (self.input, self._target))
-        return checks.BadShapes(self._owner, next(shapes), next(shapes), expected)
+        return checks.BadShapes(self._owner, shapes_of(self.input), shapes_of(self._target), expected)
 
     def restate(self, error: checks.BadElement) -> checks.BadElement:
         """Turn a position among the cells into one in the caller's array."""
@@ -80,11 +89,3 @@ class TimeSteps:
         if batch.ndim <= max(self._axis, 1):
             raise self.bad_shapes(f"time on axis {self._axis + 1} (counted from 1) of both")
         return np.ascontiguousarray(np.moveaxis(batch, self._axis, 1))
-
-
-def _converted(owner: str, name: str, value: Any, convert: Any) -> Any:
-    if is_table(value):
-        return [_converted(owner, name, member, convert) for member in value]
-    if isinstance(value, Sequences):
-        return value._with(convert(owner, name, values_of(value)))
-    return convert(owner, name, value)

@@ -49,6 +49,17 @@ class Rule(NamedTuple):
             return self.weight * factors, float(table[COUNT].sum()) or 1.0
         return self.step_coefficients(table), max(table.shape[1], 1) if self.over_time is OverTime.MEAN else 1
 
+    def group_losses(self, table: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """`loss` for each run of columns at once."""
+        steps = np.diff(offsets)
+        groups, masked = np.repeat(np.arange(len(steps)), steps), self.over_time is OverTime.MASKED
+        with np.errstate(invalid="ignore", over="ignore"):
+            losses = self.step_coefficients(table) * table[SUM] * (table[COUNT] if masked else 1)
+            sums = np.bincount(groups, losses, len(steps)).astype(np.float64)
+            if masked:
+                return ratio(sums, np.bincount(groups, table[COUNT], len(steps)))
+            return ratio(sums, steps) if self.over_time is OverTime.MEAN else sums
+
     def step_coefficients(self, table: np.ndarray) -> np.ndarray:
         """What turns each column's sum into the loss of that column alone."""
         if self.averages:
@@ -94,8 +105,11 @@ class Totals:
 
     @property
     def count(self) -> float:
-        """The number of targets that were not padding, each counted by the weight of its sample."""
-        return self._total(COUNT)
+        """The number of targets that were not padding, each counted by the weight of its sample.
+
+        For a container, the largest such number among its parts.
+        """
+        return max((float(table[COUNT].sum()) for table in self._tables), default=0.0)
 
     @property
     def per_step(self) -> list[StepLoss]:
@@ -140,6 +154,20 @@ class Totals:
 
     def _coefficients(self) -> list[np.ndarray]:
         return list(map(Rule.coefficients, self._rules, self._tables))
+
+    def _group_losses(self, offsets: list[np.ndarray]) -> np.ndarray:
+        """The loss of each group, given `Work.group_offsets()`."""
+        if len(sizes := sorted({len(own) - 1 for own in offsets})) > 1:
+            raise ValueError(f"sample_losses: the parts of the criterion have {sizes} samples, expected equal numbers")
+        with np.errstate(invalid="ignore"):
+            return np.sum(list(map(Rule.group_losses, self._rules, self._tables, offsets)), axis=0)
+
+    def _group(self, number: int, offsets: list[np.ndarray]) -> "Totals":
+        """The totals of one group, given `Work.group_offsets()`."""
+        tables = [
+            table[:, own[number] : own[number + 1]].copy() for table, own in zip(self._tables, offsets, strict=True)
+        ]
+        return Totals._of(self._rules, tables)
 
     def _total(self, row: int) -> float:
         if len(self._tables) > 1:

@@ -8,10 +8,27 @@ import numpy as np
 
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.jit import helper, kernel
+from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, values_of
 
 _ONE_COLUMN = np.zeros(1, np.int64)
 _UNWEIGHTED = np.empty(0)
+_PER_SAMPLE = -1
+
+
+@helper
+def is_padding(value: Any, padding: float) -> bool:
+    """Equality, with NaN equal to NaN."""
+    return (value == padding) | ((value != value) & (padding != padding))
+
+
+@kernel
+def _mark_unpadded(rows: np.ndarray, padding: float, kept: np.ndarray) -> None:
+    for k in range(len(rows)):
+        for value in rows[k]:
+            if not is_padding(value, padding):
+                kept[k] = True
+                break
 
 
 class Frame(NamedTuple):
@@ -21,25 +38,42 @@ class Frame(NamedTuple):
     batched: bool = False
     #: A weight per sample, or none at all.
     weights: np.ndarray = _UNWEIGHTED
-    #: Sample i adds to column `columns[i % len(columns)]` of a table that has `n_columns`.
+    #: Sample i adds to column `columns[i % len(columns)]` of a table that has `n_columns`. Columns are the groups of
+    #: the caller, and inside a time-distributed criterion the time steps of those groups.
     columns: np.ndarray = _ONE_COLUMN
     n_columns: int = 1
     #: Targets with this value do not count.
     padding: float | None = None
 
-    def check_samples(self, owner: str, samples: int) -> None:
-        """Kernels index the weights by sample."""
+    def sized(self, owner: str, samples: int) -> "Frame":
+        """This frame, checked against the number of samples, which only the criterion can tell."""
         if self.weights is not _UNWEIGHTED and len(self.weights) != samples:
             raise ValueError(f"{owner}: sample_weights has {len(self.weights)} entries for {samples} samples")
+        return self._replace(columns=np.arange(samples), n_columns=samples) if self.n_columns == _PER_SAMPLE else self
+
+    def each_column(self, samples: int) -> np.ndarray:
+        """The column of every sample."""
+        return self.columns[np.arange(samples) % max(len(self.columns), 1)]
+
+    def column_weights(self, samples: int) -> np.ndarray:
+        """The summed weight of the samples of each column."""
+        return np.bincount(self.each_column(samples), self.weights if len(self.weights) else None, self.n_columns)
 
     def repeated(self, owner: str, lengths: np.ndarray) -> "Frame":
         """The frame whose samples are the time steps of these samples."""
-        self.check_samples(owner, len(lengths))
-        return Frame(True, np.repeat(self.weights, lengths) if len(self.weights) else _UNWEIGHTED)
+        frame = self.sized(owner, len(lengths))
+        weights = np.repeat(frame.weights, lengths) if len(frame.weights) else _UNWEIGHTED
+        columns = _ONE_COLUMN if frame.n_columns == 1 else np.repeat(frame.each_column(len(lengths)), lengths)
+        return Frame(True, weights, columns, frame.n_columns)
 
     def taken(self, samples: np.ndarray) -> "Frame":
-        """The frame of some of the samples, all in one column."""
-        return Frame(True, self.weights[samples] if len(self.weights) else _UNWEIGHTED, padding=self.padding)
+        """The frame of some of the samples."""
+        weights = self.weights[samples] if len(self.weights) else _UNWEIGHTED
+        return Frame(True, weights, self.columns[samples % max(len(self.columns), 1)], self.n_columns, self.padding)
+
+    def in_one_column(self) -> "Frame":
+        """The same samples, not told apart."""
+        return self._replace(columns=_ONE_COLUMN, n_columns=1)
 
     def padding_for(self, target: np.ndarray) -> tuple[bool, float]:
         """Whether there is a mask, and its value as the target's type would have stored it."""
@@ -53,8 +87,24 @@ class Frame(NamedTuple):
         masked, padding = self.padding_for(target)
         return masked & (np.isnan(target) if np.isnan(padding) else target == padding)
 
+    def unpadded(self, target: Any, samples: int) -> np.ndarray:
+        """For each sample, whether any of its targets is not padding."""
+        kept = np.full(samples, self.padding is None)
+        for array in leaves(target) if samples and self.padding is not None else ():
+            _mark_unpadded(array.reshape(samples, -1), self.padding_for(array)[1], kept)
+        return kept
+
+    def masking_samples(self, target: Any, samples: int) -> "Frame":
+        """This frame for a criterion that reads whole rows: in place of a mask, padded samples have weight 0."""
+        if self.padding is None:
+            return self
+        kept = self.unpadded(target, samples)
+        return self._replace(weights=kept * (self.weights if len(self.weights) else 1.0), padding=None)
+
 
 WHOLE = Frame()
+#: A column for each sample.
+EACH = Frame(n_columns=_PER_SAMPLE)
 
 
 def weighted(owner: str, sample_weights: Any, batched: bool = False) -> Frame:
@@ -64,16 +114,21 @@ def weighted(owner: str, sample_weights: Any, batched: bool = False) -> Frame:
     return Frame(batched, weight_vector(owner, "sample_weights", sample_weights))
 
 
-def weight_vector(owner: str, name: str, value: Any) -> np.ndarray:
+def weight_array(owner: str, name: str, value: Any) -> np.ndarray:
     """A float64 copy of weights that are finite and not negative."""
-    weights = checks.floats(owner, name, value, checks.FLOAT64)
-    if sum(length != 1 for length in weights.shape) > 1:
-        raise ValueError(f"{owner}: {name} has shape {weights.shape}, expected a vector")
-    weights = weights.flatten()
+    weights = checks.floats(owner, name, value, checks.FLOAT64).copy()
     wrong = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
     if len(wrong):
         raise checks.bad_element(owner, name, weights, wrong[0], "a finite weight of at least 0")
     return weights
+
+
+def weight_vector(owner: str, name: str, value: Any) -> np.ndarray:
+    """A `weight_array` of one axis."""
+    weights = weight_array(owner, name, value)
+    if sum(length != 1 for length in weights.shape) > 1:
+        raise ValueError(f"{owner}: {name} has shape {weights.shape}, expected a vector")
+    return weights.ravel()
 
 
 class Work(abc.ABC):
@@ -88,12 +143,16 @@ class Work(abc.ABC):
     totals: Totals
 
     @abc.abstractmethod
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None) -> None:
-        """Sum the losses. Given `Totals._coefficients()`, also overwrite all of `gradient`, which is contiguous."""
+    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
+        """Sum the losses. Given `Totals._coefficients()`, also overwrite or `add` to the contiguous `gradient`."""
 
     def new_gradient(self) -> Any:
         """Uninitialised room for the gradient."""
         return map_arrays(np.empty_like, self.input)
+
+    def group_offsets(self) -> list[np.ndarray]:
+        """For each table of `totals`, where the columns of each of the caller's groups start, and the last ones end."""
+        return [np.arange(table.shape[1] + 1) for table in self.totals._tables]
 
 
 def is_table(value: Any) -> bool:
@@ -103,15 +162,49 @@ def is_table(value: Any) -> bool:
     )
 
 
+def converted(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray]) -> Any:
+    """Apply a function of `checks` to an array, `Sequences` or each member of a table. An unused target stays None."""
+    if is_table(value):
+        return [converted(owner, name, member, convert) for member in value]
+    if isinstance(value, Sequences):
+        return value._with(convert(owner, name, value.values))
+    return None if value is None and name == "target" else convert(owner, name, value)
+
+
 def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: Any) -> Any:
     """Apply `function` to each array in an array, `Sequences` or nested list of them, keeping the form."""
     if isinstance(tree, np.ndarray):
         return function(tree)
     if isinstance(tree, Sequences):
         return tree._with(function(tree.values))
-    return [map_arrays(function, member) for member in tree]
+    return None if tree is None else [map_arrays(function, member) for member in tree]
 
 
 def leaves(tree: Any) -> list[Any]:
-    """The members of nested lists, in order."""
-    return [leaf for member in tree for leaf in leaves(member)] if isinstance(tree, list | tuple) else [tree]
+    """The members of nested lists, in order, None apart."""
+    if isinstance(tree, list | tuple):
+        return [leaf for member in tree for leaf in leaves(member)]
+    return [] if tree is None else [tree]
+
+
+def shapes_of(tree: Any) -> str:
+    """The shapes of an array, `Sequences` or table, for messages."""
+    if is_table(tree):
+        return f"[{', '.join(map(shapes_of, tree))}]"
+    return "None" if tree is None else describe_shape(tree) if isinstance(tree, Sequences) else str(np.shape(tree))
+
+
+def deposit(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
+    """Write or add each array of `source` to `rows` of its counterpart in `gradient`."""
+    for destination, array in zip(leaves(gradient), leaves(source), strict=True):
+        if add:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values_of(destination)[rows] += values_of(array)
+        else:
+            values_of(destination)[rows] = values_of(array)
+
+
+def clear(gradient: Any) -> None:
+    """Set every array to 0."""
+    for array in leaves(gradient):
+        values_of(array)[...] = 0

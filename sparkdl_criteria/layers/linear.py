@@ -60,8 +60,9 @@ class Affine(Layer):
     def _project_back(self, rows: np.ndarray, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
         """Add to the gradients of weight and bias, and return that of `rows` if it is wanted."""
         with _quietly():
-            self._weight.entries[...] += gradient.T @ rows
-            if self._bias:
+            if not self._weight.frozen:
+                self._weight.entries[...] += gradient.T @ rows
+            if self._bias and not self._bias.frozen:
                 self._bias.entries[...] += np.ones(len(gradient), gradient.dtype) @ gradient
             return gradient @ self.weight.astype(gradient.dtype, copy=False) if wanted else None
 

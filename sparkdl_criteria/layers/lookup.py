@@ -88,6 +88,8 @@ class LookupTable(Layer):
         return like(x, y.reshape(*values_of(x).shape, self.n_output)), (rows, context.replicated)
 
     def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> None:
+        if self._weight.frozen:
+            return
         (rows, replicated), slopes = memo, values_of(gradient).reshape(-1, self.n_output)
         if self.mask_zero and not (kept := rows != self._padding_row).all():
             rows, slopes = rows[kept], slopes[kept]

@@ -97,6 +97,9 @@ class RowGradient:
 class Parameter:
     """A contiguous float array of a fixed shape, with a gradient that is made when first needed."""
 
+    #: Backward passes leave the gradient alone, and so change nothing in the layer.
+    frozen = False
+
     def __init__(self, owner: str, name: str, shape: tuple[int, ...], initialiser: Initialiser, given: Any) -> None:
         self.owner, self.name, self.shape, self._initialiser = owner, name, shape, initialiser
         self._gradient: Any = None

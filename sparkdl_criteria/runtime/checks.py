@@ -1,7 +1,9 @@
 """Turning what users pass into what kernels take, or into an error that says who, what, which value and what to do."""
 
+import contextlib
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,17 @@ class BadShape(ValueError):
 
     def __str__(self) -> str:
         return "{}: input has shape {}, expected {}".format(*self.args)
+
+
+@contextlib.contextmanager
+def restating_rows(rows: np.ndarray | None) -> Iterator[None]:
+    """Turn a complaint about `array[rows]` into one about `array`."""
+    try:
+        yield
+    except BadElement as error:
+        if rows is None or not error.position:
+            raise
+        raise error.at(rows[error.position[0]], *error.position[1:]) from None
 
 
 def bad_element(owner: str, name: str, array: np.ndarray, flat_index: int, expected: str) -> BadElement:

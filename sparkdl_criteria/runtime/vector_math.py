@@ -6,7 +6,7 @@ given, stay within a few ulp, and treat NaN, infinities and zeros as libm does.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba.extending import overload
@@ -18,7 +18,7 @@ from sparkdl_criteria.runtime.lanes import element_type, where
 Real = TypeVar("Real", bound=Any)
 
 # Exact in both float types, and unlike Python's literals they leave float32 arithmetic in float32.
-ZERO, HALF, ONE, TWO = np.float32(0), np.float32(0.5), np.float32(1), np.float32(2)
+ZERO, HALF, ONE, TWO = (cast(float, np.float32(value)) for value in (0, 0.5, 1, 2))
 
 # ln 2 as a head with so few bits that its product with any exponent is exact, and the remainder.
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -144,3 +144,15 @@ def sigmoid(x: Real) -> Real:
     """1 / (1 + exp(-x)), without overflow."""
     small = exp_nonpositive(-abs(x))
     return (ONE if x >= ZERO else small) / (ONE + small)
+
+
+@helper
+def sign(x: Real) -> Real:
+    """1, 0 or -1. NaN stays NaN."""
+    return ONE if x > ZERO else (-ONE if x < ZERO else x)  # type: ignore[return-value]
+
+
+@helper
+def clip(x: Real, lowest: Any, highest: Any) -> Real:
+    """The nearest value in a range. NaN stays NaN."""
+    return lowest if x < lowest else (highest if x > highest else x)

@@ -1,7 +1,9 @@
-"""The loss of a whole DataFrame."""
+"""The loss of a whole DataFrame, and of groups of its rows."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,9 @@ from pyspark.sql import DataFrame
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.totals import StepLoss, Totals
 from sparkdl_criteria.spark import arrow, columns, tasks
-from sparkdl_criteria.training.loop import score
+from sparkdl_criteria.training.samples import Samples
+
+MOST_GROUPS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,62 @@ class Evaluation:
     per_step: list[StepLoss] = dataclasses.field(repr=False)
     #: Adds to the totals of other data.
     totals: Totals = dataclasses.field(repr=False, compare=False)
+    #: With `by`, the same for each value of that column, the highest loss first.
+    groups: dict[Any, "Evaluation"] = dataclasses.field(repr=False, default_factory=dict)
+
+
+class _Tally:
+    """Totals and rows for each value of the grouping column. Without one, the only key is None."""
+
+    def __init__(self, by: str | None) -> None:
+        self._by = by
+        self._groups: dict[Any, tuple[Totals, int]] = {}
+
+    def add(self, key: Any, totals: Totals, rows: int) -> None:
+        key = math.nan if key != key else key  # One NaN object, so that all NaNs are one key.
+        before, rows_before = self._groups.get(key, (Totals(), 0))
+        self._groups[key] = before + totals, rows_before + rows
+        if len(self._groups) > MOST_GROUPS:
+            raise ValueError(
+                f"evaluate: {self._by} has more than {MOST_GROUPS:,} different values; "
+                "group by a coarser column, or use with_loss for a loss per row"
+            )
+
+    def score(self, samples: Samples, criterion: Criterion, keys: pa.Array | None) -> None:
+        values, groups, sizes = [None], None, [len(samples.origins)]
+        if keys is not None:
+            encoded = keys.dictionary_encode(null_encoding="encode")
+            values, groups = encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64)
+            sizes = np.bincount(groups).tolist()
+        totals = [Totals()] * len(values)
+        if not samples.is_blank:
+            with samples.naming_rows():
+                work = samples.bind(criterion, samples.input, groups)
+                work.run()
+            offsets = work.group_offsets()
+            totals = [work.totals._group(number, offsets) for number in range(len(values))]
+        for entry in zip(values, totals, sizes, strict=True):
+            self.add(*entry)
+
+    def encode(self) -> bytes:
+        vectors = [np.append(totals._encode(), rows).tobytes() for totals, rows in self._groups.values()]
+        table, sink = pa.table({"key": list(self._groups), "totals": vectors}), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return sink.getvalue().to_pybytes()
+
+    def add_encoded(self, data: bytes) -> None:
+        for entry in pa.ipc.open_stream(data).read_all().to_pylist():
+            vector = np.frombuffer(entry["totals"])
+            self.add(entry["key"], Totals._decode(vector[:-1]), int(vector[-1]))
+
+    def result(self) -> Evaluation:
+        groups = {key: Evaluation(own.loss, rows, own.per_step, own) for key, (own, rows) in self._groups.items()}
+        totals, rows = sum((own.totals for own in groups.values()), Totals()), sum(own.rows for own in groups.values())
+        worst_first = sorted(groups, key=lambda key: (-np.nan_to_num(groups[key].loss, nan=np.inf), repr(key)))
+        return Evaluation(
+            totals.loss, rows, totals.per_step, totals, {key: groups[key] for key in worst_first if self._by}
+        )
 
 
 def evaluate(
@@ -32,24 +92,31 @@ def evaluate(
     input_col: str | Sequence[str] = "prediction",
     target_col: str | Sequence[str] | None = "label",
     weight_col: str | None = None,
+    *,
+    by: str | None = None,
 ) -> Evaluation:
     """Score `input_col` against `target_col`, a sample to a row. The result does not depend on the partitions.
 
     A row of weight 2 in `weight_col` counts as that row twice. A criterion that takes a table takes a list of columns.
+    With `by`, the result's `groups` also scores the rows of each value of that column.
     """
     columns.checked_frame("evaluate", "df", df)
     checked_criterion("evaluate", criterion)._require_additive("evaluate")
     roles, selected = columns.select_roles("evaluate", df, input_col, target_col, weight_col)
+    chosen, width = [own.column for own in selected], len(selected)
+    if by is not None:
+        chosen.append(columns.key("evaluate", df, "by", by))
 
     def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
-        totals, rows = Totals(), 0
+        tally, rows = _Tally(by), 0
         for batch in batches:
             origins = arrow.origins(tasks.context().partitionId(), rows, len(batch))
-            totals += score(arrow.to_samples("evaluate", roles, batch.columns, origins), criterion)
+            samples = arrow.to_samples("evaluate", roles, batch.columns[:width], origins)
+            tally.score(samples, criterion, None if by is None else batch.column(width))
             rows += len(batch)
-        yield np.append(totals._encode(), rows).tobytes()
+        yield tally.encode()
 
-    chosen = df.select(*(own.column.alias(f"c{k}") for k, own in enumerate(selected)))
-    parts = [np.frombuffer(data) for data in tasks.collect("evaluate", chosen, add_up)]
-    totals = sum((Totals._decode(part[:-1]) for part in parts), Totals())
-    return Evaluation(totals.loss, sum(int(part[-1]) for part in parts), totals.per_step, totals)
+    joined = _Tally(by)
+    for data in tasks.collect("evaluate", df.select(*(own.alias(f"c{k}") for k, own in enumerate(chosen))), add_up):
+        joined.add_encoded(data)
+    return joined.result()

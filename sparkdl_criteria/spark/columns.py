@@ -50,7 +50,7 @@ def select_roles(
     return Roles(input, target, weight_col), columns
 
 
-def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
+def _find(owner: str, df: DataFrame, argument: str, name: Any) -> tuple[Column, types.StructField]:
     """The column called `name`, or the struct field that a dotted name leads to."""
     if not isinstance(name, str):
         raise TypeError(f"{owner}: {argument} is {name!r:.60}, expected the name of a column")
@@ -59,6 +59,22 @@ def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
         (field,) = df.select(column).schema.fields
     except (AnalysisException, ValueError):
         raise ValueError(f"{owner}: {argument} is {name!r}, expected exactly one of the columns {df.columns}") from None
+    return column, field
+
+
+def key(owner: str, df: DataFrame, argument: str, name: Any) -> Column:
+    """A column to group by."""
+    column, field = _find(owner, df, argument, name)
+    if not isinstance(field.dataType, types.AtomicType):
+        raise TypeError(
+            f"{owner}: {argument} column {name!r} is {field.dataType.simpleString()}, expected single values"
+        )
+    return column
+
+
+def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
+    """A column to compute with."""
+    column, field = _find(owner, df, argument, name)
     if type(field.dataType).__name__ == "VectorUDT":
         from pyspark.ml.functions import vector_to_array  # Importing pyspark.ml is slow, and workers never need it.
 

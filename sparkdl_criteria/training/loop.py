@@ -149,18 +149,12 @@ class Replica:
         model, size, totals = self._plan.model.evaluate(), self._plan.batch_size, Totals()
         for start in range(0, len(store), size):
             for samples in store.take(np.arange(start, min(start + size, len(store)))).pieces():
-                totals += score(samples, self._plan.criterion, model)
+                if not samples.is_blank:
+                    with samples.naming_rows():
+                        work = samples.bind(self._plan.criterion, model._forward(samples.input, SCORING)[0])
+                        work.run()
+                    totals += work.totals
         return joint_totals(self._group, totals).loss
-
-
-def score(samples: Samples, criterion: Criterion, model: Layer | None = None) -> Totals:
-    """The totals of some rows, whose input first goes through `model` if there is one."""
-    if samples.is_blank:
-        return Totals()
-    with samples.naming_rows():
-        work = samples.bind(criterion, samples.input if model is None else model._forward(samples.input, SCORING)[0])
-        work.run()
-    return work.totals
 
 
 def _word(value: float) -> str:

@@ -49,9 +49,11 @@ class Samples(NamedTuple):
         data = self.columns[: len(self.columns) - (self.roles.weight is not None)]
         return not any(values_of(column).size for column in data)
 
-    def bind(self, criterion: Criterion, output: Any) -> Work:
-        """The work of `criterion` on `output` and these rows' targets and weights."""
+    def bind(self, criterion: Criterion, output: Any, groups: np.ndarray | None = None) -> Work:
+        """The work of `criterion` on `output` and these rows' targets and weights, apart for each of their `groups`."""
         frame = Frame(batched=True) if self.roles.weight is None else weighted(criterion._name, self._role(2), True)
+        if groups is not None:
+            frame = frame._replace(columns=groups, n_columns=int(groups.max(initial=0)) + 1)
         return criterion._work(output, self._role(1), frame)
 
     def pieces(self) -> Iterator["Samples"]:

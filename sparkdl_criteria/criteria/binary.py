@@ -1,0 +1,72 @@
+"""Criteria for targets that are each a yes or a no, or the probability of a yes."""
+
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.work import weight_array
+from sparkdl_criteria.runtime.intrinsics import as_type_of
+from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.vector_math import ONE, ZERO, exp_nonpositive, log, log1p
+
+_GUARD = 1e-12
+
+
+class _Weighted(PointwiseCriterion):
+    """`weights` has the shape of the input or of its last axes, and does not change the divisor."""
+
+    def __init__(self, weights: Any = None, size_average: bool = True) -> None:
+        super().__init__(size_average)
+        self.weights = None if weights is None else weight_array(self._name, "weights", weights)
+
+    def _element_weights(self) -> np.ndarray | None:
+        return None if self.weights is None else np.asarray(self.weights, np.float64)
+
+
+class BCECriterion(_Weighted):
+    """-weights * (y log(x + 1e-12) + (1 - y) log(1 - x + 1e-12)) for probabilities x, averaged over all elements.
+
+    `weights` has one entry for each class, or the shape of the input. It does not change the divisor.
+    """
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        guard, rest = as_type_of(_GUARD, x), ONE - x
+        log_rest = log(rest + guard) + ((ONE - rest) - x)  # The second term is what rounding took from a tiny x.
+        loss = -(y * log(x + guard) + (ONE - y) * log_rest)
+        return as_type_of(np.nan, x) if (x < ZERO) | (x > ONE) else loss, (ONE - y) / (rest + guard) - y / (x + guard)
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        expected = "a probability in [0, 1]; for raw scores use BCEWithLogitsCriterion"
+        return Fault("input", inputs[0], (inputs[0] < 0) | (inputs[0] > 1), expected)
+
+
+@helper
+def _logistic(x: Any, y: Any) -> tuple[Any, Any]:
+    """-(y log(sigmoid(x)) + (1 - y) log(sigmoid(-x))) and its derivative, with no overflow and no cancellation."""
+    small, against = exp_nonpositive(-abs(x)), (y if x < ZERO else ONE - y)
+    slope = against - small / (ONE + small)
+    return (ZERO if against == ZERO else against * abs(x)) + log1p(small), -slope if x < ZERO else slope
+
+
+class BCEWithLogitsCriterion(_Weighted):
+    """`BCECriterion` of sigmoid(x), exact for scores of any size. Not in BigDL."""
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        return _logistic(x, y)
+
+
+class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
+    """BigDL's name for `BCEWithLogitsCriterion`. With `size_average` false it sums, which BigDL's does not."""
+
+
+class SoftMarginCriterion(PointwiseCriterion):
+    """log(1 + exp(-x y)) for y of 1 or -1, averaged over all elements."""
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        loss, slope = _logistic(x * y, ONE)
+        return loss, slope * y

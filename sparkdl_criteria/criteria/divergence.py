@@ -1,0 +1,134 @@
+"""Criteria that compare distributions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.regression import GUARD
+from sparkdl_criteria.criteria.rowwise import RowCriterion
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of
+from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.vector_math import HALF, ONE, ZERO, clip, exp, log
+
+_LOG_TWO_PI = math.log(2 * math.pi)
+
+
+@helper
+def _nothing_unless_nan(x: Any) -> Any:
+    """The loss of a target of 0, also against an infinite logarithm."""
+    return ZERO if x == x else x
+
+
+class DistKLDivCriterion(PointwiseCriterion):
+    """y (log y - x) for log-probabilities x, and 0 where y <= 0, averaged over all elements (not over samples)."""
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        loss = y * (log(y) - x)
+        return (_nothing_unless_nan(x) if y <= ZERO else loss), (ZERO if y <= ZERO else -y)
+
+
+class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
+    """y log(y / x) for probabilities, summed in each sample and averaged over samples. A vector is one sample.
+
+    Both are first clipped to [1e-7, 1], and outside that range the derivative is 0.
+    """
+
+    elementwise, _vector_is_sample = False, True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        guard = as_type_of(GUARD, x)
+        target = clip(y, guard, ONE)
+        ratio = target / clip(x, guard, ONE)
+        return target * log(ratio), ZERO if (x < guard) | (x > ONE) else -ratio
+
+
+class PGCriterion(PointwiseCriterion):
+    """The policy gradient's -y log x, for action probabilities x and a y that holds the reward at the action taken.
+
+    The loss is the sum, or the mean over samples if `sizeAverage`. A vector is one sample.
+    """
+
+    elementwise, _vector_is_sample = False, True
+
+    def __init__(self, sizeAverage: bool = False) -> None:
+        super().__init__(sizeAverage)
+
+    @property
+    def sizeAverage(self) -> bool:
+        """BigDL's spelling of `size_average` in this class."""
+        return self.size_average
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        loss, slope = -y * log(x), -y / x
+        return (_nothing_unless_nan(x) if y == ZERO else loss), (ZERO if y == ZERO else slope)
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        return Fault("input", inputs[0], inputs[0] < 0, "a probability, not its logarithm")
+
+
+class CategoricalCrossEntropy(RowCriterion):
+    """-log(x[k] / sum(x)) along the last axis, where y[k] is the first largest target, averaged over rows."""
+
+    _last_axis = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @staticmethod
+    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float) -> float:
+        total, faults, label = 0.0, 0, 0
+        for c in range(len(x)):
+            total = accumulate(total, x[c])
+            faults += (x[c] < 0) | (y[c] != y[c])
+        best = y[0]
+        for c in range(len(y)):
+            if y[c] > best:
+                best, label = y[c], c
+        for c in range(len(slopes)):
+            slopes[c] = scale / total
+        if len(slopes):
+            slopes[label] = scale * (x[label] / total - 1) / x[label]
+        return np.nan if faults else -math.log(x[label] / total)
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        return Fault("input", inputs[0], inputs[0] < 0, "a probability; for raw scores use CrossEntropyCriterion")
+
+
+class KLDCriterion(PointwiseCriterion):
+    """The divergence of N(mean, exp(v)) from N(0, 1), for the input [mean, v]: (mean² + exp(v) - 1 - v) / 2.
+
+    The sum is divided by the length of axis 0 if `size_average`. The target may be None, and is read only by a mask.
+    """
+
+    elementwise, _input_names, _target_counts = False, ("mean", "log variance"), (0,)
+
+    @staticmethod
+    def formula(mean: float, log_variance: float) -> tuple[float, float, float]:
+        excess = exp(log_variance) - ONE
+        return HALF * (mean * mean + (excess - log_variance)), mean, HALF * excess
+
+
+class GaussianCriterion(PointwiseCriterion):
+    """The summed negative log-density of y under N(mean, exp(v)), for the input [mean, v]."""
+
+    _input_names = ("mean", "log variance")
+
+    def __init__(self) -> None:
+        super().__init__(False)
+
+    @staticmethod
+    def formula(mean: float, log_variance: float, y: float) -> tuple[float, float, float]:
+        # In two factors, so that a tiny variance overflows only if the result does.
+        inverse_deviation = exp(-HALF * log_variance)
+        z = (mean - y) * inverse_deviation
+        loss = HALF * (as_type_of(_LOG_TWO_PI, y) + log_variance + z * z)
+        return loss, z * inverse_deviation, HALF * (ONE - z * z)

@@ -1,0 +1,108 @@
+"""What pointwise and row-wise criteria share: a formula that is compiled into a loop, and its checked operands."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from sparkdl_criteria.criteria.base import BuiltInCriterion
+from sparkdl_criteria.criteria.scan import Kernel
+from sparkdl_criteria.criteria.work import Frame, converted, is_table, leaves, map_arrays, shapes_of
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.sequences import values_of
+
+USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
+
+# Spark sends a class that a script defines with every task, each time with new function objects but equal code.
+_KERNELS: dict[tuple[type, Any], tuple[Kernel, list[str]]] = {}
+
+
+class Fault(NamedTuple):
+    """Elements for which a formula is not defined."""
+
+    name: str
+    array: np.ndarray
+    wrong: np.ndarray
+    expected: str
+
+
+class FormulaCriterion(BuiltInCriterion):
+    """A criterion whose static method `formula` takes its operands, then settings named after attributes."""
+
+    size_average = True
+    formula: ClassVar[Callable[..., Any]]
+    #: What the arrays of the input are, if it is a table.
+    _input_names: ClassVar[tuple[str, ...]] = ()
+    #: The numbers of arrays that the target may have.
+    _target_counts: ClassVar[tuple[int, ...]] = (1,)
+
+    def __init__(self, size_average: bool = True) -> None:
+        self.size_average = checks.flag(self._name, "size_average", size_average)
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault | None:
+        """Where the formula gives NaN on purpose. Asked only after a NaN loss, so good input pays nothing for it."""
+        return None
+
+    def _explain_nan(self, inputs: list[np.ndarray], targets: list[np.ndarray], frame: Frame, samples: int) -> None:
+        if fault := self._fault(inputs, targets):
+            wrong = fault.wrong.reshape(samples, -1)
+            if frame.padding is not None:
+                wrong = wrong & ~frame.is_padding(targets[0]).reshape(samples, -1)
+            if len(frame.weights):
+                wrong = wrong & (frame.weights > 0)[:, None]
+            if wrong.any():
+                raise checks.bad_element(self._name, fault.name, fault.array, int(wrong.argmax()), fault.expected)
+
+    def _compiled(
+        self, loop: Callable[[Kernel], Kernel], operands: int, name: str = "formula"
+    ) -> tuple[Kernel, list[Any]]:
+        """The kernel that `loop` makes of the formula, and the values of its settings."""
+        home = _home(type(self), name)
+        formula = getattr(home, name)
+        if (key := (home, formula.__code__)) not in _KERNELS:
+            _KERNELS.setdefault(key, (loop(helper(formula)), list(inspect.signature(formula).parameters)))
+        kernel, parameters = _KERNELS[key]
+        settings = [getattr(self, setting, None) for setting in parameters[operands:]]
+        if parameters[:1] == ["self"] or not all(isinstance(value, int | float | np.number) for value in settings):
+            raise TypeError(
+                f"{self._name}: formula takes ({', '.join(parameters)}), expected a static method of (x, y) "
+                "whose further parameters name attributes that hold numbers"
+            )
+        return kernel, settings
+
+    def _operands(self, input: Any, target: Any) -> tuple[Any, Any]:
+        """The input in one float type, and the target, each an array, `Sequences` or a list of them."""
+        owner, names = self._name, self._input_names
+        if names:
+            if not isinstance(input, list | tuple) or len(input) != len(names):
+                raise ValueError(f"{owner}: input has shape {shapes_of(input)}, expected the list [{', '.join(names)}]")
+            x = [one_array(owner, "input", member, checks.floats) for member in input]
+            if len({values_of(member).dtype for member in x}) > 1:
+                x = map_arrays(lambda array: array.astype(np.float64, copy=False), x)
+        else:
+            x = one_array(owner, "input", input, checks.floats)
+        if self._target_counts == (0,):
+            return x, converted(owner, "target", target, checks.targets)
+        if is_table(target) and len(target) in self._target_counts:
+            y = [one_array(owner, "target", member, checks.targets) for member in target]
+        else:
+            y = [one_array(owner, "target", target, checks.targets)]
+        return x, y if len(y) > 1 else y[0]
+
+
+@functools.cache
+def _home(kind: type, name: str) -> type:
+    for home in kind.__mro__:
+        if name in vars(home):
+            return home
+    raise TypeError(f"{kind.__name__}: there is no formula; define a static method formula(x, y)")
+
+
+def one_array(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray]) -> Any:
+    """An array or `Sequences`. A list of arrays, which NumPy would stack, is more likely a table given by mistake."""
+    if is_table(value) or value is None:
+        raise TypeError(f"{owner}: {name} is {shapes_of(value)}, expected one array; np.stack joins a list of rows")
+    return leaves(converted(owner, name, value, convert))[0]

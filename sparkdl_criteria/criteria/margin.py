@@ -1,0 +1,210 @@
+"""Hinge losses. At the hinge itself the derivative is 0."""
+
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.labels import SKIPPED, Coding, LabelCriterion, class_weight, read_classes, weigh
+from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.rowwise import RowCriterion
+from sparkdl_criteria.criteria.scan import BLOCK, Kernel, clear, summing
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
+from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.tuples import rows_of
+from sparkdl_criteria.runtime.vector_math import ONE, TWO, ZERO, sign
+
+
+@helper
+def hinge(shortfall: Any, squared: Any) -> tuple[Any, Any]:
+    """max(shortfall, 0) or its square, and the derivative. NaN stays NaN."""
+    loss = ZERO if shortfall <= ZERO else shortfall
+    return (loss * loss if squared else loss), (TWO * loss if squared else sign(loss))
+
+
+@helper
+def _pull_or_push(distance: Any, label: Any, margin: Any) -> tuple[Any, Any]:
+    """The distance for a label of 1, its shortfall from the margin for -1, and NaN for any other."""
+    loss, slope = hinge(margin - distance, False)
+    loss = loss if label == -ONE else as_type_of(np.nan, distance)
+    return (distance if label == ONE else loss), (ONE if label == ONE else -slope)
+
+
+def not_a_sign(labels: np.ndarray) -> Fault:
+    """The fault of labels that must be 1 or -1."""
+    return Fault("target", labels, (labels != 1) & (labels != -1), "1 (alike) or -1 (different)")
+
+
+class MarginCriterion(PointwiseCriterion):
+    """max(0, margin - x y) for y of 1 or -1, squared if `squared`, averaged over all elements."""
+
+    def __init__(self, margin: float = 1.0, size_average: bool = True, squared: bool = False) -> None:
+        super().__init__(size_average)
+        self.margin = checks.real_number(self._name, "margin", margin)
+        self.squared = checks.flag(self._name, "squared", squared)
+
+    @staticmethod
+    def formula(x: float, y: float, margin: float, squared: float) -> tuple[float, float]:
+        loss, slope = hinge(margin - x * y, squared)
+        return loss, -y * slope
+
+
+class _WithMargin(PointwiseCriterion):
+    def __init__(self, margin: float = 1.0, size_average: bool = True) -> None:
+        super().__init__(size_average)
+        self.margin = checks.real_number(self._name, "margin", margin)
+
+
+class MarginRankingCriterion(_WithMargin):
+    """max(0, margin - y (a - b)) for the input [a, b], averaged over all elements. A y of 1 asks for a above b."""
+
+    _input_names = ("a", "b")
+
+    @staticmethod
+    def formula(a: float, b: float, y: float, margin: float) -> tuple[float, float, float]:
+        loss, slope = hinge(margin - y * (a - b), False)
+        return loss, -y * slope, y * slope
+
+
+class HingeEmbeddingCriterion(_WithMargin):
+    """For distances x: x where y is 1, and max(0, margin - x) where y is -1, averaged over all elements."""
+
+    @staticmethod
+    def formula(x: float, y: float, margin: float) -> tuple[float, float]:
+        return _pull_or_push(x, y, margin)
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        return not_a_sign(targets[0])
+
+
+class L1HingeEmbeddingCriterion(RowCriterion):
+    """`HingeEmbeddingCriterion` of the distance sum(|a - b|), for the input [a, b] and a label of 1 or -1.
+
+    BigDL takes one pair. Here a batch of pairs is taken too, and their losses are summed.
+    """
+
+    _input_names = ("a", "b")
+
+    def __init__(self, margin: float = 1.0) -> None:
+        super().__init__(False)
+        self.margin = checks.real_number(self._name, "margin", margin)
+
+    @staticmethod
+    def formula(a: Any, b: Any, y: Any, slopes_a: Any, slopes_b: Any, scale: float, margin: float) -> float:
+        distance = 0.0
+        for c in range(len(a)):
+            distance = accumulate(distance, abs(np.float64(a[c]) - b[c]))
+        loss, slope = _pull_or_push(distance, np.float64(y[0]), margin)
+        factor = as_type_of(scale * slope, a)
+        for c in range(len(slopes_a)):
+            slopes_a[c] = own = factor * sign(a[c] - b[c])
+            slopes_b[c] = -own
+        return loss
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        return not_a_sign(targets[0])
+
+
+@summing
+@helper
+def _multi_margin(
+    first: int,
+    scales: Any,
+    losses: Any,
+    gradients: Any,
+    inputs: Any,
+    target: Any,
+    coding: Coding,
+    size: int,
+    weights: Any,
+    margin: float,
+    squared: bool,
+) -> None:
+    labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
+    for k, label in enumerate(labels):
+        x, slopes = rows_of(inputs + gradients, first + k, size)
+        if label == SKIPPED:
+            losses[k] = ZERO
+            clear(slopes)
+            continue
+        weight, own, gap = class_weight(weights, label) / size, x[label], as_type_of(margin, x)
+        total, pull, factor = 0.0, 0.0, as_type_of(weight * scales[k], x)
+        for c in range(size):
+            loss, slope = hinge(ZERO if c == label else gap + (x[c] - own), squared)
+            total, pull = accumulate(total, loss), accumulate(pull, slope)
+            if len(slopes):
+                slopes[c] = factor * slope
+        losses[k] = weigh(weight, total) if own == own else own
+        if len(slopes):
+            slopes[label] = -factor * pull
+
+
+class MultiMarginCriterion(LabelCriterion):
+    """weights[y] * sum(max(0, margin - x[y] + x[c]) ** p for every other class c) / classes, averaged over samples.
+
+    Input is [batch, classes] and target [batch], or [classes] and one number. p is 1 or 2. Labels start at
+    `index_base`, and -1 is skipped. The weights do not change the divisor.
+    """
+
+    _weights_divide = False
+
+    def __init__(
+        self, p: int = 1, weights: Any = None, margin: float = 1.0, size_average: bool = True, *, index_base: int = 1
+    ) -> None:
+        super().__init__(weights, size_average, index_base)
+        self.p = checks.whole_number(self._name, "p", p, 1, 2)
+        self.margin = checks.real_number(self._name, "margin", margin)
+
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+        return _multi_margin, (float(self.margin), self.p == 2)
+
+
+class MultiLabelMarginCriterion(RowCriterion):
+    """sum(max(0, 1 - x[t] + x[c]) for each label t and each class c that is no label) / classes, averaged over rows.
+
+    A row of the target has the length of the input's, and lists the labels up to the first 0 or -1. With
+    `index_base=0` only -1 ends the list, as in PyTorch.
+    """
+
+    _last_axis = True
+
+    def __init__(self, size_average: bool = True, *, index_base: int = 1) -> None:
+        super().__init__(size_average)
+        self.index_base = checks.whole_number(self._name, "index_base", index_base, 0, 1)
+
+    @staticmethod
+    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float, index_base: float) -> float:
+        size, count = len(x), 0
+        while count < size and y[count] != index_base - 1 and y[count] != SKIPPED:
+            if not (index_base <= y[count] < index_base + size and y[count] == np.floor(y[count])):
+                return np.nan
+            count += 1
+        clear(slopes)
+        total, factor, is_label = 0.0, as_type_of(scale / size, x), scratch(BLOCK, x)
+        for start in range(0, size if count else 0, BLOCK):
+            others, their_slopes = x[start : start + BLOCK], slopes[start:]
+            clear(is_label[: len(others)])
+            for t in range(count):
+                place = np.int64(y[t] - index_base) - start
+                if place >= 0 and place < BLOCK:
+                    is_label[place] = ONE
+            for t in range(count):
+                label, pull = np.int64(y[t] - index_base), 0.0
+                own = x[label]
+                for c in range(len(others)):
+                    loss, slope = hinge(ZERO if is_label[c] else ONE + (others[c] - own), False)
+                    total, pull = accumulate(total, loss), accumulate(pull, slope)
+                    if len(slopes):
+                        their_slopes[c] += factor * slope
+                if len(slopes):
+                    slopes[label] -= factor * pull
+        return total / size
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        x, base = inputs[0], self.index_base
+        size = x.shape[-1] if x.ndim else 1
+        y = targets[0].reshape(-1, size)
+        listed = ~np.logical_or.accumulate((y == base - 1) | (y == SKIPPED), axis=-1)
+        expected = f"a label in {base}..{base + size - 1}, or {base - 1} to end the list"
+        return Fault("target", targets[0], listed & ~np.isin(y, np.arange(base, base + size)), expected)

@@ -1,0 +1,116 @@
+"""Criteria on the angle or the overlap of two rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.margin import hinge, not_a_sign
+from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.rowwise import RowCriterion
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.intrinsics import accumulate
+from sparkdl_criteria.runtime.jit import helper
+
+# Added to each squared length, so that a row of zeros has a cosine of 0.
+_GUARD = 1e-12
+
+
+@helper
+def _cosine(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
+    """The cosine, and the inverse of each row's length."""
+    dot, square_a, square_b = 0.0, 0.0, 0.0
+    for c in range(len(a)):
+        left, right = np.float64(a[c]), np.float64(b[c])
+        dot = accumulate(dot, left * right)
+        square_a, square_b = accumulate(square_a, left * left), accumulate(square_b, right * right)
+    inverse_a, inverse_b = 1 / math.sqrt(square_a + _GUARD), 1 / math.sqrt(square_b + _GUARD)
+    return dot * inverse_a * inverse_b, inverse_a, inverse_b
+
+
+@helper
+def _cosine_slopes(
+    a: Any, b: Any, cosine: float, inverse_a: float, inverse_b: float, scale: float, slopes: Any
+) -> None:
+    """The derivative of the cosine in `a`, times `scale`."""
+    along_b, along_a = scale * inverse_a * inverse_b, scale * cosine * inverse_a * inverse_a
+    for c in range(len(slopes)):
+        slopes[c] = along_b * b[c] - along_a * a[c]
+
+
+class CosineDistanceCriterion(RowCriterion):
+    """1 - cos(x, y) of each sample, averaged over samples. A vector is one sample."""
+
+    @staticmethod
+    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float) -> float:
+        cosine, inverse_x, inverse_y = _cosine(x, y)
+        _cosine_slopes(x, y, cosine, inverse_x, inverse_y, -scale, slopes)
+        return 1 - cosine
+
+
+class CosineProximityCriterion(RowCriterion):
+    """-cos(x, y) along the last axis, summed and divided by the number of elements."""
+
+    _last_axis = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @staticmethod
+    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float) -> float:
+        cosine, inverse_x, inverse_y = _cosine(x, y)
+        _cosine_slopes(x, y, cosine, inverse_x, inverse_y, -scale / len(x), slopes)
+        return -cosine / len(x)
+
+
+class CosineEmbeddingCriterion(RowCriterion):
+    """For the input [a, b]: 1 - cos(a, b) where y is 1, max(0, cos(a, b) - margin) where -1, averaged over samples."""
+
+    _input_names = ("a", "b")
+
+    def __init__(self, margin: float = 0.0, size_average: bool = True) -> None:
+        super().__init__(size_average)
+        self.margin = checks.real_number(self._name, "margin", margin)
+
+    @staticmethod
+    def formula(a: Any, b: Any, y: Any, slopes_a: Any, slopes_b: Any, scale: float, margin: float) -> float:
+        cosine, inverse_a, inverse_b = _cosine(a, b)
+        loss, slope = (1 - cosine, -1.0) if y[0] == 1 else hinge(cosine - margin, False)
+        _cosine_slopes(a, b, cosine, inverse_a, inverse_b, scale * slope, slopes_a)
+        _cosine_slopes(b, a, cosine, inverse_b, inverse_a, scale * slope, slopes_b)
+        return loss if y[0] == 1 or y[0] == -1 else np.nan
+
+    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+        return not_a_sign(targets[0])
+
+
+class DotProductCriterion(PointwiseCriterion):
+    """The sum of x y, divided by the number of samples if `size_average`. A vector is one sample."""
+
+    elementwise, _vector_is_sample = False, True
+
+    def __init__(self, size_average: bool = False) -> None:
+        super().__init__(size_average)
+
+    @staticmethod
+    def formula(x: float, y: float) -> tuple[float, float]:
+        return x * y, y
+
+
+class DiceCoefficientCriterion(RowCriterion):
+    """1 - (2 sum(x y) + epsilon) / (sum(x) + sum(y) + epsilon) of each sample, averaged. A vector is one sample."""
+
+    def __init__(self, size_average: bool = True, epsilon: float = 1.0) -> None:
+        super().__init__(size_average)
+        self.epsilon = checks.real_number(self._name, "epsilon", epsilon, "[0, inf)")
+
+    @staticmethod
+    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float, epsilon: float) -> float:
+        overlap, size = 0.0, 0.0
+        for c in range(len(x)):
+            overlap, size = accumulate(overlap, np.float64(x[c]) * y[c]), accumulate(size, np.float64(x[c]) + y[c])
+        dice, factor = (2 * overlap + epsilon) / (size + epsilon), scale / (size + epsilon)
+        for c in range(len(slopes)):
+            slopes[c] = factor * (dice - 2.0 * y[c])
+        return 1 - dice
