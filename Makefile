@@ -5,7 +5,7 @@ OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 export PATH := $(BIN):$(PATH)
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: install demo test lint java
+.PHONY: install demo test test-bounds lint java
 .SILENT:
 
 install: java .venv/installed
@@ -15,6 +15,9 @@ demo: install
 
 test: install .venv/installed-test
 	$(BIN)/python -m pytest
+
+test-bounds: .venv/installed-test
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -p no:cacheprovider tests/test_criteri*.py tests/test_layers.py tests/test_optimizers.py
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

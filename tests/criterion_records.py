@@ -211,7 +211,9 @@ RECORDS = {
         sdc.CategoricalCrossEntropy(), uniform(0.05, 1, 4), lambda x, y: F.cross_entropy(x.log(), y.argmax(1))
     ),
     "abs": Record(sdc.AbsCriterion(), normal(5), F.l1_loss),
-    "l1": by_sample(sdc.L1Cost(), lambda rng, n: (rng.standard_normal((n, 5)), None), lambda x, _: x.abs().sum()),
+    "l1": Record(
+        sdc.L1Cost(), lambda rng, n: (rng.standard_normal((n, 5)), None), lambda x, _: x.abs().sum(), False, 5
+    ),
     "smooth-l1": Record(sdc.SmoothL1Criterion(), normal(5), F.smooth_l1_loss),
     "boxes": by_sample(sdc.SmoothL1CriterionWithWeights(2), boxes, box_loss),
     "boxes-by-num": by_sample(

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import sparkdl_criteria as sdc
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: blocks
@@ -19,3 +21,9 @@ def test_examples(page, spark, tmp_path, monkeypatch):
     # The session exists already, and another master would only mislead later tests about its slots.
     code = "\n".join(PAGES[page]).replace('.master("local[2]")', "")
     exec(compile(code, page, "exec"), {"__name__": "__main__"})
+
+
+def test_every_public_class_and_function_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    undocumented = [name for name in sdc.__all__ if not re.search(rf"\b{name}\b", manual)]
+    assert undocumented == []

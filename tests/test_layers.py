@@ -137,6 +137,7 @@ def test_padded_ids_give_what_each_sequence_gives_alone(lengths, before, after):
     model.backward(padded, np.ones(y.shape))
     np.testing.assert_allclose(y[padded > 0], np.concatenate(alone), atol=1e-6)
     assert not y[padded == 0].any()
+    np.testing.assert_allclose(model.forward(padded[0]), y[0], atol=1e-6)
     for mine, theirs in zip(model.get_gradients(), expected, strict=True):
         np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
@@ -218,3 +219,14 @@ def after_forward(layer, x):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_nan_in_padded_features_reaches_no_gradient():
+    model = chain(sdc.Linear(2, 3), sdc.Tanh(), sdc.Linear(3, 2), sdc.LogSoftMax())
+    criterion, gradients = sdc.TimeDistributedMaskCriterion(sdc.ClassNLLCriterion()), []
+    for padding in (0.0, np.nan):
+        x = np.array([[[1.0, 2.0], [padding, padding]]])
+        model.zero_grad_parameters()
+        model.backward(x, criterion.backward(model.forward(x), [[1, 0]]))
+        gradients.append(np.concatenate([own.ravel() for own in model.get_gradients()]))
+    np.testing.assert_allclose(*gradients, rtol=1e-6, equal_nan=False)

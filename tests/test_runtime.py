@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import sparkdl_criteria as sdc
 
 PACKAGE = Path(sdc.__file__).parent
@@ -93,8 +91,7 @@ run()
     assert finish(start(tmp_path, program)).split() == ["4.0"] * 3
 
 
-@pytest.mark.parametrize("variables", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_BOUNDSCHECK": 1}], ids=str)
-def test_masked_vectors_on_any_processor_and_within_bounds(variables):
+def test_masked_vectors_on_a_processor_without_masks():
     tests = [f"{Path(__file__).parent}/test_criteria.py::test_cross_entropy_for_any_row_length"]
-    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic"}
     subprocess.run([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests], env=environment, check=True)

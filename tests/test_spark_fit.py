@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from numba.core import event
 from own_criteria import Quartic
 from torch.nn import functional as F
 
@@ -89,7 +90,7 @@ def test_padded_rows_train_as_ragged_ones(spark, sentences):
 
 
 def test_three_rows_in_eight_partitions_with_weights_and_an_own_criterion(spark):
-    data = [([1.0, 0.0], [1.0], 1), ([0.0, 1.0], [-1.0], 2), ([1.0, 1.0], [0.5], 1)]
+    data = [([1.0, 0.0], [1.0], 1), ([0.0, 1.0], [-1.0], 2), ([1.0, 1.0], [0.5], 1), ([np.nan] * 2, [9.0], 0)]
     df = spark.createDataFrame(data, ["features", "label", "w"]).repartition(8)
     model = sdc.Linear(2, 1, init_weight=np.zeros((1, 2)), init_bias=np.zeros(1))
     run = fit(df, model, Quartic(), optimizer=sdc.SGD(0.1), batch_size=7, epochs=1, num_workers=3, weight_col="w")
@@ -184,3 +185,41 @@ def test_slots_are_read_from_the_settings(spark, settings, message):
         session.conf.set(key, value)
     with pytest.raises(ValueError, match=message):
         check_slots(session, 3)
+
+
+def test_a_container_keeps_each_parts_divisor_across_workers(spark, sentences):
+    inner = (
+        sdc.MultiCriterion()
+        .add(sdc.FocalCriterion(weights=[1, 3, 0.5]))
+        .add(sdc.MultiMarginCriterion(size_average=False), 0.1)
+    )
+    criterion, model = sdc.TimeDistributedMaskCriterion(inner), tagger()
+    run = fit(
+        spark.createDataFrame(sentences, SCHEMA), model, criterion, optimizer=sdc.SGD(0.1), epochs=1, num_workers=3
+    )
+    x, y = (sdc.Sequences.from_list(side) for side in zip(*sentences, strict=True))
+    model.backward(x, criterion.backward(model.forward(x), y))
+    sdc.SGD(0.1).step(model)
+    assert_same_weights(run.model, model.get_weights())
+
+
+def test_a_formula_defined_in_a_script_trains_and_compiles_once_per_worker(spark):
+    class Pinball(sdc.PointwiseCriterion):
+        quantile = 0.75
+
+        @staticmethod
+        def formula(x, y, quantile):
+            slope = 1 - quantile if x > y else -quantile
+            return slope * (x - y), slope
+
+    class Probe(Quartic):
+        def forward(self, input, target):
+            with event.install_recorder("numba:run_pass") as passes:
+                Pinball().forward([1.0], [2.0])
+            return len(passes.buffer) > 0
+
+    df, model = spark.range(100).selectExpr("array(0d) features", "id / 100 label"), sdc.Linear(1, 1).reset(seed=0)
+    run = fit(df, model, Pinball(), optimizer=sdc.SGD(0.5), epochs=60, num_workers=2)
+    assert run.model.bias[0] == pytest.approx(0.745, abs=0.01)
+    many_tasks = spark.range(0, 24, 1, 24)
+    assert evaluate(many_tasks, Probe(), "id", "id").totals.sum < 8

@@ -1,17 +1,19 @@
 """`evaluate` and `predict` on real Spark."""
 
 import decimal
+import math
 
 import numpy as np
 import pytest
 import threadpoolctl
+from criterion_records import RECORDS
 from numba.core import event
 from own_criteria import Broken, Quartic, Undeclared
 from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.spark import evaluate, predict
+from sparkdl_criteria.spark import evaluate, predict, with_loss
 
 MASKED = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([0.5, 2, 1]))
 SEQUENCES = "prediction array<array<double>>, label array<int>"
@@ -136,3 +138,45 @@ def test_predict_gives_each_row_what_it_gets_alone(spark, rng):
 def test_predict_names_a_bad_id(spark):
     with pytest.raises(PythonException, match=r"LookupTable: id is 0, expected an id in 1\.\.12.*row 0 of partition 0"):
         predict(spark.range(0, 1, 1, 1), sdc.LookupTable(12, 2), "id").collect()
+
+
+def test_a_vector_of_the_wrong_length_is_named(spark):
+    df = spark.createDataFrame([([1.0, 2.0], 1), ([1.0, 2.0, 3.0], 1)], ["prediction", "label"]).coalesce(1)
+    with pytest.raises(ValueError, match="prediction has length 2 in row 0 of partition 0 and 3 in row 1 "):
+        evaluate(df, sdc.CrossEntropyCriterion())
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_every_criterion_with_weights_groups_and_row_losses(spark, rng, name):
+    criterion, batch, weights = RECORDS[name].criterion, RECORDS[name].sample(rng, 20), rng.integers(0, 3, 20)
+    sides = [side if isinstance(side, list) else [] if side is None else [side] for side in batch]
+    names = [[f"{letter}{k}" for k in range(len(side))] for letter, side in zip("xy", sides, strict=True)]
+    roles = [own if isinstance(side, list) else next(iter(own), None) for own, side in zip(names, batch, strict=True)]
+    groups = np.arange(20) % 3
+    df = spark.createDataFrame(rows(*sides[0], *sides[1], weights, groups), [*names[0], *names[1], "w", "g"])
+    scored = with_loss(df, criterion, *roles)
+    np.testing.assert_allclose([row.loss for row in scored.collect()], criterion.sample_losses(*batch), rtol=1e-12)
+    result = evaluate(df, criterion, *roles, "w", by="g")
+    assert result.loss == pytest.approx(criterion.totals(*batch, sample_weights=weights).loss, rel=1e-12)
+    for group in range(3):
+        expected = criterion.totals(*batch, sample_weights=weights * (groups == group)).loss
+        assert result.groups[group].loss == pytest.approx(expected, rel=1e-12)
+
+
+def test_groups_of_ragged_rows_with_null_and_nan_keys(spark, rng):
+    x, y = sequences(rng, rng.integers(0, 9, 40))
+    keys = [[None, math.nan, 1.5, 2.0][k % 4] for k in range(40)]
+    df = spark.createDataFrame(
+        [(*row, key) for row, key in zip(rows(x, y), keys, strict=True)], f"{SEQUENCES}, key double"
+    )
+    groups = evaluate(df, MASKED, by="key").groups
+    assert [own.loss for own in groups.values()] == sorted((own.loss for own in groups.values()), reverse=True)
+    assert len(groups) == 4
+    for k, key in enumerate(keys[:4]):
+        expected = sum(MASKED.totals(x[row][None], y[row][None]) for row in range(k, 40, 4))
+        assert (groups[key].loss, groups[key].rows) == (pytest.approx(expected.loss, rel=1e-12), 10)
+        np.testing.assert_allclose(groups[key].per_step, expected.per_step, rtol=1e-12)
+    losses = [row.loss for row in with_loss(df, MASKED).collect()]
+    np.testing.assert_allclose(
+        losses, [MASKED.forward(a[None], b[None]) for a, b in zip(x, y, strict=True)], rtol=1e-12
+    )

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from sparkdl_criteria.apps import tagged_text, tagger
@@ -33,6 +35,7 @@ SAVED = {
     "windows.txt": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "with space.CONLLU.GZ": gzip.compress(CLEAN.rstrip().encode()),
     "gaps.conllu": ("\n# a title\n\n" + CLEAN.replace("\n\n", "\n \n\n")).encode(),
+    "spaces.conllu": CLEAN.replace("10 000", "10  000").encode(),
     "ranges.conllu": CLEAN.replace("1\tÇa", "1-2\tÇava\t_\t_\n1\tÇa").replace("3\t#1", "2.1\tx\t_\tX\n3\t#1").encode(),
 }
 
@@ -44,6 +47,8 @@ def read(spark, path):
 def test_files_as_people_save_them(spark, tmp_path):
     for name, data in SAVED.items():
         (tmp_path / name).write_bytes(data)
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "a.conllu").rename(tmp_path / "inner" / "a.conllu")
     assert read(spark, tmp_path) == sorted(SENTENCES * len(SAVED))
     assert read(spark, tmp_path / "*.GZ") == sorted(SENTENCES)
 
@@ -75,6 +80,11 @@ def test_parquet(spark, tmp_path):
         return tmp_path / name
 
     assert read(spark, stored("good", SENTENCES, ["Words", "TAGS"])) == sorted(SENTENCES)
+    words, tags = zip(*SENTENCES, strict=True)
+    pq.write_table(
+        pa.table({"words": words, "tags": tags, "at": pa.array([1, 2], pa.timestamp("ns"))}), tmp_path / "t.parquet"
+    )
+    assert read(spark, tmp_path / "t.parquet") == sorted(SENTENCES)
     for path, message in [
         (stored("short", [*SENTENCES, (["a"], [])], ["words", "tags"]), "row 2 of .* has 1 words and 0 tags"),
         (stored("null", [*SENTENCES, ([None], ["X"])], ["words", "tags"]), "row 2 of .* has a null in words"),
@@ -105,7 +115,15 @@ def test_context_decides_a_tag_and_an_unseen_tag_counts_as_wrong(spark, tmp_path
 def test_a_tagger_of_format_1_opens():
     stored = tagger.Tagger.load(ROOT / "tests" / "fixtures" / "tagger-1")
     sentences = [["the", "can"], ["we", "can"], ["oddly"], []]
-    assert [stored.tag(words) for words in sentences] == [["DET", "NOUN"], ["PRON", "AUX"], ["ADV"], []]
+    assert [stored.tag(iter(words)) for words in sentences] == [["DET", "NOUN"], ["PRON", "AUX"], ["ADV"], []]
+
+
+def test_two_jobs_on_one_folder_lose_nothing(tmp_path):
+    first, second = (ResultFolder("job", str(tmp_path), [], False) for _ in range(2))
+    first.write(lambda folder: None, {"job": 1})
+    with pytest.raises(FileExistsError, match="this result is in"):
+        second.write(lambda folder: None, {"job": 2})
+    assert [json.loads(path.read_text())["job"] for path in sorted(tmp_path.rglob("metrics.json"))] == [1, 2]
 
 
 def submit(*arguments):

@@ -1,13 +1,14 @@
 """Masks, and the two routes through time."""
 
 import math
+import pickle
 import threading
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from own_criteria import Absolute, Quartic, Undeclared
+from own_criteria import Absolute, Huber, Quartic, Undeclared
 
 import sparkdl_criteria as sdc
 
@@ -174,3 +175,55 @@ def test_a_subclass_that_redefines_forward_is_not_bypassed():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_clones_follow_a_change_to_the_criterion():
+    inner, x = Huber(1.0), np.full((1, 2), 3.0)
+    criterion = sdc.TimeDistributedCriterion(inner, fused=False)
+    assert criterion.forward(x, 0 * x) == 5
+    inner.delta = 3.0
+    assert criterion.forward(np.tile(x, 2), np.zeros((1, 4))) == 18
+
+
+def test_a_subclass_keeps_the_divisor_of_its_labels():
+    class Mine(sdc.ClassNLLCriterion):
+        def forward(self, input, target):
+            return super().forward(input, target)
+
+    criterion, x, y = Mine([1, 9]), -np.eye(4, 2), np.array([1, 2, 2, -1])
+    assert sum(criterion.totals(x[[k]], y[[k]]) for k in range(4)).loss == pytest.approx(10 / 19)
+
+
+def test_a_skipped_label_that_is_not_the_padding_is_counted():
+    x, y = np.zeros((1, 2, 2)), [[1, -1]]
+    losses = [Mask(sdc.CrossEntropyCriterion(), padding).forward(x, y) for padding in (0, -1)]
+    assert losses == pytest.approx([math.log(2) / 2, math.log(2)])
+
+
+def test_a_sequence_of_weight_0_adds_no_step(fused):
+    criterion, x = (
+        sdc.TimeDistributedCriterion(sdc.MSECriterion(), True, fused=fused),
+        sdc.Sequences(np.ones(5), [1, 4]),
+    )
+    assert criterion.totals(x, sdc.Sequences(np.zeros(5), [1, 4]), sample_weights=[1, 0]).loss == 1
+    absent = criterion.totals(np.ones((1, 4)), np.zeros((1, 4)), sample_weights=[0])
+    assert (criterion.totals([[1.0]], [[0.0]]) + absent).loss == 1
+
+
+@pytest.mark.parametrize("sequences", [[], [[], []]])
+def test_empty_lists_cost_nothing(fused, sequences):
+    empty = sdc.Sequences.from_list(sequences)
+    assert Mask(sdc.CrossEntropyCriterion([1, 2]), fused=fused).forward(empty, empty) == 0
+
+
+@pytest.mark.parametrize("lengths", [(4, 4), (2, 4)])
+@pytest.mark.parametrize("inner", [sdc.MSECriterion(), sdc.CrossEntropyCriterion()], ids=repr)
+def test_a_list_of_sequences_is_not_mistaken_for_a_table(inner, lengths):
+    sequences = [np.ones((length, 1)) for length in lengths]
+    with pytest.raises((ValueError, TypeError), match=r"Sequences\.from_list"):
+        sdc.TimeDistributedCriterion(inner).forward(sequences, sequences)
+
+
+def test_a_stated_padding_shows_and_an_unstated_one_survives_pickling():
+    assert repr(Mask(sdc.MSECriterion(), 0)).endswith("padding_value=0.0)")
+    assert repr(pickle.loads(pickle.dumps(Mask(sdc.MSECriterion())))).endswith("(criterion=MSECriterion())")

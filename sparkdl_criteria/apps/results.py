@@ -16,11 +16,9 @@ class ResultFolder:
 
     def __init__(self, owner: str, path: str, files: Sequence[str], overwrite: bool) -> None:
         self.path, self._files = local_path(owner, path), [*files, _METRICS]
-        earlier = [name for name in self._files if (self.path / name).exists()]
-        if earlier and not overwrite:
-            raise FileExistsError(
-                f"{owner}: {path} already holds {earlier[0]}; choose another --out or pass --overwrite"
-            )
+        self._owner, self._overwrite = owner, overwrite
+        if earlier := self._obstacle():
+            raise FileExistsError(f"{owner}: {path} already holds {earlier}; choose another --out or pass --overwrite")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -33,6 +31,15 @@ class ResultFolder:
             staging = Path(temporary)
             save(staging)
             write_atomically(staging / _METRICS, json.dumps(metrics, indent=2).encode() + b"\n")
+            if self._obstacle():
+                aside = staging.rename(staging.with_name(staging.name.replace(".unfinished", "result")))
+                raise FileExistsError(
+                    f"{self._owner}: another job has written into {self.path}; this result is in {aside}"
+                )
             (self.path / _METRICS).unlink(missing_ok=True)
             for name in self._files:
                 (staging / name).replace(self.path / name)
+
+    def _obstacle(self) -> str | None:
+        """A file that would be overwritten unasked."""
+        return next((name for name in self._files if not self._overwrite and (self.path / name).exists()), None)

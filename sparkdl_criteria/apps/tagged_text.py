@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import conllu
 import pyarrow as pa
 from conllu.exceptions import ParseException
 from py4j.protocol import Py4JJavaError
-from pyspark.errors import PySparkException
+from pyspark.errors import AnalysisException, PySparkException
 from pyspark.sql import DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
@@ -29,18 +30,16 @@ _PARSED = pa.schema({"words": _STRINGS, "tags": _STRINGS, "problem": pa.string()
 def read(spark: SparkSession, owner: str, path: str) -> DataFrame:
     """The checked and cached sentences of a file, folder or glob."""
     try:
-        files = spark.read.format("binaryFile").load(path)
-        names = files.inputFiles()
-    except PySparkException:
-        raise FileNotFoundError(f"{owner}: Spark finds nothing at {path}; check the path") from None
-    try:
-        is_parquet = any(name.lower().endswith(_PARQUET_SUFFIXES) for name in names)
-        sentences = (
-            _from_parquet(spark.read.parquet(path), owner, path) if is_parquet else _from_conllu(files, owner)
-        ).cache()
+        files = spark.read.load(path, "binaryFile", recursiveFileLookup=True)
+        is_parquet = any(name.lower().endswith(_PARQUET_SUFFIXES) for name in files.inputFiles())
+        sentences = (_from_parquet(spark, owner, path) if is_parquet else _from_conllu(files, owner)).cache()
         problem, words = sentences.agg(sql.min("problem"), sql.sum(sql.size("words"))).collect()[0]
     except (PySparkException, Py4JJavaError) as error:
         cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else str(error)
+        if "PATH_NOT_FOUND" in cause:
+            raise FileNotFoundError(
+                f"{owner}: Spark finds nothing at {path}; check the path, in which * ? [ and {{ make a glob"
+            ) from None
         raise OSError(f"{owner}: Spark cannot read {path}: {cause.strip().splitlines()[0][:400]}") from None
     if problem:
         raise ValueError(f"{owner}: {problem}")
@@ -49,7 +48,11 @@ def read(spark: SparkSession, owner: str, path: str) -> DataFrame:
     return sentences.drop("problem")
 
 
-def _from_parquet(table: DataFrame, owner: str, path: str) -> DataFrame:
+def _from_parquet(spark: SparkSession, owner: str, path: str) -> DataFrame:
+    try:
+        (table := spark.read.parquet(path, recursiveFileLookup=True)).schema  # noqa: B018
+    except AnalysisException:  # Spark infers no schema if any column has a type it lacks, such as pandas' timestamps.
+        table = spark.read.schema("words array<string>, tags array<string>").parquet(path, recursiveFileLookup=True)
     kinds = {field.name.lower(): field.dataType for field in table.schema.fields}
     for name in ("words", "tags"):
         kind = kinds.get(name)
@@ -99,7 +102,8 @@ class _BoundedText(io.TextIOWrapper):
         self._block = self._block + len(line) if line.strip() else 0
         if self._block > _LONGEST_BLOCK:
             raise ParseException(f"no blank line in {_LONGEST_BLOCK:,} characters")
-        return line
+        # conllu also splits at two spaces, which in a line with tabs belong to a word.
+        return re.sub(" {2,}", " ", line) if "  " in line and "\t" in line else line
 
 
 def parse_conllu(name: str, content: bytes) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,8 +46,9 @@ class Tagger:
         path = local_path("Tagger", folder)
         return cls(sdc.load(path / _MODEL), Vocabulary.load(path / _VOCABULARY))
 
-    def tag(self, words: Sequence[str]) -> list[str]:
+    def tag(self, words: Iterable[str]) -> list[str]:
         """The likeliest tag for each word of one sentence."""
+        words = words if isinstance(words, str) else list(words)
         if isinstance(words, str) or not all(isinstance(word, str) for word in words):
             raise TypeError(f"Tagger: words is {words!r:.60}, expected a list of strings; split the sentence first")
         ids = self._vocabulary.word_ids(pa.array(words, pa.string())).to_numpy()

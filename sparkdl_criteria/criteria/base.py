@@ -10,6 +10,7 @@ import numpy as np
 from sparkdl_criteria.criteria.custom import CustomWork
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, deposit, is_table, leaves, shapes_of, weighted
+from sparkdl_criteria.runtime.checks import UNSTATED_ZERO
 from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
 
 
@@ -56,6 +57,10 @@ class Criterion(abc.ABC):
     def _work(self, input: Any, target: Any, frame: Frame) -> Work:
         return CustomWork(self, input, target, frame)
 
+    def _divisor(self, input: Any, target: Any, samples: int) -> float:
+        """What a user's averaging `forward` has divided by, given how many samples or elements it saw."""
+        return samples
+
     def _members(self) -> Iterator["Criterion"]:
         """This criterion and all inside it."""
         yield self
@@ -94,7 +99,9 @@ class BuiltInCriterion(Criterion):
         changed = [
             f"{name}={value!r}"
             for name, value in settings.items()
-            if isinstance(value, np.ndarray) or value != parameters[name].default
+            if isinstance(value, np.ndarray)
+            or value != (default := parameters[name].default)
+            or (default is UNSTATED_ZERO is not value)
         ]
         return f"{self._name}({', '.join(changed)})"
 

@@ -34,7 +34,8 @@ class BCECriterion(_Weighted):
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
         guard, rest = as_type_of(_GUARD, x), ONE - x
-        log_rest = log(rest + guard) + ((ONE - rest) - x)  # The second term is what rounding took from a tiny x.
+        # Near x = 0 the loss is tiny, so what rounding took from the sum is put back.
+        log_rest = log(rest + guard) + (((ONE - rest) - x) + (guard - ((rest + guard) - rest)))
         loss = -(y * log(x + guard) + (ONE - y) * log_rest)
         return as_type_of(np.nan, x) if (x < ZERO) | (x > ONE) else loss, (ONE - y) / (rest + guard) - y / (x + guard)
 

@@ -235,7 +235,7 @@ class ClassSimplexCriterion(LabelCriterion):
         self.n_classes = checks.whole_number(self._name, "n_classes", n_classes, 2)
 
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
-        if classes != self.n_classes:
+        if classes and classes != self.n_classes:
             raise ValueError(
                 f"{self._name}: input has {classes} numbers per sample, expected n_classes={self.n_classes}"
             )

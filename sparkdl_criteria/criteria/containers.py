@@ -171,6 +171,13 @@ class TransformerCriterion(BuiltInCriterion):
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
         if self.input_transformer is None and self.target_transformer is None:
             return self.criterion._work(input, target, frame)
-        x = (converted if self.input_transformer is None else one_array)(self._name, "input", input, checks.floats)
-        y = (converted if self.target_transformer is None else one_array)(self._name, "target", target, checks.targets)
+        x, y = (
+            converted(self._name, name, value, convert)
+            if layer is None
+            else one_array(self._name, name, value, convert, frame)
+            for name, value, convert, layer in (
+                ("input", input, checks.floats, self.input_transformer),
+                ("target", target, checks.targets, self.target_transformer),
+            )
+        )
         return _TransformedWork(self, x, y, frame)

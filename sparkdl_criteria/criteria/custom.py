@@ -21,6 +21,10 @@ class _Call(NamedTuple):
     index: Any
     size: int
 
+    @property
+    def rows(self) -> np.ndarray | None:
+        return self.index if isinstance(self.index, np.ndarray) else None
+
 
 class CustomWork(Work):
     """Calls the user's code once for each column and distinct sample weight."""
@@ -38,8 +42,14 @@ class CustomWork(Work):
             criterion._require_additive("sample_weights")
         self._calls = self._plan(frame, samples)
         self._table = np.zeros((3, frame.n_columns))
+        self._divisors = []
         for call in self._calls:
-            self._table[[DIVISOR, COUNT], call.column] += call.weight * call.size
+            with checks.restating_rows(call.rows):
+                divisor = criterion._divisor(
+                    _select(self.input, call.index), _select(self._target, call.index), call.size
+                )
+            self._divisors.append(call.weight * divisor)
+            self._table[[DIVISOR, COUNT], call.column] += call.weight * divisor, call.weight * call.size
         self.totals = Totals._of([Rule(criterion.size_average)], [self._table])
 
     def _plan(self, frame: Frame, samples: int) -> list[_Call]:
@@ -76,10 +86,10 @@ class CustomWork(Work):
         criterion = self._criterion
         if not add:
             clear(gradient)
-        for call in self._calls:
+        for call, divisor in zip(self._calls, self._divisors, strict=True):
             input, target = _select(self.input, call.index), _select(self._target, call.index)
-            factor = call.weight * (call.size if criterion.size_average else 1)
-            with checks.restating_rows(call.index if isinstance(call.index, np.ndarray) else None):
+            factor = divisor if criterion.size_average else call.weight
+            with checks.restating_rows(call.rows):
                 self._table[SUM, call.column] += factor * float(criterion.forward(input, target))
             if coefficients is None:
                 continue

@@ -9,10 +9,10 @@ import numpy as np
 
 from sparkdl_criteria.criteria.base import BuiltInCriterion
 from sparkdl_criteria.criteria.scan import Kernel
-from sparkdl_criteria.criteria.work import Frame, converted, is_table, leaves, map_arrays, shapes_of
+from sparkdl_criteria.criteria.work import Frame, converted, is_table, map_arrays, shapes_of
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.sequences import values_of
+from sparkdl_criteria.runtime.sequences import Sequences, values_of
 
 USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
 
@@ -73,23 +73,23 @@ class FormulaCriterion(BuiltInCriterion):
             )
         return kernel, settings
 
-    def _operands(self, input: Any, target: Any) -> tuple[Any, Any]:
+    def _operands(self, input: Any, target: Any, frame: Frame) -> tuple[Any, Any]:
         """The input in one float type, and the target, each an array, `Sequences` or a list of them."""
         owner, names = self._name, self._input_names
         if names:
             if not isinstance(input, list | tuple) or len(input) != len(names):
                 raise ValueError(f"{owner}: input has shape {shapes_of(input)}, expected the list [{', '.join(names)}]")
-            x = [one_array(owner, "input", member, checks.floats) for member in input]
+            x = [one_array(owner, "input", member, checks.floats, frame) for member in input]
             if len({values_of(member).dtype for member in x}) > 1:
                 x = map_arrays(lambda array: array.astype(np.float64, copy=False), x)
         else:
-            x = one_array(owner, "input", input, checks.floats)
+            x = one_array(owner, "input", input, checks.floats, frame)
         if self._target_counts == (0,):
             return x, converted(owner, "target", target, checks.targets)
         if is_table(target) and len(target) in self._target_counts:
-            y = [one_array(owner, "target", member, checks.targets) for member in target]
+            y = [one_array(owner, "target", member, checks.targets, frame) for member in target]
         else:
-            y = [one_array(owner, "target", target, checks.targets)]
+            y = [one_array(owner, "target", target, checks.targets, frame)]
         return x, y if len(y) > 1 else y[0]
 
 
@@ -101,8 +101,13 @@ def _home(kind: type, name: str) -> type:
     raise TypeError(f"{kind.__name__}: there is no formula; define a static method formula(x, y)")
 
 
-def one_array(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray]) -> Any:
-    """An array or `Sequences`. A list of arrays, which NumPy would stack, is more likely a table given by mistake."""
-    if is_table(value) or value is None:
-        raise TypeError(f"{owner}: {name} is {shapes_of(value)}, expected one array; np.stack joins a list of rows")
-    return leaves(converted(owner, name, value, convert))[0]
+def one_array(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray], frame: Frame) -> Any:
+    """An array or `Sequences`. A caller's list of rows is stacked, but a table whose members have rows is not."""
+    if value is None or (frame.batched and is_table(value) and len(value) > 1):
+        raise TypeError(
+            f"{owner}: {name} is {'None' if value is None else f'a list of {len(value)} arrays'}, expected one array; "
+            "Sequences.from_list joins a list of sequences"
+        )
+    if is_table(value) and len(value) == 1 and frame.batched:
+        value = value[0]
+    return converted(owner, name, value, convert) if isinstance(value, Sequences) else convert(owner, name, value)

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED
+from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, one_array
 from sparkdl_criteria.criteria.scan import Kernel, ScanWork, counting
 from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.criteria.work import Frame, Work, is_padding, shapes_of, weight_vector
+from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, is_padding, shapes_of, weight_vector
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.sequences import Sequences
@@ -18,7 +18,7 @@ from sparkdl_criteria.runtime.sequences import Sequences
 SKIPPED = -1
 _EQUAL_WEIGHTS = np.empty(0)
 
-#: How to read a label: the first class, a label that is skipped beside -1, whether there is a mask, and its padding value.
+#: How to read labels: the first class, a label to skip beside -1, whether there is a mask, and its padding.
 Coding = tuple[float, float, bool, float]
 
 
@@ -87,6 +87,10 @@ class LabelCriterion(BuiltInCriterion):
         Its block takes (first, scales, losses, gradients, inputs, target, coding, classes, weights, *settings).
         """
 
+    def _divisor(self, input: Any, target: Any, samples: int) -> float:
+        """A subclass that redefines `forward` is taken to average as its parent does, over the labels' weights."""
+        return self._bind(input, target, WHOLE).totals.total_weight
+
     def _ignored(self) -> int:
         return SKIPPED
 
@@ -97,13 +101,14 @@ class LabelCriterion(BuiltInCriterion):
         owner = self._name
         if isinstance(input, Sequences) or isinstance(target, Sequences):
             raise self._bad_shapes(input, target, True)
-        x, y = checks.floats(owner, "input", input), checks.targets(owner, "target", target)
+        x = one_array(owner, "input", input, checks.floats, frame)
+        y = one_array(owner, "target", target, checks.targets, frame)
         samples, classes, plane = self._layout(x, y, frame)
         frame = frame.sized(owner, samples)
         weights = (
             _EQUAL_WEIGHTS if self.weights is None else checks.floats(owner, "weights", self.weights, checks.FLOAT64)
         )
-        if self.weights is not None and weights.shape != (classes,):
+        if self.weights is not None and weights.shape != (classes,) and samples:
             raise ValueError(f"{owner}: weights has {weights.size} entries, expected one for each of {classes} classes")
         labels = (y.ravel(), (float(self.index_base), float(self._ignored()), *frame.padding_for(y)), classes)
         kernel, settings = self._kernel(classes, plane, weights)
@@ -117,6 +122,8 @@ class LabelCriterion(BuiltInCriterion):
     def _layout(self, x: np.ndarray, y: np.ndarray, frame: Frame) -> tuple[int, int, int]:
         """The numbers of samples, of classes, and of labels in a sample."""
         axes = self._plane_axes
+        if x.shape == (0,) and not y.size:  # An empty list does not tell the shape of a sample.
+            return 0, 0, 1
         shape = x.shape if frame.batched or x.ndim > 1 + len(axes or ()) else (1, *x.shape)
         if axes == () and len(shape) > 2:
             shape = (shape[0], *([length for length in shape[1:] if length != 1] or [1]))

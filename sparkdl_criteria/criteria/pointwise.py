@@ -88,7 +88,7 @@ class PointwiseCriterion(FormulaCriterion):
         return "formula"
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
-        owner, (whole, given) = self._name, self._operands(input, target)
+        owner, (whole, given) = self._name, self._operands(input, target, frame)
         uses_target = self._target_counts != (0,)
         x, y, steps = whole, given if uses_target or frame.padding is not None else None, None
         if any(isinstance(leaf, Sequences) for leaf in leaves([x, y])):

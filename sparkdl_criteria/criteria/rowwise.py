@@ -55,7 +55,7 @@ class RowCriterion(FormulaCriterion):
     _last_axis: ClassVar[bool] = False
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
-        owner, (whole, y) = self._name, self._operands(input, target)
+        owner, (whole, y) = self._name, self._operands(input, target, frame)
         inputs, paired = leaves(whole), bool(self._input_names)
         expected = "two equal shapes and a label for each sample" if paired else "equal shapes"
         if any(isinstance(leaf, Sequences) for leaf in [*inputs, y]):

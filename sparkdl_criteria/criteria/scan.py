@@ -143,11 +143,7 @@ class ScanWork(Work):
 
     def count_all(self, per_sample: int) -> None:
         """Fill divisors and counts for a batch without a mask, in which every sample counts `per_sample` times."""
-        frame = self._frame
-        if frame.n_columns == 1 and not len(frame.weights):
-            self._table[DIVISOR:] = self._samples * per_sample
-        else:
-            self._table[DIVISOR:] = frame.column_weights(self._samples) * per_sample
+        self._table[DIVISOR:] = self._frame.column_weights(self._samples) * per_sample
 
     def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
         inputs, samples, width = _flat(self.input), self._samples, self._width

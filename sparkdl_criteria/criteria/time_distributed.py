@@ -107,6 +107,13 @@ class _TimeDistributed(BuiltInCriterion):
         yield self
         yield from self.criterion._members()
 
+    def _require_additive(self, owner: str) -> None:
+        if not self._built_in:
+            raise ValueError(
+                f"{owner}: {self._name} redefines forward, which hides its time steps; put your loss inside one"
+            )
+        super()._require_additive(owner)
+
     def _check_members(self, members: list[Criterion]) -> None:
         """Also run on each call, since a container may have gained parts."""
         if any(isinstance(member, _TimeDistributed) for member in members):
@@ -124,7 +131,7 @@ class _TimeDistributed(BuiltInCriterion):
                 return _OverTimeWork(
                     self.criterion._work(input, target, frame), steps, over_time, offsets, lambda: None
                 )
-            count = max(steps.longest, 1)
+            count = max(frame.n_columns, 1)
             clones = self._take_clones(members, count)
             inner = _StepwiseWork(clones.criteria[:count], input, target, frame)
             return _OverTimeWork(inner, steps, over_time, offsets, lambda: self._spare_clones.append(clones))
@@ -184,13 +191,16 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
         self.padding_value = (
             math.nan if is_nan else checks.real_number(self._name, "padding_value", padding_value, "[-inf, inf]")
         )
-        self._padding_is_stated = padding_value is not checks.UNSTATED_ZERO
+        if padding_value is checks.UNSTATED_ZERO:
+            self.padding_value = padding_value
         super().__init__(criterion, fused)
 
     def _check_members(self, members: list[Criterion]) -> None:
         super()._check_members(members)
         self.criterion._require_additive(self._name)
-        if not self._padding_is_stated and any(getattr(member, "index_base", 1) == 0 for member in members):
+        if self.padding_value is checks.UNSTATED_ZERO and any(
+            getattr(member, "index_base", 1) == 0 for member in members
+        ):
             raise ValueError(
                 f"{self._name}: the default padding_value of 0 would drop class 0 of a criterion with index_base=0; "
                 "pass padding_value=-1, or whichever value marks your padding"

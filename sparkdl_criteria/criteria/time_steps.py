@@ -29,14 +29,18 @@ class TimeSteps:
     def frame(self, outer: Frame) -> tuple[Frame, np.ndarray]:
         """The frame of the cells, with a column for each step of each of the caller's groups, and where those start."""
         frame = outer.repeated(self._owner, self.lengths)
+        if frame.n_columns == 1 and self._rectangular:  # The steps of the first sequence are read in a cycle.
+            steps = np.arange(self.longest if not len(frame.weights) or frame.weights.any() else min(self.longest, 1))
+            return frame._replace(columns=steps, n_columns=len(steps)), np.array([0, len(steps)])
+        steps = self._sequences._steps()
+        if len(frame.weights):  # A sequence of weight 0 must add no time step.
+            steps[frame.weights == 0] = 0
         if frame.n_columns == 1:
-            # If all sequences are equally long, the steps of the first are read in a cycle.
-            steps = np.arange(self.longest) if self._rectangular else self._sequences._steps()
-            return frame._replace(columns=steps, n_columns=self.longest), np.array([0, self.longest])
-        steps, longest = self._sequences._steps(), np.zeros(frame.n_columns, np.int64)
-        np.maximum.at(longest, frame.columns, steps + 1)
-        offsets = offsets_of(longest)
-        return frame._replace(columns=offsets[frame.columns] + steps, n_columns=int(offsets[-1])), offsets
+            longest, columns = np.array([steps.max(initial=-1) + 1]), steps
+        else:
+            np.maximum.at(longest := np.zeros(frame.n_columns, np.int64), frame.columns, steps + 1)
+            columns = offsets_of(longest)[frame.columns] + steps
+        return frame._replace(columns=columns, n_columns=int(longest.sum())), offsets_of(longest)
 
     def fold(self, tree: Any) -> Any:
         """Merge batch and time. This is a view if time is the second axis."""
@@ -72,6 +76,8 @@ class TimeSteps:
 
     def bad_shapes(self, expected: str) -> checks.BadShapes:
         """A complaint that shows the shapes as the caller gave them."""
+        if isinstance(self.input, list):
+            expected += "; a list of arrays is read as a table, so join sequences with Sequences.from_list"
         return checks.BadShapes(self._owner, shapes_of(self.input), shapes_of(self._target), expected)
 
     def restate(self, error: checks.BadElement) -> checks.BadElement:

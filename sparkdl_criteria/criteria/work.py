@@ -57,6 +57,8 @@ class Frame(NamedTuple):
 
     def column_weights(self, samples: int) -> np.ndarray:
         """The summed weight of the samples of each column."""
+        if self.n_columns == 1:
+            return np.array([self.weights.sum() if len(self.weights) else samples])
         return np.bincount(self.each_column(samples), self.weights if len(self.weights) else None, self.n_columns)
 
     def repeated(self, owner: str, lengths: np.ndarray) -> "Frame":

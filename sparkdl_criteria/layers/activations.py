@@ -21,7 +21,7 @@ def _elementwise(formula: Callable[..., Any]) -> Callable[..., None]:
         if len(gradient):
             for k in range(len(x)):
                 slope = formula(x[k])[1]
-                out[k] = ZERO if slope == ZERO else slope * gradient[k]
+                out[k] = ZERO if (slope == ZERO) | (gradient[k] == ZERO) else slope * gradient[k]
         else:
             for k in range(len(x)):
                 out[k] = formula(x[k])[0]
@@ -103,7 +103,7 @@ def _log_softmax(x: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
                 slope_sum = accumulate(slope_sum, slopes[c])
             factor = as_type_of(slope_sum / total, row)
             for c in range(size):
-                result[c] = slopes[c] - (ZERO if factor == ZERO else factor * result[c])
+                result[c] = slopes[c] - (ZERO if slope_sum == 0 else factor * result[c])
         else:
             shift = as_type_of(log(total), row)
             for c in range(size):

@@ -49,6 +49,8 @@ class Layer(abc.ABC):
 
     #: Whether step t of the output belongs to step t of the input, in sequences of unchanged length.
     _keeps_steps: bool = True
+    #: Whether the output at one step depends on the input at others.
+    _mixes_steps: bool = False
     #: Whether training draws random numbers.
     _random: ClassVar[bool] = False
     _training = True

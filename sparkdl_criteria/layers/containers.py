@@ -25,28 +25,33 @@ class _Packing(NamedTuple):
 
     kept: np.ndarray
     offsets: np.ndarray
+    #: Of the ids as they were given: (steps,) for `Sequences` and for one unbatched row, else (batch, time).
+    shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, ids: Sequences, padding: int) -> "_Packing | None":
+    def of(cls, batch: Batch, padding: int) -> "_Packing | None":
+        ids = as_sequences(batch if isinstance(batch, Sequences) else np.atleast_2d(batch))
         real = ids.values != padding
         if real.all():
             return None
         seen = offsets_of(real)
         before, in_all = (np.repeat(seen[side], ids.lengths) for side in (ids._offsets[:-1], ids._offsets[1:]))
         kept = (seen[1:] > before) & (seen[:-1] < in_all)
-        return cls(np.flatnonzero(kept), offsets_of(kept)[ids._offsets])
+        return cls(np.flatnonzero(kept), offsets_of(kept)[ids._offsets], values_of(batch).shape)
 
     def pack(self, batch: Batch) -> Sequences:
-        return Sequences._trusted(as_sequences(batch).values[self.kept], self.offsets)
+        values = values_of(batch)
+        return Sequences._trusted(values.reshape(-1, *values.shape[len(self.shape) :])[self.kept], self.offsets)
 
     def unpack(self, packed: np.ndarray, ids: Batch) -> Batch:
         y = np.zeros((values_of(ids).size, *packed.shape[1:]), packed.dtype)
         y[self.kept] = packed
-        return like(ids, y.reshape(*values_of(ids).shape, *packed.shape[1:]))
+        return like(ids, y.reshape(*self.shape, *packed.shape[1:]))
 
     def restate(self, error: checks.BadElement, ids: Batch) -> checks.BadElement:
         row, step = error.position[:2]
-        return as_sequences(ids)._restate(error.at(self.kept[self.offsets[row] + step]))
+        error = error.at(*map(int, np.unravel_index(self.kept[self.offsets[row] + step], self.shape)))
+        return ids._restate(error) if isinstance(ids, Sequences) else error
 
 
 class Sequential(Layer):
@@ -84,7 +89,7 @@ class Sequential(Layer):
         return rank, dtype
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
-        packing, tape = self._packing(x), []
+        packing, tape = self._packing(x, context), []
         y = x if packing is None else packing.pack(x)
         try:
             for number, layer in enumerate(self._layers):
@@ -104,14 +109,15 @@ class Sequential(Layer):
                 return None
         return result
 
-    def _packing(self, x: Batch) -> _Packing | None:
+    def _packing(self, x: Batch, context: Context) -> _Packing | None:
         members = list(self._members())
         first = next((member for member in members if not member._children()), None)
         if not (isinstance(first, LookupTable) and first.mask_zero and all(layer._keeps_steps for layer in members)):
             return None
-        if values_of(x).ndim != (1 if isinstance(x, Sequences) else 2):
-            return None
-        return _Packing.of(as_sequences(x), first.padding_value)
+        # A plain vector may be a batch of single ids, unless the model reads it as a sequence.
+        unbatched = not context.batched and any(layer._mixes_steps for layer in members)
+        ranks = (1,) if isinstance(x, Sequences) else (1, 2) if unbatched else (2,)
+        return _Packing.of(x, first.padding_value) if values_of(x).ndim in ranks else None
 
 
 class TimeDistributed(Layer):

@@ -80,6 +80,7 @@ class TemporalConvolution(Affine):
         if self.same_length and self.stride_w != 1:
             raise ValueError(f"{owner}: stride_w is {stride_w}, expected 1 with same_length=True")
         self._keeps_steps = self.same_length or self.kernel_w == self.stride_w == 1
+        self._mixes_steps = self.kernel_w > 1
         super().__init__(self.kernel_w * self.input_frame_size, self.output_frame_size, True, init_weight, init_bias)
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:

@@ -61,7 +61,11 @@ class Affine(Layer):
         """Add to the gradients of weight and bias, and return that of `rows` if it is wanted."""
         with _quietly():
             if not self._weight.frozen:
-                self._weight.entries[...] += gradient.T @ rows
+                product = gradient.T @ rows
+                if not np.isfinite(product.sum()):  # Padding may hold NaN, which its gradient of 0 does not cancel.
+                    used = gradient.any(axis=1)
+                    product = gradient[used].T @ rows[used]
+                self._weight.entries[...] += product
             if self._bias and not self._bias.frozen:
                 self._bias.entries[...] += np.ones(len(gradient), gradient.dtype) @ gradient
             return gradient @ self.weight.astype(gradient.dtype, copy=False) if wanted else None
@@ -87,7 +91,10 @@ class Linear(Affine):
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         values = float_values(x, self.weight.dtype)
         if not has_features(x, context) or values.shape[-1] != self.input_size:
-            raise checks.BadShape(self._name, describe_shape(x), f"a last axis of {self.input_size} features")
+            hint = "; put a column of single numbers into array()" * (
+                context.batched and isinstance(x, np.ndarray) and x.ndim == 1
+            )
+            raise checks.BadShape(self._name, describe_shape(x), f"a last axis of {self.input_size} features{hint}")
         y = np.empty((*values.shape[:-1], self.output_size), values.dtype)
         self._project(values.reshape(-1, self.input_size), y.reshape(-1, self.output_size))
         return like(x, y), None

@@ -33,12 +33,15 @@ class LookupTable(Layer):
         max_norm: float = _NO_LIMIT,
         norm_type: float = 2.0,
         should_scale_grad_by_freq: bool = False,
+        wRegularizer: None = None,
         *,
         mask_zero: bool = False,
         index_base: int = 1,
         init_weight: Any = None,
     ) -> None:
-        owner = self._name
+        owner, self.wRegularizer = self._name, wRegularizer
+        if wRegularizer is not None:
+            raise NotImplementedError(f"{owner}: this release has no regularisers; use SGD(weight_decay=...) instead")
         self.n_index = checks.whole_number(owner, "n_index", n_index)
         self.n_output = checks.whole_number(owner, "n_output", n_output)
         self.index_base = base = checks.whole_number(owner, "index_base", index_base, 0, 1)

@@ -15,6 +15,9 @@ _KERNEL_TYPES = frozenset(map(np.dtype, (np.uint8, np.int32, np.int64, np.float3
 class _Unstated(int):
     """A default that can be told from the same number written by the caller."""
 
+    def __reduce__(self) -> str:
+        return "UNSTATED_ZERO"
+
 
 #: BigDL's default padding, which cannot serve where labels or ids count from 0.
 UNSTATED_ZERO = _Unstated(0)

@@ -76,6 +76,8 @@ class Sequences:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> np.ndarray:
+        if isinstance(index, slice):
+            raise TypeError("Sequences: the index is a slice, expected one number; from_list joins several sequences")
         index = range(len(self))[index]
         return self._values[self._offsets[index] : self._offsets[index + 1]]
 

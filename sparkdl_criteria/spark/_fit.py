@@ -82,6 +82,8 @@ def fit(
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
     rows = _hashed(df, selected, "training", 0)
+    if weight_col is not None:  # Absent rows must not take places in the batches.
+        rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))
     if validation is not None:
         columns.checked_frame("fit", "validation", validation)
         _, selected = columns.select_roles("fit, in validation", validation, input_col, target_col, weight_col)

@@ -8,9 +8,12 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, types
 
 from sparkdl_criteria.runtime import threads
-from sparkdl_criteria.runtime.sequences import Batch
+from sparkdl_criteria.runtime.sequences import Batch, values_of
 from sparkdl_criteria.spark import arrow, columns, tasks
-from sparkdl_criteria.training.samples import Roles, Samples
+from sparkdl_criteria.training.samples import PIECE, Roles, Samples
+
+# A piece's output has about this many numbers at most, unless one row alone has more.
+_LARGEST_OUTPUT = 1 << 22
 
 
 class NewColumn(NamedTuple):
@@ -45,13 +48,16 @@ def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeri
     schema = [types.StructField(names[k], own.dataType, own.nullable, own.metadata) for k, own in enumerate(fields)]
 
     def extend(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        rows = 0
+        rows, size = 0, 1
         with threads.limited_to(tasks.context().cpus()):
             for batch in batches:
                 origins, start = arrow.origins(tasks.context().partitionId(), rows, len(batch)), 0
-                for piece in arrow.to_samples(owner, roles, batch.columns[kept:], origins).pieces():
+                for piece in arrow.to_samples(owner, roles, batch.columns[kept:], origins).pieces(lambda: size):  # noqa: B023
                     before = batch.slice(start, len(piece.origins)).columns[:kept]
-                    yield pa.RecordBatch.from_arrays([*before, new.of(piece)], names[: kept + 1])
+                    column = new.of(piece)
+                    yield pa.RecordBatch.from_arrays([*before, column], names[: kept + 1])
+                    if given := values_of(piece.columns[0]).size:
+                        size = min(given * _LARGEST_OUTPUT * new.dtype.itemsize // max(column.nbytes, 1), PIECE)
                     start += len(piece.origins)
                 rows += len(batch)
 

@@ -1,8 +1,7 @@
 """Rows of a table as arrays: what `evaluate`, `predict` and `fit` hand to models and criteria."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from sparkdl_criteria.runtime.sequences import Batch, Sequences, values_of
 # An origin is a row's partition above these bits and its number within the partition below them.
 ROW_BITS = 33
 # Rows are scored in pieces of about this many input numbers, which bounds what the layers allocate.
-_PIECE = 1 << 15
+PIECE = 1 << 15
 
 
 class Roles(NamedTuple):
@@ -45,9 +44,9 @@ class Samples(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        """Whether there is no number to work on. The shape of a step is then unknown, and would fail the checks."""
-        data = self.columns[: len(self.columns) - (self.roles.weight is not None)]
-        return not any(values_of(column).size for column in data)
+        """Whether there are no rows, or only empty sequences whose steps' shape is unknown and would fail checks."""
+        data = [values_of(column) for column in self.columns[: len(self.columns) - (self.roles.weight is not None)]]
+        return not len(self.origins) or (not any(own.size for own in data) and any(own.ndim > 1 for own in data))
 
     def bind(self, criterion: Criterion, output: Any, groups: np.ndarray | None = None) -> Work:
         """The work of `criterion` on `output` and these rows' targets and weights, apart for each of their `groups`."""
@@ -56,16 +55,14 @@ class Samples(NamedTuple):
             frame = frame._replace(columns=groups, n_columns=int(groups.max(initial=0)) + 1)
         return criterion._work(output, self._role(1), frame)
 
-    def pieces(self) -> Iterator["Samples"]:
-        """Runs of whole rows, small enough for a model's intermediate results."""
-        first, rows = self.columns[0], len(self.origins)
-        size = values_of(first)[:1].size
-        ends = (first._offsets[1:] if isinstance(first, Sequences) else np.arange(1, rows + 1)) * size
-        cuts = [0, *(np.flatnonzero(np.diff(ends // _PIECE)) + 1).tolist(), rows]
-        for start, stop in itertools.pairwise(cuts if rows else []):
-            yield Samples(
-                self.roles, [_slice(column, start, stop) for column in self.columns], self.origins[start:stop]
-            )
+    def pieces(self, size: Callable[[], int] = lambda: PIECE) -> Iterator["Samples"]:
+        """Runs of whole rows, each with about `size()` numbers in the first column."""
+        first, rows, start = self.columns[0], len(self.origins), 0
+        offsets = (first._offsets if isinstance(first, Sequences) else np.arange(rows + 1)) * values_of(first)[:1].size
+        while start < rows:
+            stop = max(int(np.searchsorted(offsets, offsets[start] + size(), side="right")) - 1, start + 1)
+            yield Samples(self.roles, [_slice(own, start, stop) for own in self.columns], self.origins[start:stop])
+            start = stop
 
     @contextlib.contextmanager
     def naming_rows(self) -> Iterator[None]:
@@ -80,6 +77,17 @@ class Samples(NamedTuple):
             row, *rest = error.position or (0,)
             restated = checks.BadElement(error.owner, name, tuple(rest), error.value, error.expected)
             raise ValueError(f"{restated} ({describe_origin(self.origins[row])})") from None
+        except (checks.BadShape, checks.BadShapes) as error:
+            raise ValueError(f"{error} ({self._describe_lengths()})") from None
+
+    def _describe_lengths(self) -> str:
+        """Shapes fail for all rows of a batch alike, or else because the rows differ."""
+        first = describe_origin(self.origins[0])
+        for name, column in zip(self.roles.names, self.columns, strict=True):
+            if isinstance(column, Sequences) and (uneven := (lengths := column.lengths) != lengths[0]).any():
+                other = describe_origin(self.origins[uneven.argmax()])
+                return f"{name} has length {lengths[0]} in {first} and {lengths[uneven.argmax()]} in {other}"
+        return f"columns {', '.join(self.roles.names)}, from {first}"
 
     def _role(self, number: int) -> Any:
         start, role = sum(len(_listed(role)) for role in self.roles[:number]), self.roles[number]
