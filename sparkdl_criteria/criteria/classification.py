@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.criteria import softmax
-from sparkdl_criteria.criteria.labels import SKIPPED, Coding, LabelCriterion, class_weight, read_classes, weigh
+from sparkdl_criteria.criteria.labels import (
+    SKIPPED,
+    Coding,
+    LabelCriterion,
+    class_weight,
+    plane_run,
+    read_classes,
+    weigh,
+)
 from sparkdl_criteria.criteria.scan import BLOCK, Kernel, ScanWork, clear, summing
 from sparkdl_criteria.criteria.totals import COUNT, DIVISOR
 from sparkdl_criteria.criteria.work import Frame
@@ -33,22 +41,15 @@ def _negative_log_likelihood(
     coding: Coding,
     size: int,
     weights: Any,
-    plane: int,
     logarithmic: bool,
 ) -> None:
     labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
-    x, slopes, (sample, place) = inputs[0], gradients[0], divmod(first, plane)
-    if plane == 1:
-        clear(slopes[first * size : (first + len(labels)) * size])
+    x, slopes = inputs[0][first * size :], gradients[0][first * size :]
+    clear(slopes[: len(labels) * size])
     for k, label in enumerate(labels):
-        start = sample * size * plane + place
-        if plane > 1 and (k == 0 or place == 0):
-            for c in range(size):
-                clear(slopes[start + c * plane :][: min(plane - place, len(labels) - k)])
-        sample, place = (sample, place + 1) if place + 1 < plane else (sample + 1, 0)
         losses[k] = ZERO
         if label != SKIPPED:
-            score, weight = np.float64(x[start + label * plane]), class_weight(weights, label)
+            score, weight = np.float64(x[k * size + label]), class_weight(weights, label)
             if logarithmic:
                 loss, slope = -score, -1.0
             elif score < _LEAST_PROBABILITY or score > 1:
@@ -57,7 +58,38 @@ def _negative_log_likelihood(
                 loss, slope = -log(score), -1 / score
             losses[k] = weigh(weight, loss)
             if len(slopes):
-                slopes[start + label * plane] = weight * slope * scales[k]
+                slopes[k * size + label] = weight * slope * scales[k]
+
+
+@summing
+@helper
+def _spatial_log_likelihood(
+    first: int,
+    scales: Any,
+    losses: Any,
+    gradients: Any,
+    inputs: Any,
+    target: Any,
+    coding: Coding,
+    size: int,
+    weights: Any,
+    plane: int,
+) -> None:
+    """Streams through every class. Fetching each label's score alone would wait for memory at each pixel."""
+    labels, done = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
+    clear(losses)
+    while done < len(labels):
+        at, run = plane_run(first, done, labels, size, plane)
+        own_losses, own_scales = losses[done:], scales[done:]
+        for c in range(size):
+            x, slopes = inputs[0][at + c * plane :], gradients[0][at + c * plane :]
+            weight = as_type_of(class_weight(weights, c), x)
+            for k in range(len(run)):
+                loss = as_type_of(weigh(weight, -x[k]), x)
+                own_losses[k] = loss if run[k] == np.int32(c) else own_losses[k]
+            for k in range(len(run) if len(slopes) else 0):
+                slopes[k] = -weight * own_scales[k] if run[k] == np.int32(c) else ZERO
+        done += len(run)
 
 
 class ClassNLLCriterion(LabelCriterion):
@@ -75,7 +107,7 @@ class ClassNLLCriterion(LabelCriterion):
         self.logProbAsInput = checks.flag(self._name, "logProbAsInput", logProbAsInput)
 
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
-        return _negative_log_likelihood, (plane, self.logProbAsInput)
+        return _negative_log_likelihood, (self.logProbAsInput,)
 
 
 class SpatialClassNLLCriterion(LabelCriterion):
@@ -90,7 +122,7 @@ class SpatialClassNLLCriterion(LabelCriterion):
         super().__init__(weights, size_average, index_base)
 
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
-        return _negative_log_likelihood, (plane, True)
+        return _spatial_log_likelihood, (plane,)
 
 
 class _Softmax(LabelCriterion):

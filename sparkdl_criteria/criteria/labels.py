@@ -14,6 +14,7 @@ from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, is_padding, shape
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.vector_math import ZERO
 
 SKIPPED = -1
 _EQUAL_WEIGHTS = np.empty(0)
@@ -34,6 +35,13 @@ def read_classes(labels: np.ndarray, coding: Coding, classes: np.ndarray) -> np.
 
 
 @helper
+def plane_run(first: int, done: int, labels: np.ndarray, size: int, plane: int) -> tuple[int, np.ndarray]:
+    """The next of a block's labels that lie in one sample, and where their class 0 starts in [batch, size, plane]."""
+    sample, place = divmod(first + done, plane)
+    return sample * size * plane + place, labels[done : done + plane - place]
+
+
+@helper
 def class_weight(weights: np.ndarray, label: int) -> float:
     """The weight of a class counted from 0."""
     return weights[label] if len(weights) else 1.0
@@ -42,7 +50,7 @@ def class_weight(weights: np.ndarray, label: int) -> float:
 @helper
 def weigh(weight: float, loss: float) -> float:
     """The product, with 0 for an infinite loss of weight 0. NaN stays NaN."""
-    return 0.0 if (weight == 0) & (abs(loss) == np.inf) else weight * loss
+    return ZERO if (weight == ZERO) & (abs(loss) == np.inf) else weight * loss
 
 
 @counting

@@ -12,7 +12,7 @@ from sparkdl_criteria.criteria.time_steps import TimeSteps
 from sparkdl_criteria.criteria.totals import Rule
 from sparkdl_criteria.criteria.work import Frame, Work, is_padding, leaves, shapes_of
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import as_type_of
+from sparkdl_criteria.runtime.intrinsics import as_type_of, use_widest_vectors
 from sparkdl_criteria.runtime.jit import helper, made_from
 from sparkdl_criteria.runtime.sequences import Sequences
 from sparkdl_criteria.runtime.tuples import elements, store_scaled
@@ -44,6 +44,7 @@ def _loop(formula: Kernel) -> Kernel:
         weights: Any,
         period: int,
     ) -> None:
+        use_widest_vectors()
         operands, y, masked = inputs + targets, mask[first:], len(mask) > 0
         if weights is not None:
             factors = weights[first % period :]

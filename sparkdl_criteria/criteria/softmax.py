@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.labels import SKIPPED, Coding, class_weight, read_classes, weigh
+from sparkdl_criteria.criteria.labels import SKIPPED, Coding, class_weight, plane_run, read_classes, weigh
 from sparkdl_criteria.criteria.scan import BLOCK, clear, summing
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, prefetch, scratch, use_widest_vectors
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.lanes import width
 from sparkdl_criteria.runtime.rows import row_affine, row_exp_sum, row_max
@@ -31,6 +31,7 @@ def _finish(totals: Any, values: Any, pulls: Any, spreads: Any, smoothing: Any, 
 
     `totals` are the sums of exponentials, and `spreads` those of shares * (max x - x).
     """
+    use_widest_vectors()
     for k in range(len(totals)):
         log_total, pull = log(totals[k]), pulls[k]
         surprise = log_total + values[k]
@@ -132,24 +133,33 @@ def _side_by_side(
     gamma: Any,
 ) -> None:
     """Neighbouring positions of one sample, class c of position k being `x[c * plane + k]`."""
+    use_widest_vectors()
     count, peaks, factors = len(labels), scratch(BLOCK, x), scratch(BLOCK, x)
     totals, values, pulls, spreads = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), scratch(BLOCK, 0.0)
     for k in range(count):
-        peaks[k], totals[k], spreads[k] = x[k], 0.0, 0.0
-    for c in range(1, size):
+        peaks[k], factors[k], totals[k], spreads[k] = x[k], x[k], 0.0, 0.0
+    for c in range(1, size):  # Choosing the label's score on the way is cheaper than gathering it afterwards.
         scores = x[c * plane :]
         for k in range(count):
-            peaks[k] = scores[k] if scores[k] > peaks[k] else peaks[k]
+            score = scores[k]
+            peaks[k], factors[k] = (
+                score if score > peaks[k] else peaks[k],
+                score if labels[k] == np.int32(c) else factors[k],
+            )
+    for k in range(count):
+        values[k], pulls[k] = np.float64(peaks[k]) - factors[k], 1.0
+    for k in range(count if len(weights) else 0):
+        pulls[k] = weights[max(labels[k], 0)]
     for c in range(size):
         scores, terms = x[c * plane :], slopes[c * plane :] if len(slopes) else factors
+        for k in range(count, 2 * count, width(x)):  # The processor does not follow this many streams by itself.
+            prefetch(scores, k)
+            prefetch(terms, k)
         for k in range(count):
             terms[k] = term = exp_nonpositive(scores[k] - peaks[k])
             totals[k] += term
             if smoothing is not None:
                 spreads[k] += weigh(smoothing[2][c], np.float64(peaks[k]) - scores[k])
-    for k in range(count):
-        label = max(labels[k], 0)
-        values[k], pulls[k] = np.float64(peaks[k]) - x[label * plane + k], class_weight(weights, label)
     _finish(totals[:count], values, pulls, spreads, smoothing, gamma)
     for k in range(count):
         losses[k] = ZERO if labels[k] == SKIPPED else values[k]
@@ -163,7 +173,7 @@ def _side_by_side(
     for c in range(size):
         terms = slopes[c * plane :]
         for k in range(count):
-            slope = terms[k] * factors[k] - (own_pulls[k] if labels[k] == c else ZERO)
+            slope = terms[k] * factors[k] - (own_pulls[k] if labels[k] == np.int32(c) else ZERO)
             if smoothing is not None:
                 slope -= scales[k] * as_type_of(smoothing[2][c], x)
             terms[k] = ZERO if labels[k] == SKIPPED else slope
@@ -188,8 +198,7 @@ def planes(
     """For [batch, classes, plane], with vectors along the plane."""
     labels, done = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
     while done < len(labels):
-        sample, place = divmod(first + done, plane)
-        at, run = sample * size * plane + place, labels[done : done + plane - place]
+        at, run = plane_run(first, done, labels, size, plane)
         x, slopes = inputs[0][at:], gradients[0][at:]
         _side_by_side(x, slopes, size, plane, run, weights, scales[done:], losses[done:], smoothing, gamma)
         done += len(run)

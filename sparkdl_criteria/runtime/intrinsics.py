@@ -81,3 +81,14 @@ def prefetch(_: Any, vector: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(vector, types.intp), generate
+
+
+@intrinsic
+def use_widest_vectors(_: Any) -> Any:
+    """Let LLVM vectorise the calling function with 512 bits where it can. On Intel it stops at 256 unless told."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own add() knows few names.
+        return context.get_dummy_value()
+
+    return types.none(), generate
