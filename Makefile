@@ -4,6 +4,7 @@ OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 # Spark starts whichever python3 comes first, for the driver and for its workers.
 export PATH := $(BIN):$(PATH)
 export SPARK_LOCAL_IP ?= 127.0.0.1
+NO_JAVA := Spark needs Java 17 or later: install it (on Debian, apt install default-jre-headless) or set JAVA_HOME
 
 .PHONY: install demo test test-bounds lint java
 .SILENT:
@@ -25,8 +26,7 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 
 java:
-	"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || \
-	{ echo "Spark needs Java 17 or later: install it (on Debian, apt install default-jre-headless) or set JAVA_HOME." >&2; exit 1; }
+	$(if $(shell "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 && echo found),:,$(error $(NO_JAVA)))
 
 .venv/installed: pyproject.toml
 	echo "Installing into .venv"

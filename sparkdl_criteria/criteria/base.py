@@ -96,13 +96,7 @@ class BuiltInCriterion(Criterion):
     def __repr__(self) -> str:
         parameters = inspect.signature(type(self)).parameters
         settings = {name: getattr(self, name) for name in parameters if hasattr(self, name)}
-        changed = [
-            f"{name}={value!r}"
-            for name, value in settings.items()
-            if isinstance(value, np.ndarray)
-            or value != (default := parameters[name].default)
-            or (default is UNSTATED_ZERO is not value)
-        ]
+        changed = [f"{name}={value!r}" for name, value in settings.items() if _stated(value, parameters[name].default)]
         return f"{self._name}({', '.join(changed)})"
 
     def _work(self, input: Any, target: Any, frame: Frame) -> Work:
@@ -118,6 +112,10 @@ def checked_criterion(owner: str, criterion: Any) -> Criterion:
     if not isinstance(criterion, Criterion):
         raise TypeError(f"{owner}: criterion is {criterion!r}, expected an instance of a subclass of Criterion")
     return criterion
+
+
+def _stated(value: Any, default: Any) -> bool:
+    return value is not default if default is None or default is UNSTATED_ZERO else value != default
 
 
 def _loss_and_gradient(owner: str, work: Work, target: Any, out: Any) -> tuple[float, Any]:

@@ -10,8 +10,8 @@ import numpy as np
 from sparkdl_criteria.criteria import softmax
 from sparkdl_criteria.criteria.labels import (
     SKIPPED,
-    Coding,
     LabelCriterion,
+    Labels,
     class_weight,
     plane_run,
     read_classes,
@@ -32,18 +32,10 @@ _LEAST_PROBABILITY = 1e-8
 @summing
 @helper
 def _negative_log_likelihood(
-    first: int,
-    scales: Any,
-    losses: Any,
-    gradients: Any,
-    inputs: Any,
-    target: Any,
-    coding: Coding,
-    size: int,
-    weights: Any,
-    logarithmic: bool,
+    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, logarithmic: bool
 ) -> None:
-    labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
+    _, _, size, weights = given
+    labels = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)])
     x, slopes = inputs[0][first * size :], gradients[0][first * size :]
     clear(slopes[: len(labels) * size])
     for k, label in enumerate(labels):
@@ -64,19 +56,11 @@ def _negative_log_likelihood(
 @summing
 @helper
 def _spatial_log_likelihood(
-    first: int,
-    scales: Any,
-    losses: Any,
-    gradients: Any,
-    inputs: Any,
-    target: Any,
-    coding: Coding,
-    size: int,
-    weights: Any,
-    plane: int,
+    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, plane: int
 ) -> None:
     """Streams through every class. Fetching each label's score alone would wait for memory at each pixel."""
-    labels, done = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
+    _, _, size, weights = given
+    labels, done = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
     clear(losses)
     while done < len(labels):
         at, run = plane_run(first, done, labels, size, plane)
@@ -229,19 +213,10 @@ class SoftmaxWithCriterion(_Softmax):
 @summing
 @helper
 def _simplex_distance(
-    first: int,
-    scales: Any,
-    losses: Any,
-    gradients: Any,
-    inputs: Any,
-    target: Any,
-    coding: Coding,
-    size: int,
-    weights: Any,
-    diagonal: Any,
-    below: Any,
+    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, diagonal: Any, below: Any
 ) -> None:
-    labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
+    _, _, size, _ = given
+    labels = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)])
     for k, label in enumerate(labels):
         x, slopes = rows_of(inputs + gradients, first + k, size)
         total, factor = 0.0, as_type_of(2 * scales[k] / size, x)

@@ -21,12 +21,14 @@ _EQUAL_WEIGHTS = np.empty(0)
 
 #: How to read labels: the first class, a label to skip beside -1, whether there is a mask, and its padding.
 Coding = tuple[float, float, bool, float]
+#: The flat target, how to read it, the number of classes, and their weights or an empty array.
+Labels = tuple[np.ndarray, Coding, int, np.ndarray]
 
 
 @helper
-def read_classes(labels: np.ndarray, coding: Coding, classes: np.ndarray) -> np.ndarray:
+def read_classes(given: Labels, first: int, classes: np.ndarray) -> np.ndarray:
     """Turn labels that `_count_labels` has checked into classes counted from 0, or SKIPPED."""
-    base, ignored, masked, padding = coding
+    labels, (base, ignored, masked, padding) = given[0][first:], given[1]
     for k in range(len(classes)):
         label = np.float64(labels[k])
         skipped = (label == SKIPPED) | (label == ignored) | (masked & is_padding(label, padding))
@@ -92,7 +94,7 @@ class LabelCriterion(BuiltInCriterion):
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
         """A `summing` kernel and its settings.
 
-        Its block takes (first, scales, losses, gradients, inputs, target, coding, classes, weights, *settings).
+        Its block takes (first, scales, losses, gradients, inputs, labels, *settings).
         """
 
     def _divisor(self, input: Any, target: Any, samples: int) -> float:
@@ -120,7 +122,7 @@ class LabelCriterion(BuiltInCriterion):
             raise ValueError(f"{owner}: weights has {weights.size} entries, expected one for each of {classes} classes")
         labels = (y.ravel(), (float(self.index_base), float(self._ignored()), *frame.padding_for(y)), classes)
         kernel, settings = self._kernel(classes, plane, weights)
-        work = ScanWork(Rule(self.size_average), x, frame, samples, plane, kernel, (*labels, weights, *settings))
+        work = ScanWork(Rule(self.size_average), x, frame, samples, plane, kernel, ((*labels, weights), *settings))
         bad = work.count(_count_labels, (*labels, weights if self._weights_divide else _EQUAL_WEIGHTS))
         if bad >= 0:
             raise checks.bad_index(owner, "target", y, bad, "a label", self.index_base, classes)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.criteria.formulas import Fault
-from sparkdl_criteria.criteria.labels import SKIPPED, Coding, LabelCriterion, class_weight, read_classes, weigh
+from sparkdl_criteria.criteria.labels import SKIPPED, LabelCriterion, Labels, class_weight, read_classes, weigh
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.rowwise import RowCriterion
 from sparkdl_criteria.criteria.scan import BLOCK, Kernel, clear, summing
@@ -109,19 +109,10 @@ class L1HingeEmbeddingCriterion(RowCriterion):
 @summing
 @helper
 def _multi_margin(
-    first: int,
-    scales: Any,
-    losses: Any,
-    gradients: Any,
-    inputs: Any,
-    target: Any,
-    coding: Coding,
-    size: int,
-    weights: Any,
-    margin: float,
-    squared: bool,
+    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, margin: float, squared: bool
 ) -> None:
-    labels = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)])
+    _, _, size, weights = given
+    labels = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)])
     for k, label in enumerate(labels):
         x, slopes = rows_of(inputs + gradients, first + k, size)
         if label == SKIPPED:

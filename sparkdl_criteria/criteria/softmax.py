@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.labels import SKIPPED, Coding, class_weight, plane_run, read_classes, weigh
+from sparkdl_criteria.criteria.labels import SKIPPED, Labels, class_weight, plane_run, read_classes, weigh
 from sparkdl_criteria.criteria.scan import BLOCK, clear, summing
 from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, prefetch, scratch, use_widest_vectors
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.lanes import width
-from sparkdl_criteria.runtime.rows import row_affine, row_exp_sum, row_max
+from sparkdl_criteria.runtime.rows import row_exp_sum, row_max, row_scale
 from sparkdl_criteria.runtime.vector_math import ZERO, exp_nonpositive, log
 
 _TILE = 2048
@@ -50,25 +50,16 @@ def _finish(totals: Any, values: Any, pulls: Any, spreads: Any, smoothing: Any, 
 @summing
 @helper
 def rows(
-    first: int,
-    scales: Any,
-    losses: Any,
-    gradients: Any,
-    inputs: Any,
-    target: Any,
-    coding: Coding,
-    size: int,
-    weights: Any,
-    smoothing: Any,
-    gamma: Any,
+    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
 ) -> None:
     """For [batch, classes], with vectors along the classes. Skipped rows are never read.
 
     Short rows go through each pass a tile at a time: the processor then overlaps neighbouring rows, whose own steps
     all wait for each other, and the logarithms and divisions are vectorised across rows.
     """
+    _, _, size, weights = given
     labels, kept_rows = (
-        read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]),
+        read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]),
         scratch(BLOCK, 0),
     )
     x, slopes = inputs[0][first * size :], gradients[0][first * size :]
@@ -111,7 +102,7 @@ def rows(
                 if smoothing is not None:
                     shared = smoothing[1]
                 own = terms[terms_at + labels[row]]
-                row_affine(terms, terms_at, size, unit * (pulls[k] + shared), -ZERO, slopes, row * size)
+                row_scale(terms, terms_at, size, unit * (pulls[k] + shared), slopes, row * size)
                 slopes[row * size + labels[row]] = unit * (pulls[k] * (own - totals[k]) + shared * own)
                 if smoothing is not None:
                     result, scale = slopes[row * size :], scales[row]
@@ -187,16 +178,14 @@ def planes(
     losses: Any,
     gradients: Any,
     inputs: Any,
-    target: Any,
-    coding: Coding,
-    size: int,
-    weights: Any,
+    given: Labels,
     smoothing: Any,
     gamma: Any,
     plane: int,
 ) -> None:
     """For [batch, classes, plane], with vectors along the plane."""
-    labels, done = read_classes(target[first:], coding, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
+    _, _, size, weights = given
+    labels, done = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
     while done < len(labels):
         at, run = plane_run(first, done, labels, size, plane)
         x, slopes = inputs[0][at:], gradients[0][at:]

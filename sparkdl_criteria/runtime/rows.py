@@ -61,10 +61,10 @@ def row_exp_sum(
 
 
 @helper
-def row_affine(array: np.ndarray, at: int, size: int, factor: Any, shift: Any, out: np.ndarray, out_at: int) -> None:
-    """Write `row * factor + shift` to `out[out_at:]`, which may be the row itself."""
+def row_scale(array: np.ndarray, at: int, size: int, factor: Any, out: np.ndarray, out_at: int) -> None:
+    """Write `row * factor` to `out[out_at:]`, which may be the row itself."""
     last, c = _whole_lanes(array, size), 0
     while c < last:
-        store(out, out_at + c, load(array, at + c) * factor + shift)
+        store(out, out_at + c, load(array, at + c) * factor)
         c += width(array)
-    store_part(out, out_at + last, size - last, load_part(array, at + last, size - last, 0) * factor + shift)
+    store_part(out, out_at + last, size - last, load_part(array, at + last, size - last, 0) * factor)
