@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from own_criteria import Huber, Quartic
+from own_criteria import Absolute, Huber, Quartic
 from torch.nn import functional as F
 
 import sparkdl_criteria as sdc
@@ -158,6 +158,48 @@ class NoDerivative(sdc.PointwiseCriterion):
         return x - y
 
 
+class TwoDerivatives(sdc.PointwiseCriterion):
+    @staticmethod
+    def formula(x, y):
+        return x, y, y
+
+
+SCALE = 1.0
+
+
+class Scaled(sdc.PointwiseCriterion):
+    @staticmethod
+    def formula(x, y, shift=0.5):
+        return SCALE * x + shift, SCALE
+
+
+def test_a_formula_reads_globals_as_they_are_now_and_its_own_defaults(monkeypatch):
+    assert Scaled().forward([2.0], [0.0]) == 2.5
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert Scaled().forward([2.0], [0.0]) == 6.5
+
+
+def test_an_elementwise_numpy_loss_never_broadcasts():
+    x, y = np.array([[1.0], [2], [4]]), np.array([1.0, 2, 1])
+    for criterion in (Absolute(), sdc.MultiCriterion().add(Absolute())):
+        np.testing.assert_equal(criterion.forward_backward(x, y), (1, [[0], [0], [1 / 3]]))
+        assert criterion.totals(x, y, sample_weights=[1, 1, 1]).loss == 1
+        with pytest.raises(ValueError, match=r"shape \(3, 3\) and target \(3,\)"):
+            criterion.totals(np.ones((3, 3)), y)
+
+
+@pytest.mark.parametrize(
+    ("criterion", "x", "y"),
+    [
+        (sdc.MultiLabelMarginCriterion(), [np.nan, 1, 2], [1, 2, 3]),
+        (sdc.MultiLabelMarginCriterion(), [np.nan, 1, 2], [0, 0, 0]),
+        (sdc.MultiMarginCriterion(), [np.nan], 1),
+    ],
+)
+def test_nan_shows_where_no_two_classes_are_compared(criterion, x, y):
+    assert math.isnan(criterion.forward([x], [y]))
+
+
 class NoSetting(sdc.PointwiseCriterion):
     @staticmethod
     def formula(x, y, delta):
@@ -203,6 +245,14 @@ ONES = np.ones((2, 3))
         (lambda: sdc.ParallelCriterion().add(sdc.MSECriterion()).forward([ONES] * 2, [ONES]), "input has 2 members"),
         (lambda: sdc.TimeDistributedMaskCriterion(sdc.L1Cost()).forward(ONES, None), "marks the padding"),
         (lambda: NoDerivative().forward(ONES, ONES), r"return the pair \(loss, derivative\)"),
+        (lambda: TwoDerivatives().backward(ONES, ONES), r"return the pair \(loss, derivative\)"),
+        (lambda: sdc.MSECriterion().forward(ONES, None), "target is None, expected an array"),
+        (lambda: sdc.MSECriterion().forward([1, 2], [1, None]), r"target\[1\] is None, expected a number$"),
+        (lambda: sdc.ClassNLLCriterion().forward(ONES, [1, None]), r"target\[1\] is None, expected a label in 1\.\.3"),
+        (
+            lambda: sdc.TimeDistributedMaskCriterion(sdc.ClassNLLCriterion()).totals([ONES.tolist()], [[1, None]]),
+            r"target\[0, 1\] is None, expected a label in 1\.\.3",
+        ),
         (lambda: NoSetting().forward(ONES, ONES), r"formula takes \(x, y, delta\)"),
         (lambda: sdc.PointwiseCriterion().forward(ONES, ONES), "there is no formula"),
     ],

@@ -80,7 +80,7 @@ def test_columns_as_people_have_them(spark):
     ("row", "message"),
     [
         (([[0.0] * 3] * 2, [1, 4]), r"CrossEntropyCriterion: label\[1\] is 4, expected a label in 1\.\.3"),
-        (([[0.0] * 3] * 2, [1, None]), r"evaluate: label\[1\] is null, expected a number; .*"),
+        (([[0.0] * 3] * 2, [1, None]), r"evaluate: label\[1\] is null, expected a label in 1\.\.3; .*"),
         ((None, [1]), "evaluate: prediction is null, expected an array; .*"),
         (([[0.0] * 3, [0.0]], [1, 1]), r"evaluate: prediction\[1\] has length 1, expected 3 .*"),
         (([[0.0] * 3] * 2, [1]), r"TimeDistributedMaskCriterion: the length of label is 1, expected 2 like the input"),
@@ -161,6 +161,12 @@ def test_every_criterion_with_weights_groups_and_row_losses(spark, rng, name):
     for group in range(3):
         expected = criterion.totals(*batch, sample_weights=weights * (groups == group)).loss
         assert result.groups[group].loss == pytest.approx(expected, rel=1e-12)
+
+
+def test_a_table_of_tables_takes_nested_lists_of_columns(spark):
+    df = spark.createDataFrame([(3.0, 1.0, -1, 5.0)], ["a", "b", "y", "c"])
+    criterion = sdc.ParallelCriterion().add(sdc.MarginRankingCriterion()).add(sdc.MSECriterion())
+    assert evaluate(df, criterion, [["a", "b"], "c"], ["y", "b"]).loss == 3 + 16
 
 
 def test_groups_of_ragged_rows_with_null_and_nan_keys(spark, rng):

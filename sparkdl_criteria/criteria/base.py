@@ -10,7 +10,7 @@ import numpy as np
 from sparkdl_criteria.criteria.custom import CustomWork
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, deposit, is_table, leaves, shapes_of, weighted
-from sparkdl_criteria.runtime.checks import UNSTATED_ZERO
+from sparkdl_criteria.runtime.checks import UNSTATED_ZERO, NotANumber, expected_for_nan
 from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
 
 
@@ -85,13 +85,13 @@ class BuiltInCriterion(Criterion):
 
     def forward(self, input: Any, target: Any) -> float:
         """The loss."""
-        work = self._bind(input, target, WHOLE)
+        work = self._own_work(input, target, WHOLE)
         work.run()
         return work.totals.loss
 
     def backward(self, input: Any, target: Any) -> Any:
         """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`."""
-        return _loss_and_gradient(self._name, self._bind(input, target, WHOLE), target, None)[1]
+        return _loss_and_gradient(self._name, self._own_work(input, target, WHOLE), target, None)[1]
 
     def __repr__(self) -> str:
         parameters = inspect.signature(type(self)).parameters
@@ -100,7 +100,14 @@ class BuiltInCriterion(Criterion):
         return f"{self._name}({', '.join(changed)})"
 
     def _work(self, input: Any, target: Any, frame: Frame) -> Work:
-        return self._bind(input, target, frame) if self._built_in else super()._work(input, target, frame)
+        return self._own_work(input, target, frame) if self._built_in else super()._work(input, target, frame)
+
+    def _own_work(self, input: Any, target: Any, frame: Frame) -> Work:
+        try:
+            return self._bind(input, target, frame)
+        except NotANumber as error:
+            expected = expected_for_nan(lambda: self._bind(input, np.array(target, float), frame))
+            raise NotANumber(*error.args[:3], expected) from None
 
     @abc.abstractmethod
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:

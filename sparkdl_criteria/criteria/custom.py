@@ -37,6 +37,12 @@ class CustomWork(Work):
             raise ValueError(f"{owner}: the rows differ in length; wrap it in TimeDistributedMaskCriterion")
         first = leaves(self.input)[0]
         samples = len(first) if first.ndim else 1
+        if criterion.elementwise and samples:  # The user's arithmetic would broadcast [n, 1] against [n].
+            if not all(
+                checks.same_apart_from_ones(first.shape, own.shape) for own in leaves([self.input, self._target])
+            ):
+                raise checks.BadShapes(owner, shapes_of(self.input), shapes_of(self._target), "equal shapes")
+            self._target = map_arrays(lambda array: array.reshape(first.shape), self._target)
         frame = frame.sized(owner, samples)
         if len(frame.weights):
             criterion._require_additive("sample_weights")
@@ -58,12 +64,9 @@ class CustomWork(Work):
             return []
         if frame.padding is None and not len(frame.weights) and frame.n_columns == 1:
             return [_Call(0, 1.0, ..., arrays[0].size if elementwise else samples)]
-        expected = "equal shapes" if elementwise else "as many targets as samples"
-        for array in arrays:
-            if array.shape[:1] != (samples,) or (
-                elementwise and not checks.same_apart_from_ones(arrays[0].shape, array.shape)
-            ):
-                raise checks.BadShapes(self._criterion._name, shapes_of(self.input), shapes_of(self._target), expected)
+        if any(array.shape[:1] != (samples,) for array in arrays):
+            shapes = shapes_of(self.input), shapes_of(self._target)
+            raise checks.BadShapes(self._criterion._name, *shapes, "as many targets as samples")
         kept = ~frame.is_padding((leaves(self._target) or arrays)[0]).reshape(samples, -1)
         weights = frame.weights if len(frame.weights) else np.ones(samples)
         columns = frame.each_column(samples)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,7 +18,7 @@ from sparkdl_criteria.runtime.sequences import Sequences, values_of
 USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
 
 # Spark sends a class that a script defines with every task, each time with new function objects but equal code.
-_KERNELS: dict[tuple[type, Any], tuple[Kernel, list[str]]] = {}
+_KERNELS: dict[tuple[type, Any, bytes], tuple[Kernel, list[inspect.Parameter]]] = {}
 
 
 class Fault(NamedTuple):
@@ -62,13 +63,14 @@ class FormulaCriterion(BuiltInCriterion):
         """The kernel that `loop` makes of the formula, and the values of its settings."""
         home = _home(type(self), name)
         formula = getattr(home, name)
-        if (key := (home, formula.__code__)) not in _KERNELS:
-            _KERNELS.setdefault(key, (loop(helper(formula)), list(inspect.signature(formula).parameters)))
+        if (key := (home, formula.__code__, _constants(formula))) not in _KERNELS:
+            _KERNELS.setdefault(key, (loop(helper(formula)), list(inspect.signature(formula).parameters.values())))
         kernel, parameters = _KERNELS[key]
-        settings = [getattr(self, setting, None) for setting in parameters[operands:]]
-        if parameters[:1] == ["self"] or not all(isinstance(value, int | float | np.number) for value in settings):
+        settings = [getattr(self, setting.name, setting.default) for setting in parameters[operands:]]
+        names = [parameter.name for parameter in parameters]
+        if names[:1] == ["self"] or not all(isinstance(value, int | float | np.number) for value in settings):
             raise TypeError(
-                f"{self._name}: formula takes ({', '.join(parameters)}), expected a static method of (x, y) "
+                f"{self._name}: formula takes ({', '.join(names)}), expected a static method of (x, y) "
                 "whose further parameters name attributes that hold numbers"
             )
         return kernel, settings
@@ -93,6 +95,17 @@ class FormulaCriterion(BuiltInCriterion):
         return x, y if len(y) > 1 else y[0]
 
 
+def _constants(formula: Any) -> bytes:
+    """A fingerprint of the outside values that a user's formula reads, which numba fixes when it compiles."""
+    if formula.__module__.startswith("sparkdl_criteria."):
+        return b""
+    outside = inspect.getclosurevars(formula)
+    values = [*outside.globals.values(), *outside.nonlocals.values()]
+    modules = [vars(value) for value in values if inspect.ismodule(value)]
+    values += [module.get(name) for module in modules for name in formula.__code__.co_names]
+    return pickle.dumps([value for value in values if isinstance(value, int | float | tuple | np.generic | np.ndarray)])
+
+
 @functools.cache
 def _home(kind: type, name: str) -> type:
     for home in kind.__mro__:
@@ -103,9 +116,11 @@ def _home(kind: type, name: str) -> type:
 
 def one_array(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray], frame: Frame) -> Any:
     """An array or `Sequences`. A caller's list of rows is stacked, but a table whose members have rows is not."""
-    if value is None or (frame.batched and is_table(value) and len(value) > 1):
+    if value is None:
+        raise TypeError(f"{owner}: {name} is None, expected an array; on Spark, name its column in {name}_col")
+    if frame.batched and is_table(value) and len(value) > 1:
         raise TypeError(
-            f"{owner}: {name} is {'None' if value is None else f'a list of {len(value)} arrays'}, expected one array; "
+            f"{owner}: {name} is a list of {len(value)} arrays, expected one array; "
             "Sequences.from_list joins a list of sequences"
         )
     if is_table(value) and len(value) == 1 and frame.batched:

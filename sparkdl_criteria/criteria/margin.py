@@ -173,6 +173,9 @@ class MultiLabelMarginCriterion(RowCriterion):
             count += 1
         clear(slopes)
         total, factor, is_label = 0.0, as_type_of(scale / size, x), scratch(BLOCK, x)
+        for c in range(size if count == 0 or count == size else 0):  # No pair is compared, which would hide a NaN.
+            if x[c] != x[c]:
+                return np.nan
         for start in range(0, size if count else 0, BLOCK):
             others, their_slopes = x[start : start + BLOCK], slopes[start:]
             clear(is_label[: len(others)])

@@ -21,7 +21,8 @@ class TimeSteps:
         if isinstance(first, np.ndarray) and first.ndim <= max(time_axis, 1):
             raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
         self._rectangular = isinstance(first, np.ndarray)
-        self._sequences = as_sequences(self._time_second(first))
+        moved = self._time_second(first)
+        self._sequences = as_sequences(moved if isinstance(moved, Sequences) else np.empty((*moved.shape[:2], 0)))
         self.lengths = self._sequences.lengths
         self.longest = int(self.lengths.max(initial=0))
         self.folded_input, self.folded_target = self.fold(self.input), self.fold(self._target)
@@ -49,6 +50,8 @@ class TimeSteps:
         if isinstance(tree, list | tuple):
             return [self.fold(member) for member in tree]
         batch = self._time_second(tree)
+        if self._axis != 1:
+            batch = np.ascontiguousarray(batch)
         if isinstance(batch, np.ndarray) and self._rectangular:
             lead = (len(self.lengths), self.longest)
             if batch.shape[:2] == lead or (batch.ndim > 1 and len(batch) == 0 == lead[0]):
@@ -93,5 +96,5 @@ class TimeSteps:
         if isinstance(batch, Sequences):
             raise ValueError(f"{self._owner}: dimension is {self._axis + 1}, but Sequences need the default of 2")
         if batch.ndim <= max(self._axis, 1):
-            raise self.bad_shapes(f"time on axis {self._axis + 1} (counted from 1) of both")
-        return np.ascontiguousarray(np.moveaxis(batch, self._axis, 1))
+            raise self.bad_shapes(f"a batch axis, and time on axis {self._axis + 1} (counted from 1), in both")
+        return np.moveaxis(batch, self._axis, 1)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,13 @@ class BadElement(ValueError):
         return BadElement(self.owner, self.name, position, self.value, self.expected)
 
 
+class NotANumber(TypeError):
+    """An element such as None or a string."""
+
+    def __str__(self) -> str:
+        return "{}: {} is {!r:.60}, expected {}".format(*self.args)
+
+
 class BadShapes(ValueError):
     """An input and a target that do not fit a criterion. Code that reshaped them restates the shapes."""
 
@@ -67,6 +74,17 @@ def restating_rows(rows: np.ndarray | None) -> Iterator[None]:
         if rows is None or not error.position:
             raise
         raise error.at(rows[error.position[0]], *error.position[1:]) from None
+
+
+def expected_for_nan(attempt: Callable[[], Any]) -> str:
+    """What belongs where a target is missing, found by an `attempt` with NaN in its place: labels have a range."""
+    with contextlib.suppress(ValueError, TypeError):
+        try:
+            attempt()
+        except BadElement as error:
+            if error.name == "target" and math.isnan(error.value):
+                return error.expected
+    return "a number"
 
 
 def bad_element(owner: str, name: str, array: np.ndarray, flat_index: int, expected: str) -> BadElement:
@@ -98,7 +116,7 @@ def numeric(owner: str, name: str, value: Any) -> np.ndarray:
         for position, element in np.ndenumerate(value):
             if not isinstance(element, numbers.Real):
                 place = str(list(position)) if position else ""
-                raise TypeError(f"{owner}: {name}{place} is {element!r:.60}, expected a number")
+                raise NotANumber(owner, name + place, element, "a number")
         value = value.astype(FLOAT64)
     flags = value.flags
     return value if flags.c_contiguous and flags.aligned else value.copy()

@@ -38,6 +38,8 @@ def elements(_: Any, arrays: Any, index: Any, like: Any) -> Any:
 @intrinsic
 def store_scaled(_: Any, arrays: Any, index: Any, values: Any, scale: Any, skipped: Any) -> Any:
     """`array[index] = 0 if skipped else value * scale`, for each array and its value."""
+    if len(values) != len(arrays):
+        return None
     real = arrays[0].dtype
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:

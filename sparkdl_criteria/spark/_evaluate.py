@@ -111,7 +111,9 @@ def evaluate(
         tally, rows = _Tally(by), 0
         for batch in batches:
             origins = arrow.origins(tasks.context().partitionId(), rows, len(batch))
-            samples = arrow.to_samples("evaluate", roles, batch.columns[:width], origins)
+            samples = arrow.to_samples(
+                "evaluate", roles, batch.columns[:width], origins, lambda own: own.bind(criterion, own.input)
+            )
             tally.score(samples, criterion, None if by is None else batch.column(width))
             rows += len(batch)
         yield tally.encode()

@@ -52,7 +52,8 @@ def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeri
         with threads.limited_to(tasks.context().cpus()):
             for batch in batches:
                 origins, start = arrow.origins(tasks.context().partitionId(), rows, len(batch)), 0
-                for piece in arrow.to_samples(owner, roles, batch.columns[kept:], origins).pieces(lambda: size):  # noqa: B023
+                samples = arrow.to_samples(owner, roles, batch.columns[kept:], origins, new.compute)
+                for piece in samples.pieces(lambda: size):  # noqa: B023
                     before = batch.slice(start, len(piece.origins)).columns[:kept]
                     column = new.of(piece)
                     yield pa.RecordBatch.from_arrays([*before, column], names[: kept + 1])

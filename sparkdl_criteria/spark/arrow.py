@@ -1,5 +1,8 @@
 """On a worker: Arrow columns as arrays and back, without copying numbers or looping over rows."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -13,29 +16,47 @@ def origins(partition: int, first_row: int, rows: int) -> np.ndarray:
     return np.arange(first_row, first_row + rows, dtype=np.int64) + (partition << ROW_BITS)
 
 
-def to_samples(owner: str, roles: Roles, columns: list[pa.Array], row_origins: np.ndarray) -> Samples:
-    """The rows of some Arrow columns, which come in the order of `roles.names`."""
-    arrays = [_to_batch(owner, name, column, row_origins) for name, column in zip(roles.names, columns, strict=True)]
-    return Samples(roles, arrays, row_origins)
+def to_samples(
+    owner: str, roles: Roles, columns: list[pa.Array], row_origins: np.ndarray, bind: Callable[[Samples], Any]
+) -> Samples:
+    """The rows of some Arrow columns, which come in the order of `roles.names`.
+
+    `bind` hands rows to the criterion. It serves only to word the complaint about a null label.
+    """
+
+    def convert(rows: slice, expected: Callable[[int], str] | None) -> Samples:
+        named = zip(roles.names, columns, strict=True)
+        arrays = [_to_batch(owner, name, column[rows], row_origins[rows], expected) for name, column in named]
+        return Samples(roles, arrays, row_origins[rows])
+
+    return convert(slice(None), lambda row: checks.expected_for_nan(lambda: bind(convert(slice(row, row + 1), None))))
 
 
-def _to_batch(owner: str, name: str, array: pa.Array, row_origins: np.ndarray) -> Batch:
+def _to_batch(
+    owner: str, name: str, array: pa.Array, row_origins: np.ndarray, expected: Callable[[int], str] | None
+) -> Batch:
+    """`expected(row)` says what should stand in place of a null number. Without it, such a null becomes NaN."""
     levels: list[np.ndarray] = []
 
-    def complaint(index: int, problem: str) -> ValueError:
+    def locate(index: int) -> tuple[int, list[int]]:
         place: list[int] = []
         for offsets in reversed(levels):
             parent = int(np.searchsorted(offsets, index, side="right")) - 1
             place, index = [index - int(offsets[parent]), *place], parent
-        return ValueError(f"{owner}: {name}{place or ''} {problem} ({describe_origin(row_origins[index])})")
+        return index, place
+
+    def complaint(index: int, problem: str) -> ValueError:
+        row, place = locate(index)
+        return ValueError(f"{owner}: {name}{place or ''} {problem} ({describe_origin(row_origins[row])})")
 
     inner: list[int] = []
     while True:
-        if array.null_count:
+        nested = pa.types.is_nested(array.type)
+        if array.null_count and (nested or expected):
             index = int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
-            expected = "an array" if pa.types.is_nested(array.type) else "a number"
-            raise complaint(index, f"is null, expected {expected}; fill the nulls or filter such rows out")
-        if not pa.types.is_nested(array.type):
+            wanted = expected(locate(index)[0]) if expected and not nested else "an array"
+            raise complaint(index, f"is null, expected {wanted}; fill the nulls or filter such rows out")
+        if not nested:
             break
         offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else np.zeros(1, np.int64)
         offsets -= offsets[0]

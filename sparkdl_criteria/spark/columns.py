@@ -34,15 +34,15 @@ def select_roles(
     owner: str, df: DataFrame, input_col: Any, target_col: Any, weight_col: Any
 ) -> tuple[Roles, list[Numeric]]:
     """The checked names, and their columns in the order of `Roles.names`."""
-    input, target = (
-        list(role) if isinstance(role, list | tuple) and role else role for role in (input_col, target_col)
-    )
-    columns = [
-        numeric(owner, df, "input_col", name) for name in (input if isinstance(input, list) and input else [input])
-    ]
-    if target is not None:
-        names = target if isinstance(target, list) and target else [target]
-        columns += [numeric(owner, df, "target_col", name) for name in names]
+    columns: list[Numeric] = []
+
+    def select(argument: str, role: Any) -> Any:
+        if isinstance(role, list | tuple) and role:
+            return [select(argument, member) for member in role]
+        columns.append(numeric(owner, df, argument, role))
+        return role
+
+    input, target = select("input_col", input_col), None if target_col is None else select("target_col", target_col)
     if weight_col is not None:
         columns.append(numeric(owner, df, "weight_col", weight_col))
         if columns[-1].depth:

@@ -95,6 +95,6 @@ class Job(NamedTuple):
             sizes += np.bincount(shards[:training], minlength=SHARDS)
             for k, part in enumerate((batch.slice(0, training), batch.slice(training))):
                 if len(part):
-                    data = part.columns[2 + k * width :][:width]
-                    stores[k].append(arrow.to_samples(owners[k], self.roles, data, part.column(1).to_numpy()))
+                    data, origins = part.columns[2 + k * width :][:width], part.column(1).to_numpy()
+                    stores[k].append(arrow.to_samples(owners[k], self.roles, data, origins, self.plan.scoring))
         return stores[0], sizes, stores[1] if self.validates else None

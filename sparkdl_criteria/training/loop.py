@@ -10,6 +10,7 @@ import numpy as np
 
 from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.totals import Totals
+from sparkdl_criteria.criteria.work import Work
 from sparkdl_criteria.layers.base import Context, Layer
 from sparkdl_criteria.training.batching import Schedule
 from sparkdl_criteria.training.optimizers import Optimizer, clip_gradient_norm
@@ -33,6 +34,10 @@ class Plan(NamedTuple):
     epochs: int
     seed: int
     max_grad_norm: float
+
+    def scoring(self, samples: Samples) -> Work:
+        """The criterion's work on the model's output, when nothing is learnt."""
+        return samples.bind(self.criterion, self.model._forward(samples.input, SCORING)[0])
 
 
 class Progress(NamedTuple):
@@ -146,12 +151,13 @@ class Replica:
         return work.totals
 
     def _validate(self, store: Store) -> float:
-        model, size, totals = self._plan.model.evaluate(), self._plan.batch_size, Totals()
+        self._plan.model.evaluate()
+        size, totals = self._plan.batch_size, Totals()
         for start in range(0, len(store), size):
             for samples in store.take(np.arange(start, min(start + size, len(store)))).pieces():
                 if not samples.is_blank:
                     with samples.naming_rows():
-                        work = samples.bind(self._plan.criterion, model._forward(samples.input, SCORING)[0])
+                        work = self._plan.scoring(samples)
                         work.run()
                     totals += work.totals
         return joint_totals(self._group, totals).loss

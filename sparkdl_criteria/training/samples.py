@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.work import Frame, Work, weighted
+from sparkdl_criteria.criteria.work import Frame, Work, leaves, weighted
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, values_of
 
@@ -18,16 +18,16 @@ PIECE = 1 << 15
 
 
 class Roles(NamedTuple):
-    """The user's names for the columns. A list of names stands for a table of arrays."""
+    """The user's names for the columns. A list of names, or of such lists, stands for a table of arrays."""
 
-    input: str | list[str]
-    target: str | list[str] | None = None
+    input: str | list[Any]
+    target: str | list[Any] | None = None
     weight: str | None = None
 
     @property
     def names(self) -> list[str]:
         """All columns in order: inputs, targets, weight."""
-        return [name for role in self for name in _listed(role)]
+        return leaves(self)
 
 
 class Samples(NamedTuple):
@@ -90,18 +90,17 @@ class Samples(NamedTuple):
         return f"columns {', '.join(self.roles.names)}, from {first}"
 
     def _role(self, number: int) -> Any:
-        start, role = sum(len(_listed(role)) for role in self.roles[:number]), self.roles[number]
-        arrays = [_rectangular_if_even(column) for column in self.columns[start : start + len(_listed(role))]]
-        return arrays[0] if isinstance(role, str) else arrays or None
+        columns = iter(self.columns[len(leaves(self.roles[:number])) :])
+
+        def filled(role: Any) -> Any:
+            return _rectangular_if_even(next(columns)) if isinstance(role, str) else role and list(map(filled, role))
+
+        return filled(self.roles[number])
 
 
 def describe_origin(origin: int) -> str:
     """Where a row was, both numbers counted from 0 as Spark does."""
     return f"row {int(origin) & ((1 << ROW_BITS) - 1)} of partition {int(origin) >> ROW_BITS}"
-
-
-def _listed(role: str | list[str] | None) -> list[str]:
-    return [role] if isinstance(role, str) else role or []
 
 
 def _slice(column: Batch, start: int, stop: int) -> Batch:
