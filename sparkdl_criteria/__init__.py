@@ -56,14 +56,35 @@ from sparkdl_criteria.criteria.similarity import (
 from sparkdl_criteria.criteria.time_distributed import TimeDistributedCriterion, TimeDistributedMaskCriterion
 from sparkdl_criteria.criteria.totals import StepLoss, Totals
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
+from sparkdl_criteria.layers.average_pooling import (
+    SpatialAdaptiveAveragePooling,
+    SpatialAveragePooling,
+    VolumetricAdaptiveAveragePooling,
+    VolumetricAveragePooling,
+)
 from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.branches import CAddTable, ConcatTable, Identity, JoinTable, ParallelTable
 from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
-from sparkdl_criteria.layers.convolution import TemporalConvolution
+from sparkdl_criteria.layers.convolution import SpatialConvolution, VolumetricConvolution
 from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.layers.lookup import LookupTable
+from sparkdl_criteria.layers.max_pooling import (
+    SpatialAdaptiveMaxPooling,
+    SpatialDilatedMaxPooling,
+    SpatialMaxPooling,
+    SpatialMaxUnpooling,
+    TemporalMaxPooling,
+    VolumetricAdaptiveMaxPooling,
+    VolumetricDilatedMaxPooling,
+    VolumetricMaxPooling,
+    VolumetricMaxUnpooling,
+)
 from sparkdl_criteria.layers.model_file import load
 from sparkdl_criteria.layers.parameters import RowGradient
+from sparkdl_criteria.layers.regularizers import L1L2Regularizer, L1Regularizer, L2Regularizer
+from sparkdl_criteria.layers.reshape import Reshape
+from sparkdl_criteria.layers.temporal_convolution import TemporalConvolution
 from sparkdl_criteria.runtime.sequences import Sequences
 from sparkdl_criteria.runtime.threads import get_num_threads, set_num_threads
 from sparkdl_criteria.training.optimizers import SGD, Adam, Optimizer, clip_gradient_norm
@@ -76,9 +97,11 @@ __all__ = [
     "Adam",
     "BCECriterion",
     "BCEWithLogitsCriterion",
+    "CAddTable",
     "CategoricalCrossEntropy",
     "ClassNLLCriterion",
     "ClassSimplexCriterion",
+    "ConcatTable",
     "CosineDistanceCriterion",
     "CosineEmbeddingCriterion",
     "CosineProximityCriterion",
@@ -91,10 +114,15 @@ __all__ = [
     "FocalCriterion",
     "GaussianCriterion",
     "HingeEmbeddingCriterion",
+    "Identity",
+    "JoinTable",
     "KLDCriterion",
     "KullbackLeiblerDivergenceCriterion",
     "L1Cost",
     "L1HingeEmbeddingCriterion",
+    "L1L2Regularizer",
+    "L1Regularizer",
+    "L2Regularizer",
     "Layer",
     "Linear",
     "LogSoftMax",
@@ -111,9 +139,11 @@ __all__ = [
     "Optimizer",
     "PGCriterion",
     "ParallelCriterion",
+    "ParallelTable",
     "PointwiseCriterion",
     "PoissonCriterion",
     "ReLU",
+    "Reshape",
     "RowGradient",
     "Sequences",
     "Sequential",
@@ -122,17 +152,32 @@ __all__ = [
     "SmoothL1CriterionWithWeights",
     "SoftMarginCriterion",
     "SoftmaxWithCriterion",
+    "SpatialAdaptiveAveragePooling",
+    "SpatialAdaptiveMaxPooling",
+    "SpatialAveragePooling",
     "SpatialClassNLLCriterion",
+    "SpatialConvolution",
     "SpatialCrossEntropyCriterion",
+    "SpatialDilatedMaxPooling",
+    "SpatialMaxPooling",
+    "SpatialMaxUnpooling",
     "StepLoss",
     "Tanh",
     "TemporalConvolution",
+    "TemporalMaxPooling",
     "TimeDistributed",
     "TimeDistributedCriterion",
     "TimeDistributedMaskCriterion",
     "Totals",
     "TransformerCriterion",
+    "VolumetricAdaptiveAveragePooling",
+    "VolumetricAdaptiveMaxPooling",
+    "VolumetricAveragePooling",
+    "VolumetricConvolution",
     "VolumetricCrossEntropyCriterion",
+    "VolumetricDilatedMaxPooling",
+    "VolumetricMaxPooling",
+    "VolumetricMaxUnpooling",
     "check_gradient",
     "clip_gradient_norm",
     "get_num_threads",

@@ -1,7 +1,6 @@
 """The stored values of BigDL and PyTorch."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,7 @@ import sparkdl_criteria as sdc
 
 def cases(name):
     lines = (Path(__file__).parent / "reference" / f"{name}.jsonl").read_text().splitlines()
-    present = [line for line in lines if all(hasattr(sdc, kind) for kind in re.findall(r'"class": ?"(\w+)"', line))]
-    return [pytest.param(case, id=case["id"]) for case in map(json.loads, present)]
+    return [pytest.param(case, id=case["id"]) for case in map(json.loads, lines)]
 
 
 def build(value):
@@ -37,10 +35,6 @@ def assert_matches(actual, stored):
         np.testing.assert_allclose(actual, build(stored), rtol=1e-4, atol=1e-5, strict=isinstance(stored, dict))
 
 
-def test_no_case_is_lost_to_a_renamed_class():
-    assert (len(cases("criteria")), len(cases("layers"))) == (180, 11)
-
-
 @pytest.mark.parametrize("case", cases("criteria"))
 def test_criterion(case):
     criterion, x, y = build(case), build(case["input"]), build(case["target"])
@@ -52,11 +46,18 @@ def test_criterion(case):
 
 
 @pytest.mark.parametrize("case", cases("layers"))
-def test_lookup_table(case):
-    table, ids = build(case), build(case["input"])
-    table.set_weights([build(case["weight"])])
-    assert_matches(table.forward(ids), case["output"])
-    table.backward(ids, build(case["grad_output"]))
-    assert_matches(table.get_weights()[0], case["weight_after"])
-    assert_matches(np.asarray(table.grad_weight), case["grad_weight"])
-    assert_matches(ids, case["input"])
+def test_layer(case):
+    layer, x, is_table = build(case), build(case["input"]), "weight" in case
+    for training in (True, False):
+        layer.training(training).zero_grad_parameters()
+        if is_table:
+            layer.set_weights([build(case["weight"])])
+        if "pool_input" in case:
+            layer.pooling_layer.training(training).forward(build(case["pool_input"]))
+        assert_matches(layer.forward(x), case["output"])
+        gradient = layer.backward(x, build(case["grad_output"]))
+        if is_table:
+            assert_matches([layer.weight, np.asarray(layer.grad_weight)], [case["weight_after"], case["grad_weight"]])
+        else:
+            assert_matches(gradient, case["grad_input"])
+        assert_matches(x, case["input"])

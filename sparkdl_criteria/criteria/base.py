@@ -9,9 +9,10 @@ import numpy as np
 
 from sparkdl_criteria.criteria.custom import CustomWork
 from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, deposit, is_table, leaves, shapes_of, weighted
+from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, weighted
 from sparkdl_criteria.runtime.checks import UNSTATED_ZERO, NotANumber, expected_for_nan
 from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
+from sparkdl_criteria.runtime.tables import deposit, is_table, leaves, shapes_of
 
 
 class Criterion(abc.ABC):

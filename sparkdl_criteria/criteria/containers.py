@@ -9,18 +9,10 @@ import numpy as np
 from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
 from sparkdl_criteria.criteria.formulas import one_array
 from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import (
-    Frame,
-    Work,
-    clear,
-    converted,
-    deposit,
-    leaves,
-    map_arrays,
-    shapes_of,
-)
-from sparkdl_criteria.layers.base import Context, Layer, checked_layer
+from sparkdl_criteria.criteria.work import Frame, Work
+from sparkdl_criteria.layers.base import Context, Layer, checked_layer, with_zeros
 from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
 
 Container = TypeVar("Container", bound="_WeightedSum")
 
@@ -120,10 +112,10 @@ class _TransformedWork(Work):
         context = Context(batched=frame.batched, replicated=True)
         with checks.restating_rows(self._rows):
             if owner.target_transformer is not None:
-                target, frame = owner.target_transformer._forward(target, context)[0], frame._replace(padding=None)
+                target, frame = owner.target_transformer._call(target, context)[0], frame._replace(padding=None)
             self._x = input
             self._memo: Any
-            output, self._memo = (input, None) if self._layer is None else self._layer._forward(input, context)
+            output, self._memo = (input, None) if self._layer is None else self._layer._call(input, context)
             self._inner = owner.criterion._work(output, target, frame)
         self.totals = self._inner.totals
 
@@ -138,7 +130,9 @@ class _TransformedWork(Work):
         if not add:
             clear(gradient)
         if slopes is not None:
-            deposit(gradient, slopes, add, ... if self._rows is None else self._rows)
+            deposit(
+                gradient, with_zeros(slopes, self._x, checks.FLOAT64), add, ... if self._rows is None else self._rows
+            )
 
     def group_offsets(self) -> list[np.ndarray]:
         return self._inner.group_offsets()
@@ -173,7 +167,7 @@ class TransformerCriterion(BuiltInCriterion):
             return self.criterion._work(input, target, frame)
         x, y = (
             converted(self._name, name, value, convert)
-            if layer is None
+            if layer is None or layer._takes_tables
             else one_array(self._name, name, value, convert, frame)
             for name, value, convert, layer in (
                 ("input", input, checks.floats, self.input_transformer),

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.criteria.totals import COUNT, DIVISOR, SUM, Rule, Totals
-from sparkdl_criteria.criteria.work import Frame, Work, clear, converted, deposit, leaves, map_arrays, shapes_of
+from sparkdl_criteria.criteria.work import Frame, Work
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
 
 if TYPE_CHECKING:
     from sparkdl_criteria.criteria.base import Criterion

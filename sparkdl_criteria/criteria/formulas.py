@@ -10,10 +10,11 @@ import numpy as np
 
 from sparkdl_criteria.criteria.base import BuiltInCriterion
 from sparkdl_criteria.criteria.scan import Kernel
-from sparkdl_criteria.criteria.work import Frame, converted, is_table, map_arrays, shapes_of
+from sparkdl_criteria.criteria.work import Frame
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.sequences import Sequences, values_of
+from sparkdl_criteria.runtime.tables import converted, is_table, map_arrays, shapes_of
 
 USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
 

@@ -10,10 +10,11 @@ from sparkdl_criteria.criteria.base import BuiltInCriterion
 from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, one_array
 from sparkdl_criteria.criteria.scan import Kernel, ScanWork, counting
 from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, is_padding, shapes_of, weight_vector
+from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, is_padding, weight_vector
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.tables import shapes_of
 from sparkdl_criteria.runtime.vector_math import ZERO
 
 SKIPPED = -1

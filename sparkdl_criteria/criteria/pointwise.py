@@ -10,11 +10,12 @@ from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, FormulaCrit
 from sparkdl_criteria.criteria.scan import BLOCK, Kernel, ScanWork, counting, summing
 from sparkdl_criteria.criteria.time_steps import TimeSteps
 from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.criteria.work import Frame, Work, is_padding, leaves, shapes_of
+from sparkdl_criteria.criteria.work import Frame, Work, is_padding
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.intrinsics import as_type_of, use_widest_vectors
 from sparkdl_criteria.runtime.jit import helper, made_from
 from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.tables import leaves, shapes_of
 from sparkdl_criteria.runtime.tuples import elements, store_scaled
 from sparkdl_criteria.runtime.vector_math import ZERO
 

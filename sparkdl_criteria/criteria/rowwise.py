@@ -8,10 +8,11 @@ import numpy as np
 from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, FormulaCriterion
 from sparkdl_criteria.criteria.scan import Kernel, ScanWork, summing
 from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.criteria.work import Frame, Work, leaves, shapes_of
+from sparkdl_criteria.criteria.work import Frame, Work
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper, made_from
 from sparkdl_criteria.runtime.sequences import Sequences
+from sparkdl_criteria.runtime.tables import leaves, shapes_of
 from sparkdl_criteria.runtime.tuples import rows_of
 from sparkdl_criteria.runtime.vector_math import ZERO
 

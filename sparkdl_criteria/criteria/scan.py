@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.criteria.totals import COUNT, DIVISOR, SUM, Rule, Totals
-from sparkdl_criteria.criteria.work import Frame, Work, deposit, leaves
+from sparkdl_criteria.criteria.work import Frame, Work
 from sparkdl_criteria.runtime import threads
 from sparkdl_criteria.runtime.intrinsics import accumulate, scratch
 from sparkdl_criteria.runtime.jit import helper, kernel, made_from
 from sparkdl_criteria.runtime.sequences import Sequences, values_of
+from sparkdl_criteria.runtime.tables import deposit, leaves
 
 BLOCK = 512
 _NO_COEFFICIENTS = np.empty(0)

@@ -12,8 +12,9 @@ import numpy as np
 from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
 from sparkdl_criteria.criteria.time_steps import TimeSteps
 from sparkdl_criteria.criteria.totals import OverTime, Totals
-from sparkdl_criteria.criteria.work import Frame, Work, clear, deposit, leaves, map_arrays
+from sparkdl_criteria.criteria.work import Frame, Work
 from sparkdl_criteria.runtime import checks, threads
+from sparkdl_criteria.runtime.tables import clear, deposit, leaves, map_arrays
 
 
 class _StepwiseWork(Work):

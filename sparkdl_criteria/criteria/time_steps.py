@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.work import Frame, converted, leaves, shapes_of
+from sparkdl_criteria.criteria.work import Frame
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, offsets_of
+from sparkdl_criteria.runtime.tables import converted, leaves, shapes_of
 
 
 class TimeSteps:

@@ -1,7 +1,6 @@
 """The private contract between a criterion and whatever drives it: a caller, a container, or a training step."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper, kernel
-from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, values_of
+from sparkdl_criteria.runtime.tables import leaves, map_arrays
 
 _ONE_COLUMN = np.zeros(1, np.int64)
 _UNWEIGHTED = np.empty(0)
@@ -155,58 +154,3 @@ class Work(abc.ABC):
     def group_offsets(self) -> list[np.ndarray]:
         """For each table of `totals`, where the columns of each of the caller's groups start, and the last ones end."""
         return [np.arange(table.shape[1] + 1) for table in self.totals._tables]
-
-
-def is_table(value: Any) -> bool:
-    """Whether `value` is several arrays (BigDL's table) rather than one array written as nested lists."""
-    return isinstance(value, list | tuple) and any(
-        isinstance(member, np.ndarray | Sequences) or is_table(member) for member in value
-    )
-
-
-def converted(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray]) -> Any:
-    """Apply a function of `checks` to an array, `Sequences` or each member of a table. An unused target stays None."""
-    if is_table(value):
-        return [converted(owner, name, member, convert) for member in value]
-    if isinstance(value, Sequences):
-        return value._with(convert(owner, name, value.values))
-    return None if value is None and name == "target" else convert(owner, name, value)
-
-
-def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: Any) -> Any:
-    """Apply `function` to each array in an array, `Sequences` or nested list of them, keeping the form."""
-    if isinstance(tree, np.ndarray):
-        return function(tree)
-    if isinstance(tree, Sequences):
-        return tree._with(function(tree.values))
-    return None if tree is None else [map_arrays(function, member) for member in tree]
-
-
-def leaves(tree: Any) -> list[Any]:
-    """The members of nested lists, in order, None apart."""
-    if isinstance(tree, list | tuple):
-        return [leaf for member in tree for leaf in leaves(member)]
-    return [] if tree is None else [tree]
-
-
-def shapes_of(tree: Any) -> str:
-    """The shapes of an array, `Sequences` or table, for messages."""
-    if is_table(tree):
-        return f"[{', '.join(map(shapes_of, tree))}]"
-    return "None" if tree is None else describe_shape(tree) if isinstance(tree, Sequences) else str(np.shape(tree))
-
-
-def deposit(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
-    """Write or add each array of `source` to `rows` of its counterpart in `gradient`."""
-    for destination, array in zip(leaves(gradient), leaves(source), strict=True):
-        if add:
-            with np.errstate(over="ignore", invalid="ignore"):
-                values_of(destination)[rows] += values_of(array)
-        else:
-            values_of(destination)[rows] = values_of(array)
-
-
-def clear(gradient: Any) -> None:
-    """Set every array to 0."""
-    for array in leaves(gradient):
-        values_of(array)[...] = 0

@@ -1,6 +1,7 @@
 """The calls that every layer has."""
 
 import abc
+import dataclasses
 import inspect
 import os
 from collections.abc import Iterable, Iterator
@@ -11,9 +12,11 @@ import numpy as np
 from sparkdl_criteria.layers.parameters import Parameter, random_source
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.hashing import derive
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape, like, same_layout, values_of
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, like, same_layout, values_of
+from sparkdl_criteria.runtime.tables import converted, is_table, leaves, map_arrays, map_leaves, shapes_of
 
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
+_INITIAL_ARRAYS = ("init_weight", "init_bias", "init_grad_weight", "init_grad_bias")
 
 
 class Context(NamedTuple):
@@ -27,22 +30,32 @@ class Context(NamedTuple):
     remember: bool = True
     #: A random key for each sample, or None to draw from NumPy's global state.
     keys: np.ndarray | None = None
+    #: What layers of this pass left for later ones, as max pooling does for its unpooling. `_call` starts it.
+    notes: Any = None
 
     def branch(self, number: int) -> "Context":
         """The context of a container's member, whose random draws must differ from those of the others."""
         return self if self.keys is None else self._replace(keys=derive(self.keys, number))
 
 
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """The number of axes, that of the samples included, and the dtype of an array that does not exist yet."""
+
+    rank: int
+    dtype: np.dtype
+
+
 class _Pass(NamedTuple):
     """The latest `forward`. Input and output are kept for their shapes alone."""
 
-    input: Batch
-    output: Batch
+    input: Any
+    output: Any
     memo: Any
 
 
 class Layer(abc.ABC):
-    """A differentiable function of an array or of `Sequences`, perhaps with weights.
+    """A differentiable function of an array, `Sequences` or a list of them, perhaps with weights.
 
     Inputs are never written to and results belong to the caller. The output has the float type of the input.
     """
@@ -53,34 +66,39 @@ class Layer(abc.ABC):
     _mixes_steps: bool = False
     #: Whether training draws random numbers.
     _random: ClassVar[bool] = False
+    #: Whether the input may be a table.
+    _takes_tables: bool = False
     _training = True
     _latest: _Pass | None = None
+    #: What this layer added to `Context.notes` in the latest `forward` of itself or of a container around it.
+    _note: Any = None
 
     def forward(self, input: Any) -> Any:
         """The output."""
-        x = _batch(self._name, "input", input)
+        x, context = self._checked("input", input, self._takes_tables), Context(notes={})
         self._latest = None
-        y, memo = self._forward(x, Context())
+        y, memo = self._call(x, context)
+        for layer, note in context.notes.items():
+            layer._note = note
         self._latest = _Pass(_outline(x), _outline(y), memo)
         return _unshared(y, x)
 
     def backward(self, input: Any, grad_output: Any) -> Any:
         """The gradient of the input of the latest `forward`. Those of the weights add up until they are zeroed."""
-        x, latest = _batch(self._name, "input", input), self._latest
+        x, latest = self._checked("input", input, self._takes_tables), self._latest
         if latest is None:
             raise ValueError(f"{self._name}: backward belongs to a forward pass; call forward(input) first")
-        gradient = _batch(self._name, "grad_output", grad_output)
+        gradient = self._checked("grad_output", grad_output, isinstance(latest.output, list))
         for name, given, expected in (("input", x, latest.input), ("grad_output", gradient, latest.output)):
-            if not same_layout(given, expected):
+            if not same_form(given, expected):
                 raise ValueError(
-                    f"{self._name}: {name} has shape {describe_shape(given)}, expected {describe_shape(expected)} "
+                    f"{self._name}: {name} has shape {shapes_of(given)}, expected {shapes_of(expected)} "
                     f"{'and the lengths ' if isinstance(expected, Sequences) else ''}as in the latest forward"
                 )
-        gradient = like(gradient, values_of(gradient).astype(values_of(latest.output).dtype, copy=False))
+        gradient = map_leaves(in_type_of, gradient, latest.output)
         result = self._backward(x, latest.memo, gradient, True)
-        if result is None:
-            return like(x, np.zeros(values_of(x).shape, float_type(values_of(x).dtype, values_of(gradient).dtype)))
-        return _unshared(result, gradient)
+        self._finish_backward(replicated=False)
+        return _unshared(with_zeros(result, x, values_of(leaves(gradient)[0]).dtype), gradient)
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies of all weights, layer by layer, a weight before its bias."""
@@ -117,7 +135,7 @@ class Layer(abc.ABC):
         return self
 
     def training(self: AnyLayer, is_training: bool = True) -> AnyLayer:
-        """Switch dropout on, as it is in a new layer, or off."""
+        """Switch to training, as in a new layer, or out of it: dropout is on, and max pooling keeps its `indices`."""
         for member in self._members():
             member._training = checks.flag(self._name, "is_training", is_training)
         return self
@@ -127,7 +145,7 @@ class Layer(abc.ABC):
         return self.training(False)
 
     def is_training(self) -> bool:
-        """Whether dropout is on."""
+        """Whether the layer is in training mode."""
         return self._training
 
     def save(self, path: str | os.PathLike[str], *, over_write: bool = True) -> None:
@@ -137,27 +155,56 @@ class Layer(abc.ABC):
         model_file.save(self, path, checks.flag(self._name, "over_write", over_write))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+        return {**vars(self), "_latest": None, "_note": None}
 
     def __repr__(self) -> str:
         parameters = inspect.signature(type(self)).parameters
         changed = [f"{name}={value!r}" for name, value in self._settings().items() if value != parameters[name].default]
         return f"{self._name}({', '.join(changed)})"
 
+    def _call(self, x: Any, context: Context) -> tuple[Any, Any]:
+        """`_forward`, for callers outside the layer."""
+        self._admit(x)
+        return self._forward(x, context._replace(notes={}) if context.notes is None else context)
+
     @abc.abstractmethod
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+    def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
         """The output, which may be `x` itself, and a memo for `_backward`. The layer itself keeps nothing."""
 
     @abc.abstractmethod
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        """Add to the gradients of the weights. Return that of `x`, or None if it is 0 or not `wanted`."""
+    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
+        """Add to the gradients of the weights. Return that of `x`, with None for all that is 0 or not `wanted`."""
 
-    def _settle(self) -> None:  # noqa: B027
-        """Do what a replicated pass put off, now that the gradients of all replicas have been added up."""
+    def _finish_backward(self, replicated: bool) -> None:
+        """Do what is done once for the whole batch. If `replicated`, all replicas' gradients have been added up."""
+        for member in self._members():
+            member._settle(replicated)
+            for parameter in member._own_parameters():
+                parameter.regularize()
 
-    def _output_type(self, rank: int, dtype: np.dtype) -> tuple[int, np.dtype]:
-        """The number of axes and the dtype of the output, which Spark must be told before there is any."""
-        return rank, float_type(dtype, checks.FLOAT32)
+    def _settle(self, replicated: bool) -> None:  # noqa: B027
+        """This layer's own part of `_finish_backward`."""
+
+    def _output_kind(self, kind: Any) -> Any:
+        """The `Kind` of the output, or a table of them, which Spark must be told before there is any."""
+        self._admit(kind)
+        return self._kind_after(kind)
+
+    def _kind_after(self, kind: Any) -> Any:
+        return Kind(kind.rank, float_type(kind.dtype, checks.FLOAT32))
+
+    def _admit(self, x: Any) -> None:
+        if isinstance(x, list) and not self._takes_tables:
+            raise TypeError(
+                f"{self._name}: input is a table of {len(x)}, expected one array; "
+                "merge the members with JoinTable or CAddTable, or give each its own layer in a ParallelTable"
+            )
+
+    def _checked(self, name: str, value: Any, may_be_table: bool) -> Any:
+        """A user's argument. Where no table can be meant, a list of arrays is the rows of one."""
+        if isinstance(value, Sequences) or (may_be_table and is_table(value)):
+            return converted(self._name, name, value, checks.numeric)
+        return checks.numeric(self._name, name, value)
 
     @property
     def _name(self) -> str:
@@ -166,7 +213,7 @@ class Layer(abc.ABC):
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, weights apart."""
         names = inspect.signature(type(self)).parameters
-        return {name: getattr(self, name) for name in names if name not in ("init_weight", "init_bias")}
+        return {name: getattr(self, name) for name in names if name not in _INITIAL_ARRAYS}
 
     def _children(self) -> list["Layer"]:
         return []
@@ -210,16 +257,39 @@ def has_features(x: Batch, context: Context) -> bool:
     return values_of(x).ndim > (context.batched or isinstance(x, Sequences))
 
 
-def _batch(owner: str, name: str, value: Any) -> Batch:
-    return value if isinstance(value, Sequences) else checks.numeric(owner, name, value)
+def in_type_of(gradient: Batch, x: Batch) -> Batch:
+    """`gradient` in the float type of `x`."""
+    values = values_of(gradient)
+    dtype = float_type(values_of(x).dtype, float_type(values.dtype, checks.FLOAT32))
+    return like(gradient, values.astype(dtype, copy=False))
 
 
-def _outline(batch: Batch) -> Batch:
-    values = values_of(batch)
-    return like(batch, np.broadcast_to(np.zeros((), values.dtype), values.shape))
+def same_form(first: Any, second: Any) -> bool:
+    """Whether two arrays, `Sequences` or tables have the same members, shapes and lengths."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same_form, first, second))
+    return same_layout(first, second)
 
 
-def _unshared(result: Batch, given: Batch) -> Batch:
-    return (
-        like(result, values_of(result).copy()) if np.may_share_memory(values_of(result), values_of(given)) else result
-    )
+def with_zeros(gradient: Any, x: Any, for_integers: np.dtype) -> Any:
+    """The gradient of `x` from `_backward`, with zeros in place of each None."""
+    if gradient is None:
+        return map_arrays(lambda array: np.zeros(array.shape, float_type(array.dtype, for_integers)), x)
+    if isinstance(gradient, list):
+        return [with_zeros(own, member, for_integers) for own, member in zip(gradient, x, strict=True)]
+    return gradient
+
+
+def _outline(tree: Any) -> Any:
+    return map_arrays(lambda array: np.broadcast_to(np.zeros((), array.dtype), array.shape), tree)
+
+
+def _unshared(result: Any, given: Any) -> Any:
+    """`result`, in arrays that overlap neither those of `given` nor each other."""
+    taken = [values_of(batch) for batch in leaves(given)]
+
+    def own(array: np.ndarray) -> np.ndarray:
+        taken.append(array.copy() if any(np.may_share_memory(array, other) for other in taken) else array)
+        return taken[-1]
+
+    return map_arrays(own, result)

@@ -1,23 +1,18 @@
 """Layers made of layers."""
 
 import textwrap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparkdl_criteria.layers.base import Context, Layer, checked_layer
+from sparkdl_criteria.layers.base import Context, Kind, Layer, checked_layer
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.hashing import derive
-from sparkdl_criteria.runtime.sequences import (
-    Batch,
-    Sequences,
-    as_sequences,
-    describe_shape,
-    like,
-    offsets_of,
-    values_of,
-)
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
+from sparkdl_criteria.runtime.tables import leaves, map_leaves, shapes_of
+
+AnyContainer = TypeVar("AnyContainer", bound="Container")
 
 
 class _Packing(NamedTuple):
@@ -43,7 +38,8 @@ class _Packing(NamedTuple):
         values = values_of(batch)
         return Sequences._trusted(values.reshape(-1, *values.shape[len(self.shape) :])[self.kept], self.offsets)
 
-    def unpack(self, packed: np.ndarray, ids: Batch) -> Batch:
+    def unpack(self, batch: Batch, ids: Batch) -> Batch:
+        packed = values_of(batch)
         y = np.zeros((values_of(ids).size, *packed.shape[1:]), packed.dtype)
         y[self.kept] = packed
         return like(ids, y.reshape(*self.shape, *packed.shape[1:]))
@@ -54,17 +50,13 @@ class _Packing(NamedTuple):
         return ids._restate(error) if isinstance(ids, Sequences) else error
 
 
-class Sequential(Layer):
-    """Layers applied one after another.
-
-    If the first is a `LookupTable` with `mask_zero` and all keep the length of a sequence, padding at either end of a
-    row of ids is cut off before any work is done, and its output is 0. So no amount of padding changes a result.
-    """
+class Container(Layer):
+    """A list of layers. Those that take no table refuse one themselves."""
 
     def __init__(self) -> None:
         self._layers: list[Layer] = []
 
-    def add(self, model: Layer) -> "Sequential":
+    def add(self: AnyContainer, model: Layer) -> AnyContainer:
         """Append a layer, and return this container."""
         if any(member is self for member in checked_layer(self._name, "model", model)._members()):
             raise ValueError(f"{self._name}: a container cannot hold itself; add its layers to a new one")
@@ -78,44 +70,65 @@ class Sequential(Layer):
         return list(self._layers)
 
     def __repr__(self) -> str:
-        return "".join(["Sequential()", *(f"\n{textwrap.indent(f'.add({layer!r})', '  ')}" for layer in self._layers)])
+        added = (textwrap.indent(f".add({layer!r})", "  ") for layer in self._layers)
+        return "\n".join([f"{self._name}()", *added])
+
+    @property
+    def _keeps_steps(self) -> bool:  # type: ignore[override]
+        return all(layer._keeps_steps for layer in self._layers)
+
+    def _admit(self, x: Any) -> None:
+        pass
 
     def _children(self) -> list[Layer]:
         return self._layers
 
-    def _output_type(self, rank: int, dtype: np.dtype) -> tuple[int, np.dtype]:
-        for layer in self._layers:
-            rank, dtype = layer._output_type(rank, dtype)
-        return rank, dtype
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+class Sequential(Container):
+    """Layers applied one after another.
+
+    If the first is a `LookupTable` with `mask_zero` and all keep the length of a sequence, padding at either end of a
+    row of ids is cut off before any work is done, and its output is 0. So no amount of padding changes a result.
+    """
+
+    @property
+    def _takes_tables(self) -> bool:  # type: ignore[override]
+        return not self._layers or self._layers[0]._takes_tables
+
+    def _kind_after(self, kind: Any) -> Any:
+        for layer in self._layers:
+            kind = layer._output_kind(kind)
+        return kind
+
+    def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
         packing, tape = self._packing(x, context), []
         y = x if packing is None else packing.pack(x)
         try:
             for number, layer in enumerate(self._layers):
-                input, (y, memo) = y, layer._forward(y, context.branch(number))
+                input, (y, memo) = y, layer._call(y, context.branch(number))
                 if context.remember:
                     tape.append((layer, input, memo))
         except checks.BadElement as error:
             raise (error if packing is None else packing.restate(error, x)) from None
-        return (y if packing is None else packing.unpack(values_of(y), x)), (packing, tape)
+        return (y if packing is None else map_leaves(lambda own: packing.unpack(own, x), y)), (packing, tape)
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
+    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
         packing, tape = memo
-        result = gradient if packing is None else packing.pack(gradient)
+        result = gradient if packing is None else map_leaves(packing.pack, gradient)
         for number, (layer, input, own_memo) in reversed(list(enumerate(tape))):
             input = x if number == 0 and packing is None else input
             if (result := layer._backward(input, own_memo, result, wanted or number > 0)) is None:
                 return None
         return result
 
-    def _packing(self, x: Batch, context: Context) -> _Packing | None:
-        members = list(self._members())
-        first = next((member for member in members if not member._children()), None)
-        if not (isinstance(first, LookupTable) and first.mask_zero and all(layer._keeps_steps for layer in members)):
+    def _packing(self, x: Any, context: Context) -> _Packing | None:
+        first: Layer = self
+        while isinstance(first, Sequential | TimeDistributed) and first._children():
+            first = first._children()[0]
+        if not (isinstance(first, LookupTable) and first.mask_zero and self._keeps_steps) or isinstance(x, list):
             return None
         # A plain vector may be a batch of single ids, unless the model reads it as a sequence.
-        unbatched = not context.batched and any(layer._mixes_steps for layer in members)
+        unbatched = not context.batched and any(layer._mixes_steps for layer in self._members())
         ranks = (1,) if isinstance(x, Sequences) else (1, 2) if unbatched else (2,)
         return _Packing.of(x, first.padding_value) if values_of(x).ndim in ranks else None
 
@@ -126,29 +139,43 @@ class TimeDistributed(Layer):
     def __init__(self, model: Layer) -> None:
         self.model = checked_layer(self._name, "model", model)
 
+    @property
+    def _takes_tables(self) -> bool:  # type: ignore[override]
+        return self.model._takes_tables
+
     def _children(self) -> list[Layer]:
         return [self.model]
 
-    def _output_type(self, rank: int, dtype: np.dtype) -> tuple[int, np.dtype]:
-        rank, dtype = self.model._output_type(rank - 1, dtype)
-        return rank + 1, dtype
+    def _kind_after(self, kind: Any) -> Any:
+        of_steps = self.model._output_kind(map_leaves(lambda own: Kind(own.rank - 1, own.dtype), kind))
+        return map_leaves(lambda own: Kind(own.rank + 1, own.dtype), of_steps)
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
-        if isinstance(x, np.ndarray) and x.ndim < 2:
-            raise checks.BadShape(self._name, describe_shape(x), "[batch, time, ...]")
-        sequences, keys = as_sequences(x), context.keys
+    def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
+        if any(isinstance(own, np.ndarray) and own.ndim < 2 for own in leaves(x)):
+            raise checks.BadShape(self._name, shapes_of(x), "[batch, time, ...]")
+        (sequences, *others), keys = map(as_sequences, leaves(x)), context.keys
+        if not all(np.array_equal(other._offsets, sequences._offsets) for other in others):
+            raise checks.BadShape(self._name, shapes_of(x), "members with the same number of steps")
         if keys is not None:
             keys = derive(np.repeat(keys, sequences.lengths), sequences._steps())
         try:
-            y, memo = self.model._forward(sequences.values, context._replace(batched=True, keys=keys))
+            y, memo = self.model._call(_folded(x), context._replace(batched=True, keys=keys))
         except checks.BadElement as error:
             raise sequences._restate(error) from None
-        return _unfolded(values_of(y), x), memo
+        return _unfolded(y, leaves(x)[0]), memo
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        result = self.model._backward(as_sequences(x).values, memo, as_sequences(gradient).values, wanted)
-        return None if result is None else _unfolded(values_of(result), x)
+    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
+        return _unfolded(self.model._backward(_folded(x), memo, _folded(gradient), wanted), x)
 
 
-def _unfolded(steps: np.ndarray, x: Batch) -> Batch:
+def _folded(tree: Any) -> Any:
+    return map_leaves(lambda batch: as_sequences(batch).values, tree)
+
+
+def _unfolded(steps: Any, x: Any) -> Any:
+    """Steps as the sequences of `x`, or each member as those of its own if `x` is a table."""
+    if isinstance(steps, list):
+        return [_unfolded(own, x[k] if isinstance(x, list) else x) for k, own in enumerate(steps)]
+    if steps is None:
+        return None
     return x._with(steps) if isinstance(x, Sequences) else steps.reshape(*x.shape[:2], *steps.shape[1:])

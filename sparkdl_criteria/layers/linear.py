@@ -6,24 +6,47 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.layers.base import Context, Layer, float_type, float_values, has_features
+from sparkdl_criteria.layers.base import Context, Kind, Layer, float_type, float_values, has_features
 from sparkdl_criteria.layers.parameters import Parameter, uniform
+from sparkdl_criteria.layers.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, describe_shape, like, values_of
 
 # Infinity and NaN pass through layers as they do through kernels; `fit` is what stops on them.
-_quietly = functools.partial(np.errstate, over="ignore", invalid="ignore")
+quietly = functools.partial(np.errstate, over="ignore", invalid="ignore")
+
+
+def weight_slopes(gradient: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """[..., outputs, cases] @ [..., cases, inputs], over the cases that have a gradient."""
+    product = gradient @ inputs
+    if np.isfinite(product.sum()):
+        return product
+    # Padding may hold NaN, which its gradient of 0 does not cancel.
+    used = gradient.any(axis=tuple(range(gradient.ndim - 1)))
+    return gradient[..., used] @ inputs[..., used, :]
 
 
 class Affine(Layer):
-    """Holds a weight of (outputs, inputs) and perhaps a bias, both drawn from ±1/sqrt(inputs)."""
+    """Holds a weight and perhaps a bias, both drawn from ±1/sqrt(n), where n weights feed each output."""
 
-    def __init__(self, inputs: int, outputs: int, with_bias: bool, init_weight: Any, init_bias: Any) -> None:
-        initialiser = functools.partial(uniform, 1 / math.sqrt(inputs))
-        self._weight = Parameter(self._name, "weight", (outputs, inputs), initialiser, init_weight)
-        self._bias = Parameter(self._name, "bias", (outputs,), initialiser, init_bias) if with_bias else None
-        if init_bias is not None and not with_bias:
-            raise ValueError(f"{self._name}: init_bias is given but with_bias is false; drop one of them")
+    def __init__(
+        self, shape: tuple[int, ...], outputs: int, with_bias: bool, regularizers: dict[str, Any], *initial: Any
+    ) -> None:
+        """`regularizers` has that of the weight and that of the bias, under the names of their arguments.
+
+        `initial` is BigDL's init_weight, init_bias, init_grad_weight and init_grad_bias.
+        """
+        owner, initialiser = self._name, functools.partial(uniform, 1 / math.sqrt(math.prod(shape) // outputs))
+        self._weight = Parameter(owner, "weight", shape, initialiser, initial[0])
+        self._bias = Parameter(owner, "bias", (outputs,), initialiser, initial[1]) if with_bias else None
+        if not with_bias and any(given is not None for given in initial[1::2]):
+            raise ValueError(f"{owner}: an initial bias is given but with_bias is false; drop one of them")
+        for name, parameter, gradient in zip(regularizers, (self._weight, self._bias), initial[2:], strict=True):
+            setattr(self, name, checked_regularizer(owner, name, regularizers[name]))
+            if parameter:
+                parameter.regularizer = regularizers[name]
+                if gradient is not None:
+                    parameter.entries[...] = parameter.checked(gradient)
 
     @property
     def weight(self) -> np.ndarray:
@@ -48,24 +71,20 @@ class Affine(Layer):
     def _own_parameters(self) -> list[Parameter]:
         return [self._weight, self._bias] if self._bias else [self._weight]
 
-    def _output_type(self, rank: int, dtype: np.dtype) -> tuple[int, np.dtype]:
-        return rank, float_type(dtype, self.weight.dtype)
+    def _kind_after(self, kind: Kind) -> Kind:
+        return Kind(kind.rank, float_type(kind.dtype, self.weight.dtype))
 
     def _project(self, rows: np.ndarray, out: np.ndarray) -> None:
-        with _quietly():
+        with quietly():
             np.matmul(rows, self.weight.astype(out.dtype, copy=False).T, out=out)
             if self._bias:
                 out += self._bias.value.astype(out.dtype, copy=False)
 
     def _project_back(self, rows: np.ndarray, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
         """Add to the gradients of weight and bias, and return that of `rows` if it is wanted."""
-        with _quietly():
+        with quietly():
             if not self._weight.frozen:
-                product = gradient.T @ rows
-                if not np.isfinite(product.sum()):  # Padding may hold NaN, which its gradient of 0 does not cancel.
-                    used = gradient.any(axis=1)
-                    product = gradient[used].T @ rows[used]
-                self._weight.entries[...] += product
+                self._weight.entries[...] += weight_slopes(gradient.T, rows)
             if self._bias and not self._bias.frozen:
                 self._bias.entries[...] += np.ones(len(gradient), gradient.dtype) @ gradient
             return gradient @ self.weight.astype(gradient.dtype, copy=False) if wanted else None
@@ -79,14 +98,19 @@ class Linear(Affine):
         input_size: int,
         output_size: int,
         with_bias: bool = True,
-        *,
+        wRegularizer: Regularizer = None,
+        bRegularizer: Regularizer = None,
         init_weight: Any = None,
         init_bias: Any = None,
+        init_grad_weight: Any = None,
+        init_grad_bias: Any = None,
     ) -> None:
         self.input_size = checks.whole_number(self._name, "input_size", input_size)
         self.output_size = checks.whole_number(self._name, "output_size", output_size)
         self.with_bias = checks.flag(self._name, "with_bias", with_bias)
-        super().__init__(self.input_size, self.output_size, self.with_bias, init_weight, init_bias)
+        regularizers = {"wRegularizer": wRegularizer, "bRegularizer": bRegularizer}
+        initial = init_weight, init_bias, init_grad_weight, init_grad_bias
+        super().__init__((self.output_size, self.input_size), self.output_size, self.with_bias, regularizers, *initial)
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         values = float_values(x, self.weight.dtype)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.layers.base import Context, Layer
+from sparkdl_criteria.layers.base import Context, Kind, Layer
 from sparkdl_criteria.layers.parameters import Parameter, RowGradient, TableParameter, standard_normal
+from sparkdl_criteria.layers.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.runtime import checks, threads
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, like, values_of
 
@@ -23,6 +24,8 @@ class LookupTable(Layer):
 
     Looked-up rows whose `norm_type` norm exceeds `max_norm` are shrunk to it, in the weight itself. With
     `should_scale_grad_by_freq`, a row's gradient is divided by the number of times it occurs in the batch.
+    `wRegularizer` adds to the gradient of every row but the padding's. `scale_w` multiplies all that a backward pass
+    adds.
     """
 
     def __init__(
@@ -33,15 +36,16 @@ class LookupTable(Layer):
         max_norm: float = _NO_LIMIT,
         norm_type: float = 2.0,
         should_scale_grad_by_freq: bool = False,
-        wRegularizer: None = None,
+        wRegularizer: Regularizer = None,
         *,
         mask_zero: bool = False,
         index_base: int = 1,
+        scale_w: float = 1.0,
         init_weight: Any = None,
     ) -> None:
-        owner, self.wRegularizer = self._name, wRegularizer
-        if wRegularizer is not None:
-            raise NotImplementedError(f"{owner}: this release has no regularisers; use SGD(weight_decay=...) instead")
+        owner = self._name
+        self.wRegularizer = checked_regularizer(owner, "wRegularizer", wRegularizer)
+        self.scale_w = checks.real_number(owner, "scale_w", scale_w, "[0, inf)")
         self.n_index = checks.whole_number(owner, "n_index", n_index)
         self.n_output = checks.whole_number(owner, "n_output", n_output)
         self.index_base = base = checks.whole_number(owner, "index_base", index_base, 0, 1)
@@ -55,6 +59,8 @@ class LookupTable(Layer):
         self.norm_type = min(checks.real_number(owner, "norm_type", norm_type, "(0, inf]"), _NO_LIMIT)
         self.should_scale_grad_by_freq = checks.flag(owner, "should_scale_grad_by_freq", should_scale_grad_by_freq)
         self._weight = TableParameter(owner, "weight", (self.n_index, self.n_output), standard_normal, init_weight)
+        #: The gradient of the running backward pass, while its rows' counts are not yet known.
+        self._uncounted: RowGradient | None = None
 
     @property
     def weight(self) -> np.ndarray:
@@ -69,8 +75,8 @@ class LookupTable(Layer):
     def _own_parameters(self) -> list[Parameter]:
         return [self._weight]
 
-    def _output_type(self, rank: int, dtype: np.dtype) -> tuple[int, np.dtype]:
-        return rank + 1, self.weight.dtype
+    def _kind_after(self, kind: Kind) -> Kind:
+        return Kind(kind.rank + 1, self.weight.dtype)
 
     @property
     def _padding_row(self) -> int:
@@ -96,19 +102,35 @@ class LookupTable(Layer):
         (rows, replicated), slopes = memo, values_of(gradient).reshape(-1, self.n_output)
         if self.mask_zero and not (kept := rows != self._padding_row).all():
             rows, slopes = rows[kept], slopes[kept]
+        sums = self.grad_weight
+        # A replica's gradient starts each step at 0, so it can be divided where it lies.
         if self.should_scale_grad_by_freq and not replicated:
-            own = RowGradient(self.weight.shape, self.weight.dtype)
-            own._add(rows, slopes)
-            rows, slopes = own.rows, own.values / own._counts[:, None]
-        self.grad_weight._add(rows, slopes)
-        if self._padding_row >= 0:
-            self.grad_weight._zero_row(self._padding_row)
+            if self._uncounted is None or self._uncounted.dtype != self.weight.dtype:
+                self._uncounted = RowGradient(self.weight.shape, self.weight.dtype)
+            sums = self._uncounted
+        sums._add(rows, self._scaled(slopes))
 
-    def _settle(self) -> None:
+    def _settle(self, replicated: bool) -> None:
+        if self._weight.frozen:
+            return
         gradient = self.grad_weight
-        self._constrain(gradient.rows)
-        if self.should_scale_grad_by_freq:
-            gradient.values[...] /= gradient._counts[:, None]
+        if replicated:
+            self._constrain(gradient.rows)
+            if self.should_scale_grad_by_freq:
+                gradient.values[...] /= gradient._counts[:, None]
+        elif (own := self._uncounted) is not None:
+            gradient._add(own.rows, own.values / own._counts[:, None])
+            own._clear()
+        if self.wRegularizer is not None:
+            gradient._add(np.arange(self.n_index), self._scaled(self.wRegularizer._slopes(self.weight)))
+        if self._padding_row >= 0:
+            gradient._zero_row(self._padding_row)
+
+    def _scaled(self, slopes: np.ndarray) -> np.ndarray:
+        return slopes if self.scale_w == 1 else self.scale_w * slopes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_uncounted": None}
 
     def _rows(self, x: Batch) -> np.ndarray:
         """The checked ids as a new flat array of rows."""

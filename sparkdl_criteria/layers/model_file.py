@@ -3,30 +3,26 @@
 import inspect
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
-from sparkdl_criteria.layers.convolution import TemporalConvolution
-from sparkdl_criteria.layers.dropout import Dropout
-from sparkdl_criteria.layers.linear import Linear
-from sparkdl_criteria.layers.lookup import LookupTable
+from sparkdl_criteria.layers.containers import Container
+from sparkdl_criteria.layers.regularizers import L1L2Regularizer
 from sparkdl_criteria.runtime.files import local_path, write_atomically
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "sparkdl_criteria"
-_CLASSES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(Sequential, TimeDistributed, Linear, TemporalConvolution, LookupTable),
-        *(Dropout, LogSoftMax, ReLU, Sigmoid, Tanh),
-    )
-}
+
+
+def _public_layer(name: str) -> Any:
+    """The package's layer class of that name, or None. No other class is ever stored or made."""
+    kind = vars(sys.modules["sparkdl_criteria"]).get(name)
+    return kind if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer else None
 
 
 def save(model: Layer, path: str | os.PathLike[str], over_write: bool) -> None:
@@ -41,11 +37,11 @@ def save(model: Layer, path: str | os.PathLike[str], over_write: bool) -> None:
     def enter(layer: Layer) -> int:
         if layer in numbers:
             return numbers[layer]
-        if _CLASSES.get(layer._name) is not type(layer):
+        if _public_layer(layer._name) is not type(layer):
             raise TypeError(f"save: {layer._name} is not a layer of this package; store get_weights() yourself")
         settings = {name: _reference(value) for name, value in layer._settings().items()}
         record: dict[str, Any] = {"class": layer._name, "settings": settings}
-        if isinstance(layer, Sequential):
+        if isinstance(layer, Container):
             record["members"] = [enter(member) for member in layer.layers]
         numbers[layer] = len(records)
         records.append(record)
@@ -53,6 +49,8 @@ def save(model: Layer, path: str | os.PathLike[str], over_write: bool) -> None:
         return numbers[layer]
 
     def _reference(value: Any) -> Any:
+        if isinstance(value, L1L2Regularizer):
+            return {"l1": value.l1, "l2": value.l2}
         return {"layer": enter(value)} if isinstance(value, Layer) else value
 
     enter(model)
@@ -82,6 +80,12 @@ class _TooNew(ValueError):
         return "load: {} has {}, which this release does not know; upgrade sparkdl_criteria".format(*self.args)
 
 
+def _setting(value: Any, layers: dict[int, Layer]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return layers[value["layer"]] if "layer" in value else L1L2Regularizer(**value)
+
+
 def _read(file: Path) -> Layer:
     with safetensors.safe_open(file, "np") as stored:
         header = json.loads((stored.metadata() or {})[_HEADER_KEY])
@@ -90,13 +94,9 @@ def _read(file: Path) -> Layer:
         tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     layers: dict[int, Layer] = {}
     for number, record in enumerate(header["layers"]):
-        if record["class"] not in _CLASSES:
+        if (kind := _public_layer(record["class"])) is None:
             raise _TooNew(file, f"a layer of class {record['class']!r:.60}")
-        kind = _CLASSES[record["class"]]
-        settings = {
-            name: layers[value["layer"]] if isinstance(value, dict) else value
-            for name, value in record["settings"].items()
-        }
+        settings = {name: _setting(value, layers) for name, value in record["settings"].items()}
         # The constructor compares the stored weights with the stated sizes before it allocates anything.
         for name in ("weight", "bias") if settings.get("with_bias", True) else ("weight",):
             if f"init_{name}" in inspect.signature(kind).parameters:

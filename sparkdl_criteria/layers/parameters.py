@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.layers.regularizers import Regularizer
 from sparkdl_criteria.runtime import checks, threads
 from sparkdl_criteria.runtime.jit import kernel
 
@@ -99,6 +100,7 @@ class Parameter:
 
     #: Backward passes leave the gradient alone, and so change nothing in the layer.
     frozen = False
+    regularizer: Regularizer = None
 
     def __init__(self, owner: str, name: str, shape: tuple[int, ...], initialiser: Initialiser, given: Any) -> None:
         self.owner, self.name, self.shape, self._initialiser = owner, name, shape, initialiser
@@ -128,12 +130,19 @@ class Parameter:
         if self._gradient is not None:
             self._gradient[...] = 0
 
+    def regularize(self) -> None:
+        """Add the regulariser's part to the gradient."""
+        if self.regularizer is not None and not self.frozen:
+            self.entries[...] += self.regularizer._slopes(self.value)
+
     def checked(self, value: Any) -> np.ndarray:
         """A copy of a user's array that can stand here. float64 stays float64, all else becomes float32."""
         array = checks.numeric(self.owner, self.name, value)
-        if array.shape != self.shape:
+        if not checks.same_apart_from_ones(array.shape, self.shape):
             raise ValueError(f"{self.owner}: {self.name} has shape {array.shape}, expected {self.shape}")
-        return array.astype(np.float64 if array.dtype.kind == "f" and array.itemsize > 4 else np.float32)
+        return array.reshape(self.shape).astype(
+            np.float64 if array.dtype.kind == "f" and array.itemsize > 4 else np.float32
+        )
 
     def adopt(self, value: np.ndarray) -> None:
         """Take an array from `checked`. A change of dtype discards the gradient."""

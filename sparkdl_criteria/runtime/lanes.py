@@ -1,7 +1,7 @@
 """Explicit vectors of one cache line, for loops along rows.
 
 LLVM's own vectoriser ends each loop with scalar steps, which are most of a short row, and gives up on a loop that
-prefetches. `Lanes` take `+ - * << < >` with each other and with numbers, and load and store under a mask. On a
+prefetches. `Lanes` take `+ - * << < > != |` with each other and with numbers, and load and store under a mask. On a
 processor with narrower registers LLVM splits them, so a sum is formed in the same order everywhere.
 """
 
@@ -40,15 +40,17 @@ def shaped_like(kind: Any, dtype: Any) -> Any:
     return Lanes(dtype, kind.count) if isinstance(kind, Lanes) else dtype
 
 
-def _lanes_of(like: Any) -> Lanes:
+def lanes_of(like: Any) -> Lanes:
+    """The type of one load from the array `like`."""
     return Lanes(element_type(like), _BITS // element_type(like).bitwidth)
 
 
-def _shuffle(builder: Any, vector: Any, indices: Any) -> Any:
+def shuffle(builder: Any, vector: Any, indices: Any) -> Any:
+    """`vector[indices]`, for a list of constants."""
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(cgutils.int32_t, len(indices)), indices))
 
 
-def _widen(context: Any, builder: Any, value: Any, given: Any, kind: Any) -> Any:
+def widen(context: Any, builder: Any, value: Any, given: Any, kind: Any) -> Any:
     """Lanes as they are, or a number in every lane."""
     if isinstance(given, Lanes):
         return value
@@ -56,7 +58,7 @@ def _widen(context: Any, builder: Any, value: Any, given: Any, kind: Any) -> Any
     if not isinstance(kind, Lanes):
         return number
     first = builder.insert_element(ir.Constant(context.get_value_type(kind), ir.Undefined), number, cgutils.int32_t(0))
-    return _shuffle(builder, first, [0] * kind.count)
+    return shuffle(builder, first, [0] * kind.count)
 
 
 def _define(operation: Any, for_floats: Callable[..., Any], for_integers: Any, compares: bool = False) -> None:
@@ -70,7 +72,7 @@ def _define(operation: Any, for_floats: Callable[..., Any], for_integers: Any, c
         a, b = signature.args
         kind = a if isinstance(a, Lanes) else b
         emit = for_floats if isinstance(kind.dtype, types.Float) else for_integers
-        return emit(builder, _widen(context, builder, args[0], a, kind), _widen(context, builder, args[1], b, kind))
+        return emit(builder, widen(context, builder, args[0], a, kind), widen(context, builder, args[1], b, kind))
 
     type_callable(operation)(lambda _: result_type)
     for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
@@ -84,19 +86,21 @@ _define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=_CONTRACT),
 _define(operator.lshift, ir.IRBuilder.shl, ir.IRBuilder.shl)
 _define(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), None, compares=True)
 _define(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), None, compares=True)
+_define(operator.ne, lambda builder, a, b: builder.fcmp_unordered("!=", a, b), None, compares=True)
+_define(operator.or_, ir.IRBuilder.or_, ir.IRBuilder.or_)
 
 
 @intrinsic
 def width(_: Any, like: Any) -> Any:
     """How many numbers of the array `like` one load takes."""
-    return types.intp(like), lambda *_: cgutils.intp_t(_lanes_of(like).count)
+    return types.intp(like), lambda *_: cgutils.intp_t(lanes_of(like).count)
 
 
 @intrinsic
 def splat(_: Any, value: Any, like: Any) -> Any:
     """`value` in every lane, in the type of the array `like`."""
-    kind = _lanes_of(like)
-    return kind(value, like), lambda context, builder, _, args: _widen(context, builder, args[0], value, kind)
+    kind = lanes_of(like)
+    return kind(value, like), lambda context, builder, _, args: widen(context, builder, args[0], value, kind)
 
 
 @intrinsic
@@ -104,13 +108,13 @@ def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
     """`yes if condition else no` in the type of `no`, for lanes and for numbers."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.select(args[0], _widen(context, builder, args[1], yes, no), args[2])
+        return builder.select(args[0], widen(context, builder, args[1], yes, no), args[2])
 
     return no(condition, yes, no), generate
 
 
 def _address(context: Any, builder: Any, array: Any, args: Any, count: Any = None) -> Any:
-    vector, kind = context.make_array(array)(context, builder, args[0]), _lanes_of(array)
+    vector, kind = context.make_array(array)(context, builder, args[0]), lanes_of(array)
     if context.enable_boundscheck:
         last = builder.add(args[1], builder.sub(count or cgutils.intp_t(kind.count), cgutils.intp_t(1)))
         for index in (args[1], last):
@@ -120,8 +124,8 @@ def _address(context: Any, builder: Any, array: Any, args: Any, count: Any = Non
 
 def _masked(context: Any, builder: Any, name: str, array: Any, args: Any, lanes: Any) -> Any:
     """LLVM's masked load or store of the first `args[2]` lanes. The memory behind the others is not touched."""
-    kind, index = _lanes_of(array), types.Integer.from_bitwidth(array.dtype.bitwidth)
-    limit = _widen(context, builder, args[2], types.intp, shaped_like(kind, index))
+    kind, index = lanes_of(array), types.Integer.from_bitwidth(array.dtype.bitwidth)
+    limit = widen(context, builder, args[2], types.intp, shaped_like(kind, index))
     mask = builder.icmp_signed("<", ir.Constant(limit.type, list(range(kind.count))), limit)
     place = [_address(context, builder, array, args, args[2]), cgutils.int32_t(1), mask]
     operands, result = ([*place, lanes], lanes.type) if name == "load" else ([lanes, *place], ir.VoidType())
@@ -137,16 +141,16 @@ def load(_: Any, array: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, array, args), align=1)
 
-    return _lanes_of(array)(array, types.intp), generate
+    return lanes_of(array)(array, types.intp), generate
 
 
 @intrinsic
 def load_part(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
     """`array[at : at + count]`, with `fill` in the lanes that are left."""
-    kind = _lanes_of(array)
+    kind = lanes_of(array)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return _masked(context, builder, "load", array, args, _widen(context, builder, args[3], fill, kind))
+        return _masked(context, builder, "load", array, args, widen(context, builder, args[3], fill, kind))
 
     return kind(array, types.intp, types.intp, fill), generate
 
@@ -159,7 +163,7 @@ def store(_: Any, array: Any, at: Any, lanes: Any) -> Any:
         builder.store(args[2], _address(context, builder, array, args), align=1)
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, _lanes_of(array)), generate
+    return types.none(array, types.intp, lanes_of(array)), generate
 
 
 @intrinsic
@@ -170,7 +174,7 @@ def store_part(_: Any, array: Any, at: Any, count: Any, lanes: Any) -> Any:
         _masked(context, builder, "store", array, args, args[3])
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, types.intp, _lanes_of(array)), generate
+    return types.none(array, types.intp, types.intp, lanes_of(array)), generate
 
 
 def _folding(combine: Callable[[Any, Any, Any], Any]) -> Any:
@@ -179,7 +183,7 @@ def _folding(combine: Callable[[Any, Any, Any], Any]) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
             vector = args[0]
             while (half := vector.type.count // 2) > 0:
-                low, high = (_shuffle(builder, vector, list(range(start, start + half))) for start in (0, half))
+                low, high = (shuffle(builder, vector, list(range(start, start + half))) for start in (0, half))
                 vector = combine(builder, low, high)
             return builder.extract_element(vector, cgutils.int32_t(0))
 

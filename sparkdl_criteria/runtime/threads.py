@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ def _default_count() -> int:
 
 
 _count = _default_count()
+_limiting_blas = threading.Lock()
 
 
 def get_num_threads() -> int:
@@ -81,6 +83,22 @@ def split(task: Callable[[int, int], Result], size: int, cost: int, smallest: in
     if pieces < 2:
         return [task(0, size)]
     return run_all(lambda k: task(size * k // pieces, size * (k + 1) // pieces), range(pieces))
+
+
+def split_products(task: Callable[[int, int], Result], size: int, cost: int) -> list[Result]:
+    """`split` into a piece for each thread, for tasks that call BLAS, which meanwhile uses no threads of its own.
+
+    With too few items to keep the threads busy there is one piece, and BLAS has them instead.
+    """
+    pieces = min(_count, size * cost // _SMALLEST_PIECE)
+    # The limit is one for the process, so a second caller must not save and restore it too.
+    if pieces < 2 or size < _count or not _limiting_blas.acquire(blocking=False):
+        return [task(0, size)]
+    try:
+        with _blas().limit(limits=1):
+            return run_all(lambda k: task(size * k // pieces, size * (k + 1) // pieces), range(pieces))
+    finally:
+        _limiting_blas.release()
 
 
 def run_all(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -37,7 +37,7 @@ def fit(
     df: DataFrame,
     model: Layer,
     criterion: Criterion,
-    input_col: str = "features",
+    input_col: str | Sequence[str] = "features",
     target_col: str | Sequence[str] | None = "label",
     optimizer: Optimizer | None = None,
     batch_size: int = 128,
@@ -65,8 +65,6 @@ def fit(
         raise TypeError(f"fit: optimizer is {optimizer!r}, expected an instance such as Adam() or SGD(0.1)")
     if checkpoint_dir is not None:
         raise NotImplementedError("fit: this release writes no checkpoints; leave checkpoint_dir out")
-    if not isinstance(input_col, str):
-        raise TypeError(f"fit: input_col is {input_col!r:.60}, expected the name of one column")
     plan = Plan(
         copy.deepcopy(model),
         criterion,
@@ -81,6 +79,7 @@ def fit(
     check_slots(df.sparkSession, workers)
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
+    model._output_kind(columns.input_kinds(roles, selected))  # Refuses a table that the model cannot take.
     rows = _hashed(df, selected, "training", 0)
     if weight_col is not None:  # Absent rows must not take places in the batches.
         rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))

@@ -7,22 +7,30 @@ import numpy as np
 from pyspark.sql import DataFrame
 
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
-from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.layers.base import Kind, Layer, checked_layer
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.spark import columns
-from sparkdl_criteria.spark.append import NewColumn, append
+from sparkdl_criteria.spark.append import NewColumns, append
 from sparkdl_criteria.training.loop import SCORING
-from sparkdl_criteria.training.samples import Roles, Samples
+from sparkdl_criteria.training.samples import Samples
 
 
-def predict(df: DataFrame, model: Layer, input_col: str = "features", output_col: str = "prediction") -> DataFrame:
-    """`df` with the output of `model` for each row, dropout switched off. As always in Spark, it runs when used."""
+def predict(
+    df: DataFrame,
+    model: Layer,
+    input_col: str | Sequence[str] = "features",
+    output_col: str | Sequence[str] = "prediction",
+) -> DataFrame:
+    """`df` with the output of `model` for each row, dropout switched off. As always in Spark, it runs when used.
+
+    A model that takes or gives a table has a list of columns in its place.
+    """
     columns.checked_frame("predict", "df", df)
     model = copy.deepcopy(checked_layer("predict", "model", model)).evaluate()
-    source = columns.numeric("predict", df, "input_col", input_col)
-    rank, dtype = model._output_type(source.depth + 1, source.dtype)
-    output = NewColumn(output_col, dtype, rank - 1, lambda samples: model._forward(samples.input, SCORING)[0])
-    return append("predict", df, Roles(input_col), [source], output)
+    roles, sources = columns.select_roles("predict", df, input_col, None, None)
+    kinds = model._output_kind(columns.input_kinds(roles, sources))
+    output = NewColumns(output_col, kinds, lambda samples: model._call(samples.input, SCORING)[0])
+    return append("predict", df, roles, sources, output)
 
 
 def with_loss(
@@ -43,4 +51,4 @@ def with_loss(
         work.run()
         return work.totals._group_losses(work.group_offsets())
 
-    return append("with_loss", df, roles, sources, NewColumn(output_col, checks.FLOAT64, 0, losses))
+    return append("with_loss", df, roles, sources, NewColumns(output_col, Kind(1, checks.FLOAT64), losses))

@@ -1,50 +1,65 @@
-"""Adding a computed column to a DataFrame."""
+"""Adding computed columns to a DataFrame."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, types
 
+from sparkdl_criteria.layers.base import Kind
 from sparkdl_criteria.runtime import threads
-from sparkdl_criteria.runtime.sequences import Batch, values_of
+from sparkdl_criteria.runtime.sequences import values_of
+from sparkdl_criteria.runtime.tables import leaves
 from sparkdl_criteria.spark import arrow, columns, tasks
 from sparkdl_criteria.training.samples import PIECE, Roles, Samples
 
-# A piece's output has about this many numbers at most, unless one row alone has more.
-_LARGEST_OUTPUT = 1 << 22
+# A piece's output has about this many bytes at most, unless one row alone has more.
+_LARGEST_OUTPUT = 1 << 24
+_FLOATS = {"float32": types.FloatType(), "float64": types.DoubleType()}
 
 
-class NewColumn(NamedTuple):
-    """A column of numbers inside `depth` levels of arrays, and how to compute it."""
+class NewColumns(NamedTuple):
+    """The name, the `Kind` and the way to compute a column, or a table of columns."""
 
-    name: Any
-    dtype: np.dtype
-    depth: int
-    compute: Callable[[Samples], Batch]
+    names: Any
+    kinds: Any
+    compute: Callable[[Samples], Any]
 
-    def of(self, samples: Samples) -> pa.Array:
+    def fields(self, owner: str, taken: list[str]) -> list[types.StructField]:
+        """The checked names with their types."""
+        names, kinds, taken = leaves(self.names), leaves(self.kinds), [name.lower() for name in taken]
+        if len(names) != len(kinds) or not all(isinstance(name, str) for name in names):
+            expected = (
+                "a name for the new column" if len(kinds) == 1 else f"a list of {len(kinds)} names, one per output"
+            )
+            raise TypeError(f"{owner}: output_col is {self.names!r:.60}, expected {expected}")
+        for name in names:
+            if name.lower() in taken:
+                raise ValueError(f"{owner}: there is already a column {name!r}; drop it or pass another output_col")
+            taken.append(name.lower())
+        return [
+            types.StructField(name, columns.nested(_FLOATS.get(kind.dtype.name, types.LongType()), kind.rank - 1))
+            for name, kind in zip(names, kinds, strict=True)
+        ]
+
+    def of(self, samples: Samples) -> list[pa.Array]:
         """The values for some rows. Rows without any number get an empty array, or 0."""
-        kind, rows = pa.from_numpy_dtype(self.dtype), len(samples.origins)
-        for _ in range(self.depth):
-            kind = pa.list_(kind)
+        kinds = [_arrow_type(kind) for kind in leaves(self.kinds)]
         if samples.is_blank:
-            return pa.repeat(pa.scalar([] if self.depth else 0, kind), rows)
+            return [pa.repeat(pa.scalar([] if own.num_fields else 0, own), len(samples.origins)) for own in kinds]
         with samples.naming_rows():
-            return arrow.to_arrow(self.compute(samples)).cast(kind)
+            return [arrow.to_arrow(y).cast(own) for y, own in zip(leaves(self.compute(samples)), kinds, strict=True)]
 
 
-def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeric], new: NewColumn) -> DataFrame:
-    """`df` with one more column, computed from `sources`."""
-    if not isinstance(new.name, str):
-        raise TypeError(f"{owner}: output_col is {new.name!r:.60}, expected a name for the new column")
-    if new.name.lower() in (name.lower() for name in df.columns):
-        raise ValueError(f"{owner}: there is already a column {new.name!r}; drop it or pass another output_col")
-    element = {"float32": types.FloatType(), "float64": types.DoubleType()}.get(new.dtype.name, types.LongType())
-    fields, kept = [*df.schema.fields, types.StructField(new.name, columns.nested(element, new.depth))], len(df.columns)
+def _arrow_type(kind: Kind) -> pa.DataType:
+    return pa.list_(_arrow_type(Kind(kind.rank - 1, kind.dtype))) if kind.rank > 1 else pa.from_numpy_dtype(kind.dtype)
+
+
+def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeric], new: NewColumns) -> DataFrame:
+    """`df` with more columns, computed from `sources`."""
+    fields, kept = [*df.schema.fields, *new.fields(owner, df.columns)], len(df.columns)
     # Positions stand in for the names, which may repeat or hold dots.
-    names = [f"c{k}" for k in range(kept + len(sources))]
+    names = [f"c{k}" for k in range(max(kept + len(sources), len(fields)))]
     schema = [types.StructField(names[k], own.dataType, own.nullable, own.metadata) for k, own in enumerate(fields)]
 
     def extend(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -55,12 +70,12 @@ def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeri
                 samples = arrow.to_samples(owner, roles, batch.columns[kept:], origins, new.compute)
                 for piece in samples.pieces(lambda: size):  # noqa: B023
                     before = batch.slice(start, len(piece.origins)).columns[:kept]
-                    column = new.of(piece)
-                    yield pa.RecordBatch.from_arrays([*before, column], names[: kept + 1])
+                    added = new.of(piece)
+                    yield pa.RecordBatch.from_arrays([*before, *added], names[: len(fields)])
                     if given := values_of(piece.columns[0]).size:
-                        size = min(given * _LARGEST_OUTPUT * new.dtype.itemsize // max(column.nbytes, 1), PIECE)
+                        size = min(given * _LARGEST_OUTPUT // max(sum(own.nbytes for own in added), 1), PIECE)
                     start += len(piece.origins)
                 rows += len(batch)
 
-    extended = df.select("*", *(source.column for source in sources)).toDF(*names)
+    extended = df.select("*", *(source.column for source in sources)).toDF(*names[: kept + len(sources)])
     return extended.mapInArrow(extend, types.StructType(schema)).toDF(*(field.name for field in fields))

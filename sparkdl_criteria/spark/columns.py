@@ -7,6 +7,8 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
+from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.runtime.tables import map_leaves
 from sparkdl_criteria.training.samples import Roles
 
 _NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
@@ -48,6 +50,12 @@ def select_roles(
         if columns[-1].depth:
             raise TypeError(f"{owner}: weight_col {weight_col!r} holds arrays, expected one number per row")
     return Roles(input, target, weight_col), columns
+
+
+def input_kinds(roles: Roles, selected: list[Numeric]) -> Any:
+    """What a model will be given, from the results of `select_roles`."""
+    kinds = (Kind(own.depth + 1, own.dtype) for own in selected)
+    return map_leaves(lambda _: next(kinds), roles.input)
 
 
 def _find(owner: str, df: DataFrame, argument: str, name: Any) -> tuple[Column, types.StructField]:

@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
     def scoring(self, samples: Samples) -> Work:
         """The criterion's work on the model's output, when nothing is learnt."""
-        return samples.bind(self.criterion, self.model._forward(samples.input, SCORING)[0])
+        return samples.bind(self.criterion, self.model._call(samples.input, SCORING)[0])
 
 
 class Progress(NamedTuple):
@@ -81,8 +81,8 @@ class Replica:
         self, plan: Plan, group: Group, store: Store, shard_sizes: np.ndarray, validation: Store | None
     ) -> None:
         self._plan, self._group, self._store, self._validation = plan, group, store, validation
-        self._parameters, self._layers = plan.model._parameters(), list(plan.model._members())
-        self._needs_keys = any(layer._random for layer in self._layers)
+        self._parameters = plan.model._parameters()
+        self._needs_keys = any(layer._random for layer in plan.model._members())
         sizes = group.all_gather({"shards": shard_sizes, "validation": np.array([len(validation or ())])})
         self._schedule = Schedule(np.sum([own["shards"] for own in sizes], 0), shard_sizes, plan.batch_size, plan.seed)
         if not self._schedule.rows:
@@ -133,8 +133,7 @@ class Replica:
         totals = join_gradients(self._group, self._parameters, totals)
         if not math.isfinite(totals.loss):
             raise FloatingPointError(f"fit: the loss is {_word(totals.loss)} at {name}; {_ADVICE}")
-        for layer in self._layers:
-            layer._settle()
+        plan.model._finish_backward(replicated=True)
         if not math.isfinite(norm := clip_gradient_norm(plan.model, plan.max_grad_norm)):
             raise FloatingPointError(f"fit: the gradient is {_word(norm)} at {name}; {_ADVICE}")
         plan.optimizer.step(plan.model)
@@ -143,7 +142,7 @@ class Replica:
     def _differentiate(self, samples: Samples, keys: np.ndarray) -> Totals:
         """Add this worker's part of the gradient. It is scaled by the divisors of the whole batch."""
         model, x = self._plan.model, samples.input
-        y, memo = model._forward(x, Context(batched=True, replicated=True, keys=keys if self._needs_keys else None))
+        y, memo = model._call(x, Context(batched=True, replicated=True, keys=keys if self._needs_keys else None))
         work = samples.bind(self._plan.criterion, y)
         gradient = work.new_gradient()
         work.run(joint_totals(self._group, work.totals)._coefficients(), gradient)

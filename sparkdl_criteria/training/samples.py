@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.work import Frame, Work, leaves, weighted
+from sparkdl_criteria.criteria.work import Frame, Work, weighted
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, values_of
+from sparkdl_criteria.runtime.tables import leaves
 
 # An origin is a row's partition above these bits and its number within the partition below them.
 ROW_BITS = 33
@@ -72,8 +73,9 @@ class Samples(NamedTuple):
         except checks.BadElement as error:
             name = error.name
             for word, role in zip(("input", "target", "sample_weights"), self.roles, strict=True):
-                if isinstance(role, str) and error.name.endswith(word):
-                    name = error.name.removesuffix(word) + role
+                for place, column in _places(word, role):
+                    if error.name.endswith(place):
+                        name = error.name.removesuffix(place) + column
             row, *rest = error.position or (0,)
             restated = checks.BadElement(error.owner, name, tuple(rest), error.value, error.expected)
             raise ValueError(f"{restated} ({describe_origin(self.origins[row])})") from None
@@ -101,6 +103,13 @@ class Samples(NamedTuple):
 def describe_origin(origin: int) -> str:
     """Where a row was, both numbers counted from 0 as Spark does."""
     return f"row {int(origin) & ((1 << ROW_BITS) - 1)} of partition {int(origin) >> ROW_BITS}"
+
+
+def _places(word: str, role: Any) -> list[tuple[str, str]]:
+    """Each column of a role, after the name that it has in an error, such as "input" or "input[1]"."""
+    if isinstance(role, list):
+        return [place for k, member in enumerate(role) for place in _places(f"{word}[{k}]", member)]
+    return [] if role is None else [(word, role)]
 
 
 def _slice(column: Batch, start: int, stop: int) -> Batch:

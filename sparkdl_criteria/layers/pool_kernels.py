@@ -1,0 +1,322 @@
+"""The kernels of all pooling layers. They see planes of [depth, height, width, channels], laid end to end.
+
+Lower ranks have axes of length one, and with channels first each channel is a plane of its own. A cell is one place in
+a plane with all its channels. A strip is a vector of outputs whose windows have one shape and lie evenly apart.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparkdl_criteria.layers.geometry import Adaptive, Sliding, Windows, axis_names
+from sparkdl_criteria.runtime import threads
+from sparkdl_criteria.runtime.intrinsics import as_type_of, use_widest_vectors
+from sparkdl_criteria.runtime.jit import helper, kernel, made_from
+from sparkdl_criteria.runtime.lanes import splat, where, width
+from sparkdl_criteria.runtime.strides import add_every, lane_numbers, lanes_as, load_every, store_every
+
+# What the lanes of a strip run along.
+_WIDTH, _CHANNELS, _PLANES = range(3)
+_LANES, _GATHER_COST, _LONGEST_STEP = 16, 4, 1 << 26
+# Outputs that are scattered at once, into memory that was cleared just before and so is still in the cache.
+_SCATTERED = 512
+
+
+class Grid(NamedTuple):
+    """The windows of one plane, as kernels read them."""
+
+    #: For each window along that axis: its first cell, its number of cells, and its factor of the divisor.
+    depths: np.ndarray
+    rows: np.ndarray
+    #: The same for each run of like windows along the width, then the run's first output and its length.
+    runs: np.ndarray
+    stride: int
+    #: The distance between two cells of a window along each axis.
+    pitches: tuple[int, int, int]
+    shape: tuple[int, ...]
+    overlaps: bool
+
+
+@functools.lru_cache(maxsize=64)
+def grid_of(axes: tuple[Sliding | Adaptive, ...], sizes: tuple[int, ...], counts_padding: bool) -> Grid:
+    """The windows of `axes` in a plane of `sizes`. Raises `Misfit`."""
+    given = [axis.windows(size, name) for axis, size, name in zip(axes, sizes, axis_names(len(axes)), strict=True)]
+    depths, rows, columns = [Adaptive(1).windows(1, "")] * (3 - len(axes)) + given
+    across = math.prod(sizes[-2:]), sizes[-1]
+
+    def table(windows: Windows, pitch: int) -> np.ndarray:
+        divisors = windows.padded_counts if counts_padding else windows.counts
+        return np.stack([windows.firsts * pitch, windows.counts, divisors], axis=1)
+
+    each = table(columns, 1)
+    starts = np.flatnonzero(np.append(True, (np.diff(each, axis=0) != (columns.stride, 0, 0)).any(axis=1)))
+    runs = np.column_stack([each[starts], starts, np.diff(starts, append=len(each))])
+    pitches = depths.dilation * across[0], rows.dilation * across[1], columns.dilation
+    overlaps = any((own.firsts[1:] <= (own.firsts + (own.counts - 1) * own.dilation)[:-1]).any() for own in given)
+    shape = tuple(len(own.firsts) for own in given)
+    return Grid(table(depths, across[0]), table(rows, across[1]), runs, columns.stride, pitches, shape, overlaps)
+
+
+class Planes(NamedTuple):
+    """Where each plane starts, and the last one ends, in the flat array before pooling and in the one after."""
+
+    large: np.ndarray
+    small: np.ndarray
+    channels: int
+    #: The most cells in a plane before pooling. Only sequences may have fewer, and then they have fewer windows.
+    cells: int
+
+    def split(self, task: Callable[[int, int], None]) -> None:
+        """Call `task(start, stop)` on groups of planes, which share no memory, on the thread pool."""
+        count = len(self.large) - 1
+        if self.large[-1]:
+            threads.split(task, count, int(self.large[-1] + self.small[-1]) // count)
+
+
+def pool(
+    strips: Callable[..., None], grid: Grid, planes: Planes, large: np.ndarray, small: np.ndarray, extra: Any
+) -> None:
+    """Run a kernel made by `_over_strips` on all planes."""
+    along, count = _CHANNELS, len(planes.large) - 1
+    if planes.channels == 1:
+        across_width = int((-(-grid.runs[:, 4] // _LANES)).sum()) * (1 if grid.stride <= 2 else _GATHER_COST)
+        across_planes = grid.shape[-1] * _GATHER_COST / max(min(count, _LANES), 1)
+        regular = planes.large[-1] == count * planes.cells and max(planes.cells, math.prod(grid.shape)) < _LONGEST_STEP
+        along = _PLANES if regular and across_planes < across_width else _WIDTH
+    arrays = large.reshape(-1), small.reshape(-1), extra
+    geometry = grid.depths, grid.rows, grid.runs, min(grid.stride, planes.cells), grid.pitches, grid.shape[-1]
+    if along == _WIDTH and geometry[3] >= _LONGEST_STEP:
+        along = _CHANNELS
+    planes.split(lambda a, b: strips(a, b, planes.large, planes.small, planes.channels, along, *geometry, *arrays))
+
+
+def _over_strips(body: Callable[..., None]) -> Callable[..., None]:
+    """The kernel that calls `body(large, at, step, small, small_at, small_step, lanes, window, cells, extra)`.
+
+    Lane k is the window that starts at `large[at + k * step]`, and the output `small[small_at + k * small_step]`.
+    `window` is its cells along each axis, their pitches, the channels and the divisor. It starts at the cell
+    `cells[0] + k * cells[1]` of its plane.
+    """
+
+    @helper
+    @made_from(body)
+    def line(
+        large: Any,
+        at: int,
+        step: int,
+        small: Any,
+        small_at: int,
+        small_step: int,
+        total: int,
+        window: Any,
+        cells: Any,
+        extra: Any,
+    ) -> None:
+        k = 0
+        while k < total:
+            lanes, own = min(total - k, width(large)), (cells[0] + k * cells[1], cells[1])
+            body(large, at + k * step, step, small, small_at + k * small_step, small_step, lanes, window, own, extra)
+            k += width(large)
+
+    @kernel
+    @made_from(body)
+    def strips(
+        start: int, stop: int, offsets: Any, small_offsets: Any, channels: int, along: int,
+        depths: Any, rows: Any, runs: Any, stride: int, pitches: Any, columns: int,
+        large: Any, small: Any, extra: Any,
+    ) -> None:  # fmt: skip
+        use_widest_vectors()
+        group = width(large) if along == _PLANES else 1
+        for plane in range(start, stop, group):
+            base, row_at = offsets[plane], small_offsets[plane]
+            size, small_size = offsets[plane + 1] - base, small_offsets[plane + 1] - row_at
+            outputs = small_size // channels
+            for t in range(len(depths)):
+                for h in range(len(rows)):
+                    for r in range(len(runs)):
+                        divisor = depths[t, 2] * rows[h, 2] * runs[r, 2]
+                        window = (depths[t, 1], rows[h, 1], runs[r, 1]), pitches, channels, divisor
+                        first, length = depths[t, 0] + rows[h, 0] + runs[r, 0], min(runs[r, 4], outputs - runs[r, 3])
+                        # Each call is compiled for its own constant steps.
+                        if along == _WIDTH:
+                            at, to, cells = base + first, row_at + runs[r, 3], (first, stride)
+                            if stride == 2:
+                                line(large, at, 2, small, to, 1, length, window, cells, extra)
+                            else:
+                                line(large, at, stride, small, to, 1, length, window, cells, extra)
+                            continue
+                        for k in range(length):
+                            cells = first + k * stride, 0
+                            at, to = base + cells[0] * channels, row_at + (runs[r, 3] + k) * channels
+                            if along == _CHANNELS:
+                                line(large, at, 1, small, to, 1, channels, window, cells, extra)
+                            else:
+                                total = min(group, stop - plane)
+                                body(large, at, size, small, to, small_size, total, window, cells, extra)
+                    row_at += columns * channels
+
+    return strips
+
+
+@helper
+def _next_cell(cell: int, w: int, h: int, window: Any) -> tuple[int, int, int]:
+    """Step through a window in one loop, since three short ones would cost more than their work."""
+    (_, rows, columns), pitches = window[0], window[1]
+    cell, w = cell + pitches[2], w + 1
+    if w == columns:
+        cell, w, h = cell - columns * pitches[2] + pitches[1], 0, h + 1
+        if h == rows:
+            cell, h = cell - rows * pitches[1] + pitches[0], 0
+    return cell, w, h
+
+
+@helper
+def _cell_count(window: Any) -> int:
+    return window[0][0] * window[0][1] * window[0][2]
+
+
+@_over_strips
+@helper
+def max_pool_forward(
+    x: Any, at: int, step: int, y: Any, to: int, y_step: int, lanes: int, window: Any, cells: Any, positions: Any
+) -> None:
+    """The first of tied maxima wins, and as in PyTorch the last NaN. Positions are kept unless there is no room."""
+    numbers, best = lane_numbers(x, positions), load_every(x, at, step, 0, lanes)
+    chosen, cell, w, h = numbers * 0, 0, 0, 0
+    for _ in range(1, _cell_count(window)):
+        cell, w, h = _next_cell(cell, w, h, window)
+        value = load_every(x, at + cell * window[2], step, 0, lanes)
+        wins = (value > best) | (value != value)
+        best, chosen = where(wins, value, best), where(wins, cell, chosen)
+    store_every(y, to, y_step, 0, lanes, best)
+    if len(positions):
+        store_every(positions, to, y_step, 0, lanes, chosen + cells[0] + numbers * cells[1])
+
+
+@_over_strips
+@helper
+def average_pool_forward(
+    x: Any, at: int, step: int, y: Any, to: int, y_step: int, lanes: int, window: Any, _: Any, factor: float
+) -> None:
+    """Sums in float64, since a window may be a whole plane."""
+    total, cell, w, h = lanes_as(splat(0, x), factor), 0, 0, 0
+    for _ in range(_cell_count(window)):
+        total = total + lanes_as(load_every(x, at + cell * window[2], step, 0, lanes), factor)
+        cell, w, h = _next_cell(cell, w, h, window)
+    store_every(y, to, y_step, 0, lanes, lanes_as(total * (factor / window[3]), y))
+
+
+@_over_strips
+@helper
+def average_pool_backward(
+    result: Any,
+    at: int,
+    step: int,
+    slopes: Any,
+    to: int,
+    slope_step: int,
+    lanes: int,
+    window: Any,
+    _: Any,
+    factor: float,
+) -> None:
+    """Adds to `result`."""
+    share, cell, w, h = as_type_of(factor / window[3], result), 0, 0, 0
+    if step <= 2:
+        shares = load_every(slopes, to, slope_step, 0, lanes) * share
+        for _ in range(_cell_count(window)):
+            add_every(result, at + cell * window[2], step, 0, lanes, shares)
+            cell, w, h = _next_cell(cell, w, h, window)
+        return
+    # A scatter is slower than this. There is one channel here, and no dilation.
+    (depths, rows, columns), pitches = window[0], window[1]
+    for k in range(lanes):
+        own = slopes[to + k * slope_step] * share
+        for t in range(depths):
+            for h in range(rows):
+                row = at + k * step + t * pitches[0] + h * pitches[1]
+                for w in range(columns):
+                    result[np.uintp(row + w)] += own
+
+
+@kernel
+def _scatter(
+    start: int,
+    stop: int,
+    offsets: Any,
+    small_offsets: Any,
+    channels: int,
+    positions: Any,
+    small: Any,
+    large: Any,
+    adds: bool,
+) -> None:
+    use_widest_vectors()
+    chunk = max(_SCATTERED // channels, 1) * channels
+    for plane in range(start, stop):
+        out, end, cleared = large[offsets[plane] : offsets[plane + 1]], small_offsets[plane + 1], 0
+        for first in range(small_offsets[plane], end, chunk):
+            places, values = positions[first : min(first + chunk, end)], small[first:]
+            last = places[0]
+            for k in range(len(places)):
+                last = max(last, places[k])
+            _clear(out[cleared : (last + 1) * channels])
+            cleared = max(cleared, (last + 1) * channels)
+            if channels == 1:
+                for k in range(len(places)):
+                    _put(out, places[k], values[k], adds)
+            else:
+                for cell in range(0, len(places), channels):
+                    own_places, own_values = places[cell:], values[cell:]
+                    for c in range(channels):
+                        _put(out, own_places[c] * channels + c, own_values[c], adds)
+        _clear(out[cleared:])
+
+
+@helper
+def _clear(vector: np.ndarray) -> None:
+    for k in range(len(vector)):
+        vector[k] = 0
+
+
+@helper
+def _put(out: np.ndarray, at: int, value: Any, adds: bool) -> None:
+    out[np.uintp(at)] = out[np.uintp(at)] + value if adds else value
+
+
+@kernel
+def _gather(
+    start: int,
+    stop: int,
+    offsets: Any,
+    small_offsets: Any,
+    channels: int,
+    positions: Any,
+    small: Any,
+    large: Any,
+    takes: bool,
+) -> None:
+    for plane in range(start, stop):
+        source, c = large[offsets[plane] :], channels - 1
+        for k in range(small_offsets[plane + 1] - 1, small_offsets[plane] - 1, -1):
+            at = np.uintp(positions[np.uintp(k)] * channels + c)
+            small[np.uintp(k)] = source[at]
+            if takes:
+                source[at] = 0
+            c = (c if c else channels) - 1
+
+
+def scatter(planes: Planes, positions: np.ndarray, small: np.ndarray, large: np.ndarray, adds: bool) -> None:
+    """Fill `large` with `small` at `positions`, and 0 elsewhere. Values that share a place add up, or the last wins."""
+    arguments = *planes[:3], positions.reshape(-1), small.reshape(-1), large.reshape(-1), adds
+    planes.split(lambda a, b: _scatter(a, b, *arguments))
+
+
+def gather(planes: Planes, positions: np.ndarray, small: np.ndarray, large: np.ndarray, overlaps: bool) -> None:
+    """The derivative of a `scatter` that does not add: of outputs that share a place, the last alone reads it."""
+    source = large.flatten() if overlaps else large.reshape(-1)
+    arguments = *planes[:3], positions.reshape(-1), small.reshape(-1), source, overlaps
+    planes.split(lambda a, b: _gather(a, b, *arguments))

@@ -1,0 +1,48 @@
+"""Giving each sample another shape."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.layers.base import Context, Kind, Layer
+from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape
+
+
+class Reshape(Layer):
+    """Gives each sample the shape `size`, keeping the order of its numbers.
+
+    `batch_mode` says whether axis 0 counts samples. With None it does, unless the whole input has as many numbers as
+    `size` and its first axis is longer than 1. On Spark and inside `TimeDistributed` it always does.
+    """
+
+    _keeps_steps = False
+
+    def __init__(self, size: Iterable[int], batch_mode: bool | None = None) -> None:
+        if not isinstance(size, Iterable):
+            raise TypeError(f"{self._name}: size is {size!r}, expected a list of lengths, such as [{size!r}]")
+        self.size = [checks.whole_number(self._name, f"size[{k}]", length) for k, length in enumerate(size)]
+        self.batch_mode = None if batch_mode is None else checks.flag(self._name, "batch_mode", batch_mode)
+
+    def _kind_after(self, kind: Kind) -> Kind:
+        return Kind(1 + len(self.size), kind.dtype)
+
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+        count = math.prod(self.size)
+        if isinstance(x, Sequences):
+            expected = f"samples of {count} numbers each; to reshape each step, put the layer in a TimeDistributed"
+            raise checks.BadShape(self._name, describe_shape(x), expected)
+        if context.batched and self.batch_mode is False:
+            raise ValueError(f"{self._name}: batch_mode is False, but here the input is always a batch; leave it out")
+        batched = self.batch_mode
+        if batched is None:
+            batched = context.batched or x.size != count or x.shape[:1] == (1,)
+        samples = x.shape[: int(batched)]
+        if math.prod(x.shape[len(samples) :]) != count:
+            raise checks.BadShape(self._name, x.shape, f"{count} numbers{' per sample' * batched} for size {self.size}")
+        return x.reshape((*samples, *self.size)), None
+
+    def _backward(self, x: np.ndarray, memo: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray:
+        return gradient.reshape(x.shape)

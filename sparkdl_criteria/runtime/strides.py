@@ -1,0 +1,123 @@
+"""`Lanes` whose numbers lie `step` apart in a flat array, as the cells of neighbouring windows do.
+
+Only the lanes in `range(low, high)` touch memory, so the others may fall outside the array. `step` times the number
+of lanes must fit 31 bits. Steps of 1 and 2 are plain masked moves, and others a gather or scatter.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.lanes import Lanes, element_type, lanes_of, shuffle, widen
+
+
+def _integers(values: Any) -> Any:
+    return ir.Constant(ir.VectorType(cgutils.int32_t, len(values)), list(values))
+
+
+def _llvm_masked(builder: Any, name: str, address: Any, mask: Any, vector: Any, suffix: str) -> Any:
+    place = [address, cgutils.int32_t(1), mask]
+    reads = name in ("load", "gather")
+    operands, result = ([*place, vector], vector.type) if reads else ([vector, *place], ir.VoidType())
+    function_type = ir.FunctionType(result, [operand.type for operand in operands])
+    symbol = f"llvm.masked.{name}.v{vector.type.count}{vector.type.element.intrinsic_name}.{suffix}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, symbol), operands)
+
+
+def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored: Any = None) -> Any:
+    """Load `count` lanes, or store the lanes `stored`. `args` start with array, at, step, low and high."""
+    memory, (at, step, low, high) = context.make_array(array)(context, builder, args[0]), args[1:5]
+    if context.enable_boundscheck:
+        with builder.if_then(builder.icmp_signed("<", low, high)):
+            for lane in (low, builder.sub(high, high.type(1))):
+                cgutils.do_boundscheck(context, builder, builder.add(at, builder.mul(lane, step)), memory.nitems)
+    first, number = builder.gep(memory.data, [at]), context.get_data_type(array.dtype)
+
+    def everywhere(value: Any, size: int) -> Any:
+        return widen(context, builder, value, types.intp, Lanes(types.int32, size))
+
+    def mask(lanes: list[int]) -> Any:
+        from_low = builder.icmp_signed(">=", _integers(lanes), everywhere(low, len(lanes)))
+        return builder.and_(from_low, builder.icmp_signed("<", _integers(lanes), everywhere(high, len(lanes))))
+
+    def plainly(gap: int) -> Any:
+        active = mask([-1 if k % gap else k // gap for k in range(count * gap)])
+        kind = ir.VectorType(number, count * gap)
+        address = builder.bitcast(first, kind.as_pointer())
+        if stored is not None:
+            spread = shuffle(builder, stored, [k // gap for k in range(count * gap)])
+            return _llvm_masked(builder, "store", address, active, spread, "p0")
+        loaded = _llvm_masked(builder, "load", address, active, ir.Constant(kind, None), "p0")
+        return shuffle(builder, loaded, list(range(0, count * gap, gap)))
+
+    def one_by_one() -> Any:
+        distances = builder.mul(_integers(range(count)), everywhere(step, count))
+        places = builder.gep(first, [distances], source_etype=number)
+        places.type = ir.VectorType(first.type, count)  # llvmlite does not know that a vector of indices gives one.
+        name, vector = ("gather", ir.Constant(result_type, None)) if stored is None else ("scatter", stored)
+        return _llvm_masked(builder, name, places, mask(list(range(count))), vector, f"v{count}p0")
+
+    result_type, done = ir.VectorType(number, count), builder.append_basic_block()
+    blocks = [builder.append_basic_block() for _ in range(3)]
+    switch, results = builder.switch(step, blocks[0]), []
+    for gap, block in enumerate(blocks):
+        if gap:
+            switch.add_case(step.type(gap), block)
+        builder.position_at_end(block)
+        results.append(plainly(gap) if gap else one_by_one())
+        builder.branch(done)
+    builder.position_at_end(done)
+    if stored is not None:
+        return context.get_dummy_value()
+    result = builder.phi(result_type)
+    for value, block in zip(results, blocks, strict=True):
+        result.add_incoming(value, block)
+    return result
+
+
+@intrinsic
+def load_every(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any) -> Any:
+    """`array[at + k * step]` in lane k, and 0 in the lanes that are not used."""
+    kind = lanes_of(array)
+    signature = kind(array, *[types.intp] * 4)
+    return signature, lambda context, builder, _, args: _move(context, builder, array, kind.count, args)
+
+
+@intrinsic
+def store_every(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any, lanes: Any) -> Any:
+    """Write lane k to `array[at + k * step]`."""
+    if lanes.dtype != array.dtype:
+        return None
+    signature = types.none(array, *[types.intp] * 4, lanes)
+    return signature, lambda context, builder, _, args: _move(context, builder, array, lanes.count, args, args[5])
+
+
+@helper
+def add_every(array: Any, at: int, step: int, low: int, high: int, lanes: Any) -> None:
+    """Add lane k to `array[at + k * step]`."""
+    store_every(array, at, step, low, high, load_every(array, at, step, low, high) + lanes)
+
+
+@intrinsic
+def lane_numbers(_: Any, like: Any, integers: Any) -> Any:
+    """0, 1, 2, ... in as many lanes as a load from the array `like` has, in the type of the array `integers`."""
+    kind = Lanes(integers.dtype, lanes_of(like).count)
+    numbers = list(range(kind.count))
+    return kind(like, integers), lambda context, *_: ir.Constant(context.get_value_type(kind), numbers)
+
+
+@intrinsic
+def lanes_as(_: Any, lanes: Any, like: Any) -> Any:
+    """The same lanes in the float type of `like`, a number or an array."""
+    kind = Lanes(element_type(like), lanes.count)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        if kind == lanes:
+            return args[0]
+        convert = builder.fpext if kind.dtype.bitwidth > lanes.dtype.bitwidth else builder.fptrunc
+        return convert(args[0], context.get_value_type(kind))
+
+    return kind(lanes, like), generate

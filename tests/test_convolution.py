@@ -1,0 +1,101 @@
+"""Spatial and volumetric convolution against PyTorch over random geometry."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+import sparkdl_criteria as sdc
+
+#: Size of the input beyond the least that it needs, then window, stride and pad.
+AXIS = st.tuples(st.integers(0, 6) | st.integers(30, 40), st.integers(1, 4), st.integers(1, 3), st.integers(-1, 3))
+
+
+def assert_agrees(layer, samples, axes, groups=1):
+    rng, last, pads = np.random.default_rng(0), layer.data_format == "NHWC", []
+    sizes = [extra + (1 if pad < 0 else max(window - 2 * pad, 1)) for extra, window, _, pad in axes]
+    for size, (_, window, stride, pad) in zip(sizes, axes, strict=True):
+        total = max((-(-size // stride) - 1) * stride + window - size, 0) if pad < 0 else 2 * pad
+        pads[:0] = total // 2, total - total // 2
+    layer.set_weights([weight.astype(np.float64) for weight in layer.get_weights()])
+    x = rng.standard_normal(
+        [*samples, *sizes, layer.n_input_plane] if last else [*samples, layer.n_input_plane, *sizes]
+    )
+    given, weight, *bias = leaves = [torch.tensor(own, requires_grad=True) for own in (x, *layer.get_weights())]
+    if len(axes) == 2:
+        weight = weight[0].permute(3, 2, 0, 1) if last else weight.flatten(0, 1)
+    padded, strides = F.pad(given.movedim(-1, -3) if last else given, pads), [axis[2] for axis in axes]
+    expected = getattr(F, f"conv{len(axes)}d")(padded, weight, *bias, stride=strides, groups=groups)
+    expected = expected.movedim(-3, -1) if last else expected
+    slopes = rng.standard_normal(expected.shape)
+    wanted = [expected.detach(), *torch.autograd.grad(expected, leaves, torch.tensor(slopes))]
+    for mine, theirs in zip([layer.forward(x), layer.backward(x, slopes), *layer.get_gradients()], wanted, strict=True):
+        np.testing.assert_allclose(mine, theirs.numpy(), 1e-10, 1e-10, strict=True)
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([[], [1], [5]]), AXIS, AXIS, st.integers(1, 3), st.booleans(), st.booleans())
+@example([5], (99, 3, 1, 1), (90, 3, 1, 1), 2, True, False)
+@example([900], (2, 3, 1, 1), (3, 3, 2, 1), 1, True, True)
+def test_spatial(samples, height, width, groups, with_bias, last):
+    window = [n for pair in zip(width[1:], height[1:], strict=True) for n in pair]
+    order = "NHWC" if last and groups == 1 else "NCHW"
+    layer = sdc.SpatialConvolution(2 * groups, 3 * groups, *window, groups, with_bias=with_bias, data_format=order)
+    assert_agrees(layer, samples, [height, width], groups)
+
+
+@given(st.sampled_from([[], [1], [2]]), AXIS, AXIS, AXIS)
+def test_volumetric(samples, depth, height, width):
+    window = [n for triple in zip(depth[1:], width[1:], height[1:], strict=True) for n in triple]
+    assert_agrees(sdc.VolumetricConvolution(2, 3, *window), samples, [depth, height, width])
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 40, 50, 60), (1, 4, 1, 1, 120_000)])
+def test_windows_are_never_unfolded_all_at_once(shape):
+    layer, x = sdc.VolumetricConvolution(4, 4, 3, 3, 3, 1, 1, 1, 1, 1, 1), np.ones(shape, np.float32)
+    layer.backward(x, layer.forward(x))
+    tracemalloc.start()
+    layer.backward(x, layer.forward(x))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * x.nbytes  # All windows would take 27 times the input.
+
+
+def test_nan_in_a_padded_frame_reaches_no_gradient():
+    layer, x = sdc.TimeDistributed(sdc.SpatialConvolution(1, 1, 2, 2)), np.ones((1, 2, 1, 2, 2))
+    x[0, 1] = np.nan
+    layer.forward(x)
+    layer.backward(x, np.reshape([2, 0], (1, 2, 1, 1, 1)))
+    assert layer.model.grad_weight.ravel().tolist() == [2] * 4
+
+
+def test_bigdls_further_arguments():
+    weight, start = np.arange(4.0).reshape(1, 1, 2, 2), np.full((1, 1, 1, 2, 2), 10)
+    layer = sdc.SpatialConvolution(
+        1, 1, 2, 2, 1, 1, 0, 0, 1, False, sdc.L2Regularizer(2), sdc.L1Regularizer(5), weight, [-1], start
+    )
+    assert layer.forward(np.ones((1, 2, 2))).item() == 5
+    assert not layer.backward(np.ones((1, 2, 2)), [[[1]]]).any()
+    assert (layer.grad_weight.ravel().tolist(), layer.grad_bias.item()) == ([11, 13, 15, 17], -4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sdc.SpatialConvolution(4, 3, 1, 1, n_group=2), "n_group is 2, expected a divisor of both 4 and 3"),
+        (lambda: sdc.SpatialConvolution(2, 2, 1, 1, n_group=2, data_format="NHWC"), "expected 1 with NHWC"),
+        (
+            lambda: sdc.SpatialConvolution(3, 2, 1, 1).forward(np.ones((5, 5, 3))),
+            "3 channels on the axis before the height",
+        ),
+        (lambda: sdc.VolumetricConvolution(1, 2, 3, 1, 1).forward(np.ones((1, 2, 5, 5))), "depth of at least 3, not 2"),
+        (lambda: sdc.SpatialConvolution(1, 1, 1, 1, wRegularizer=0.1), "such as L2Regularizer"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
