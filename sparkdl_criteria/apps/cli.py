@@ -1,7 +1,7 @@
 """The command lines of the jobs."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +9,11 @@ import typer
 
 from sparkdl_criteria.apps import session, tagger
 from sparkdl_criteria.apps.results import ResultFolder
+from sparkdl_criteria.apps.segmenter import job as segmenter
+
+_Workers = Annotated[int, typer.Option(min=1, help="Spark tasks that train together.")]
+_Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the first weights and the batches.")]
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in DIR.")]
 
 
 def run(command: Callable[..., None], conf: Path) -> None:
@@ -36,16 +41,66 @@ def train_tagger(
         str | None, typer.Option(metavar="FILE", help="Sentences to score. Without it, a tenth is held out.")
     ] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training sentences.")] = 4,
-    workers: Annotated[int, typer.Option(min=1, help="Spark tasks that train together.")] = 1,
+    workers: _Workers = 1,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Sentences per step, over all workers; 128, or fewer for a small corpus.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the first weights and the batches.")] = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in DIR.")] = False,
+    seed: _Seed = 0,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Train a model that gives each word of a sentence a tag."""
-    if valid is not None and train is None:
-        raise ValueError("train_tagger: --valid is given without --train; pass both, or --train alone")
-    folder = ResultFolder("train_tagger", out, tagger.FILES, overwrite)
+    folder = _result_folder("train_tagger", out, tagger.FILES, overwrite, train, valid)
     with session.started("train_tagger", context.obj) as spark:
         tagger.run(spark, train, valid, folder, tagger.Settings(epochs, workers, batch_size, seed))
+
+
+def train_segmenter(
+    context: typer.Context,
+    out: Annotated[str, typer.Option(metavar="DIR", help="Folder for the model, metrics.json and slices.png.")],
+    train: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="Parquet with nested arrays in the columns image and label, or a folder of NIfTI images and labels. "
+            "Without it, the job learns the tissues of the MNI152 brain that comes with nilearn.",
+        ),
+    ] = None,
+    valid: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Images to score. Without it, a fifth is held out.")
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Passes over the patches; 4, or as many as make 800 steps.")
+    ] = None,
+    workers: _Workers = 1,
+    batch_size: Annotated[int, typer.Option(min=1, help="Patches per step, over all workers.")] = 8,
+    patch: Annotated[int | None, typer.Option(min=2, max=512, help="Side of a patch; 32, or 16 for volumes.")] = None,
+    width: Annotated[
+        int | None, typer.Option(min=1, max=512, help="Channels of the network; 16, or 8 for volumes.")
+    ] = None,
+    scale_each: Annotated[
+        bool, typer.Option("--scale-each", help="Standardise each image by itself, as for MRI from several scanners.")
+    ] = False,
+    classes: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Names for the labels, from the lowest to the highest.")
+    ] = None,
+    image_col: Annotated[str | None, typer.Option(metavar="NAME", help="The Parquet column of the images.")] = None,
+    label_col: Annotated[str | None, typer.Option(metavar="NAME", help="The Parquet column of the labels.")] = None,
+    seed: _Seed = 0,
+    overwrite: _Overwrite = False,
+) -> None:
+    """Train a model that gives each pixel of an image, or each voxel of a volume, a class."""
+    folder = _result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
+    names = None if classes is None else [name.strip() for name in classes.split(",")]
+    settings = segmenter.Settings(
+        epochs, workers, batch_size, patch, width, seed, scale_each, names, image_col, label_col
+    )
+    with session.started("train_segmenter", context.obj) as spark:
+        segmenter.run(spark, train, valid, folder, settings)
+
+
+def _result_folder(
+    owner: str, out: str, files: Sequence[str], overwrite: bool, train: str | None, valid: str | None
+) -> ResultFolder:
+    if valid is not None and train is None:
+        raise ValueError(f"{owner}: --valid is given without --train; pass both, or --train alone")
+    return ResultFolder(owner, out, files, overwrite)

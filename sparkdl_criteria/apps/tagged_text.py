@@ -12,10 +12,11 @@ from urllib.parse import unquote
 import conllu
 import pyarrow as pa
 from conllu.exceptions import ParseException
-from py4j.protocol import Py4JJavaError
-from pyspark.errors import AnalysisException, PySparkException
+from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
+
+from sparkdl_criteria.apps.sources import reading
 
 # A CoNLL-U file reaches one task in one piece.
 LARGEST_FILE_MIB = 128
@@ -29,18 +30,11 @@ _PARSED = pa.schema({"words": _STRINGS, "tags": _STRINGS, "problem": pa.string()
 
 def read(spark: SparkSession, owner: str, path: str) -> DataFrame:
     """The checked and cached sentences of a file, folder or glob."""
-    try:
+    with reading(owner, path):
         files = spark.read.load(path, "binaryFile", recursiveFileLookup=True)
         is_parquet = any(name.lower().endswith(_PARQUET_SUFFIXES) for name in files.inputFiles())
         sentences = (_from_parquet(spark, owner, path) if is_parquet else _from_conllu(files, owner)).cache()
         problem, words = sentences.agg(sql.min("problem"), sql.sum(sql.size("words"))).collect()[0]
-    except (PySparkException, Py4JJavaError) as error:
-        cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else str(error)
-        if "PATH_NOT_FOUND" in cause:
-            raise FileNotFoundError(
-                f"{owner}: Spark finds nothing at {path}; check the path, in which * ? [ and {{ make a glob"
-            ) from None
-        raise OSError(f"{owner}: Spark cannot read {path}: {cause.strip().splitlines()[0][:400]}") from None
     if problem:
         raise ValueError(f"{owner}: {problem}")
     if not words:

@@ -13,16 +13,20 @@ import numpy as np
 
 from sparkdl_criteria.layers.geometry import Adaptive, Sliding, Windows, axis_names
 from sparkdl_criteria.runtime import threads
-from sparkdl_criteria.runtime.intrinsics import as_type_of, use_widest_vectors
+from sparkdl_criteria.runtime.intrinsics import as_type_of, prefetch, use_widest_vectors
 from sparkdl_criteria.runtime.jit import helper, kernel, made_from
 from sparkdl_criteria.runtime.lanes import splat, where, width
-from sparkdl_criteria.runtime.strides import add_every, lane_numbers, lanes_as, load_every, store_every
+from sparkdl_criteria.runtime.strides import add_every, lane_numbers, lanes_as, load_every, load_like, store_every
 
 # What the lanes of a strip run along.
 _WIDTH, _CHANNELS, _PLANES = range(3)
 _LANES, _GATHER_COST, _LONGEST_STEP = 16, 4, 1 << 26
 # Outputs that are scattered at once, into memory that was cleared just before and so is still in the cache.
-_SCATTERED = 512
+_SCATTERED, _CLEARED = 512, 2048
+# How far ahead of a window its memory is asked for, in numbers.
+_AHEAD = 1024
+# These kernels take less time for a number than criteria do, so it takes more to be worth a thread.
+_SMALLEST_PIECE = 1 << 18
 
 
 class Grid(NamedTuple):
@@ -37,7 +41,11 @@ class Grid(NamedTuple):
     #: The distance between two cells of a window along each axis.
     pitches: tuple[int, int, int]
     shape: tuple[int, ...]
+    #: The most cells in one window.
+    largest: int
     overlaps: bool
+    #: Whether each cell lies in exactly one window.
+    tiles: bool
 
 
 @functools.lru_cache(maxsize=64)
@@ -57,7 +65,12 @@ def grid_of(axes: tuple[Sliding | Adaptive, ...], sizes: tuple[int, ...], counts
     pitches = depths.dilation * across[0], rows.dilation * across[1], columns.dilation
     overlaps = any((own.firsts[1:] <= (own.firsts + (own.counts - 1) * own.dilation)[:-1]).any() for own in given)
     shape = tuple(len(own.firsts) for own in given)
-    return Grid(table(depths, across[0]), table(rows, across[1]), runs, columns.stride, pitches, shape, overlaps)
+    tiles = not overlaps and tuple(own.counts.sum() for own in given) == sizes
+    tables, largest = (
+        (table(depths, across[0]), table(rows, across[1]), runs),
+        math.prod(int(own.counts.max()) for own in given),
+    )
+    return Grid(*tables, columns.stride, pitches, shape, largest, overlaps, tiles)
 
 
 class Planes(NamedTuple):
@@ -69,11 +82,16 @@ class Planes(NamedTuple):
     #: The most cells in a plane before pooling. Only sequences may have fewer, and then they have fewer windows.
     cells: int
 
+    @property
+    def are_alike(self) -> bool:
+        """Whether all have the most cells."""
+        return self.large[-1] == (len(self.large) - 1) * self.cells * self.channels
+
     def split(self, task: Callable[[int, int], None]) -> None:
         """Call `task(start, stop)` on groups of planes, which share no memory, on the thread pool."""
         count = len(self.large) - 1
         if self.large[-1]:
-            threads.split(task, count, int(self.large[-1] + self.small[-1]) // count)
+            threads.split(task, count, int(self.large[-1] + self.small[-1]) // count, _SMALLEST_PIECE)
 
 
 def pool(
@@ -82,9 +100,9 @@ def pool(
     """Run a kernel made by `_over_strips` on all planes."""
     along, count = _CHANNELS, len(planes.large) - 1
     if planes.channels == 1:
-        across_width = int((-(-grid.runs[:, 4] // _LANES)).sum()) * (1 if grid.stride <= 2 else _GATHER_COST)
+        across_width = int((-(-grid.runs[:, 4] // _LANES)).sum()) * (1 if grid.stride <= 3 else _GATHER_COST)
         across_planes = grid.shape[-1] * _GATHER_COST / max(min(count, _LANES), 1)
-        regular = planes.large[-1] == count * planes.cells and max(planes.cells, math.prod(grid.shape)) < _LONGEST_STEP
+        regular = planes.are_alike and max(planes.cells, math.prod(grid.shape)) < _LONGEST_STEP
         along = _PLANES if regular and across_planes < across_width else _WIDTH
     arrays = large.reshape(-1), small.reshape(-1), extra
     geometry = grid.depths, grid.rows, grid.runs, min(grid.stride, planes.cells), grid.pitches, grid.shape[-1]
@@ -143,7 +161,11 @@ def _over_strips(body: Callable[..., None]) -> Callable[..., None]:
                         # Each call is compiled for its own constant steps.
                         if along == _WIDTH:
                             at, to, cells = base + first, row_at + runs[r, 3], (first, stride)
-                            if stride == 2:
+                            if stride == 1:
+                                line(large, at, 1, small, to, 1, length, window, cells, extra)
+                            elif stride == 3:
+                                line(large, at, 3, small, to, 1, length, window, cells, extra)
+                            elif stride == 2:
                                 line(large, at, 2, small, to, 1, length, window, cells, extra)
                             else:
                                 line(large, at, stride, small, to, 1, length, window, cells, extra)
@@ -174,6 +196,19 @@ def _next_cell(cell: int, w: int, h: int, window: Any) -> tuple[int, int, int]:
 
 
 @helper
+def _look_ahead(x: Any, at: int, step: int) -> None:
+    """Windows zigzag through memory, which the processor's own prefetcher does not follow."""
+    for k in range(step if step <= 3 else 0):
+        prefetch(x, at + _AHEAD + k * width(x))
+
+
+@helper
+def _load(x: Any, at: int, step: int, lanes: int) -> Any:
+    _look_ahead(x, at, step)
+    return load_every(x, at, step, 0, lanes)
+
+
+@helper
 def _cell_count(window: Any) -> int:
     return window[0][0] * window[0][1] * window[0][2]
 
@@ -184,16 +219,42 @@ def max_pool_forward(
     x: Any, at: int, step: int, y: Any, to: int, y_step: int, lanes: int, window: Any, cells: Any, positions: Any
 ) -> None:
     """The first of tied maxima wins, and as in PyTorch the last NaN. Positions are kept unless there is no room."""
-    numbers, best = lane_numbers(x, positions), load_every(x, at, step, 0, lanes)
+    numbers, best = lane_numbers(x, positions), _load(x, at, step, lanes)
     chosen, cell, w, h = numbers * 0, 0, 0, 0
     for _ in range(1, _cell_count(window)):
         cell, w, h = _next_cell(cell, w, h, window)
-        value = load_every(x, at + cell * window[2], step, 0, lanes)
+        value = _load(x, at + cell * window[2], step, lanes)
         wins = (value > best) | (value != value)
         best, chosen = where(wins, value, best), where(wins, cell, chosen)
     store_every(y, to, y_step, 0, lanes, best)
     if len(positions):
         store_every(positions, to, y_step, 0, lanes, chosen + cells[0] + numbers * cells[1])
+
+
+@_over_strips
+@helper
+def _spread(
+    large: Any,
+    at: int,
+    step: int,
+    small: Any,
+    to: int,
+    small_step: int,
+    lanes: int,
+    window: Any,
+    cells: Any,
+    extra: Any,
+) -> None:
+    """`_scatter` across many channels: each cell of a window takes the lanes whose maximum it holds."""
+    (positions, adds), cell, w, h = extra, 0, 0, 0
+    prefetch(small, to + _AHEAD)
+    prefetch(positions, to + _AHEAD)
+    values, places = load_every(small, to, 1, 0, lanes), load_like(positions, to, lanes, small) - cells[0]
+    for _ in range(_cell_count(window)):
+        own, place = where(places != cell, 0, values), at + cell * window[2]
+        _look_ahead(large, place, 1)
+        store_every(large, place, 1, 0, lanes, load_every(large, place, 1, 0, lanes) + own if adds else own)
+        cell, w, h = _next_cell(cell, w, h, window)
 
 
 @_over_strips
@@ -204,7 +265,7 @@ def average_pool_forward(
     """Sums in float64, since a window may be a whole plane."""
     total, cell, w, h = lanes_as(splat(0, x), factor), 0, 0, 0
     for _ in range(_cell_count(window)):
-        total = total + lanes_as(load_every(x, at + cell * window[2], step, 0, lanes), factor)
+        total = total + lanes_as(_load(x, at + cell * window[2], step, lanes), factor)
         cell, w, h = _next_cell(cell, w, h, window)
     store_every(y, to, y_step, 0, lanes, lanes_as(total * (factor / window[3]), y))
 
@@ -225,9 +286,10 @@ def average_pool_backward(
 ) -> None:
     """Adds to `result`."""
     share, cell, w, h = as_type_of(factor / window[3], result), 0, 0, 0
-    if step <= 2:
+    if step <= 3:
         shares = load_every(slopes, to, slope_step, 0, lanes) * share
         for _ in range(_cell_count(window)):
+            _look_ahead(result, at + cell * window[2], step)
             add_every(result, at + cell * window[2], step, 0, lanes, shares)
             cell, w, h = _next_cell(cell, w, h, window)
         return
@@ -255,36 +317,35 @@ def _scatter(
     adds: bool,
 ) -> None:
     use_widest_vectors()
-    chunk = max(_SCATTERED // channels, 1) * channels
+    chunk, cleared = max(_SCATTERED // channels, 1) * channels, offsets[start]
     for plane in range(start, stop):
-        out, end, cleared = large[offsets[plane] : offsets[plane + 1]], small_offsets[plane + 1], 0
-        for first in range(small_offsets[plane], end, chunk):
-            places, values = positions[first : min(first + chunk, end)], small[first:]
-            last = places[0]
-            for k in range(len(places)):
-                last = max(last, places[k])
-            _clear(out[cleared : (last + 1) * channels])
-            cleared = max(cleared, (last + 1) * channels)
-            if channels == 1:
-                for k in range(len(places)):
-                    _put(out, places[k], values[k], adds)
-            else:
-                for cell in range(0, len(places), channels):
-                    own_places, own_values = places[cell:], values[cell:]
-                    for c in range(channels):
-                        _put(out, own_places[c] * channels + c, own_values[c], adds)
-        _clear(out[cleared:])
+        base, first, end = offsets[plane], small_offsets[plane], small_offsets[plane + 1]
+        while first < end:
+            count, reach = min(chunk, end - first), offsets[plane + 1]
+            if reach - cleared > _CLEARED:
+                last = positions[np.uintp(first)]
+                for k in range(first, first + count):
+                    last = max(last, positions[np.uintp(k)])
+                reach = base + (last + 1) * channels
+            if reach > cleared:
+                reach = min(max(reach, cleared + _CLEARED), offsets[stop])
+                _clear(large[cleared:reach])
+                cleared = reach
+            c = 0
+            for k in range(first, first + count):
+                if channels == 1:
+                    at = np.uintp(base + positions[np.uintp(k)])
+                else:
+                    at, c = np.uintp(base + positions[np.uintp(k)] * channels + c), (0 if c + 1 == channels else c + 1)
+                large[at] = large[at] + small[np.uintp(k)] if adds else small[np.uintp(k)]
+            first += count
+    _clear(large[cleared : offsets[stop]])
 
 
 @helper
 def _clear(vector: np.ndarray) -> None:
     for k in range(len(vector)):
         vector[k] = 0
-
-
-@helper
-def _put(out: np.ndarray, at: int, value: Any, adds: bool) -> None:
-    out[np.uintp(at)] = out[np.uintp(at)] + value if adds else value
 
 
 @kernel
@@ -309,8 +370,16 @@ def _gather(
             c = (c if c else channels) - 1
 
 
-def scatter(planes: Planes, positions: np.ndarray, small: np.ndarray, large: np.ndarray, adds: bool) -> None:
+def scatter(
+    grid: Grid, planes: Planes, positions: np.ndarray, small: np.ndarray, large: np.ndarray, adds: bool
+) -> None:
     """Fill `large` with `small` at `positions`, and 0 elsewhere. Values that share a place add up, or the last wins."""
+    adds = adds and grid.overlaps
+    if planes.channels >= _LANES and grid.largest <= _LANES and (adds or not grid.overlaps):
+        if not (grid.tiles and planes.are_alike):
+            planes.split(lambda a, b: large.reshape(-1)[planes.large[a] : planes.large[b]].fill(0))
+        pool(_spread, grid, planes, large, small, (positions.reshape(-1), adds))
+        return
     arguments = *planes[:3], positions.reshape(-1), small.reshape(-1), large.reshape(-1), adds
     planes.split(lambda a, b: _scatter(a, b, *arguments))
 

@@ -86,7 +86,12 @@ _define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=_CONTRACT),
 _define(operator.lshift, ir.IRBuilder.shl, ir.IRBuilder.shl)
 _define(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), None, compares=True)
 _define(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), None, compares=True)
-_define(operator.ne, lambda builder, a, b: builder.fcmp_unordered("!=", a, b), None, compares=True)
+_define(
+    operator.ne,
+    lambda builder, a, b: builder.fcmp_unordered("!=", a, b),
+    lambda builder, a, b: builder.icmp_signed("!=", a, b),
+    compares=True,
+)
 _define(operator.or_, ir.IRBuilder.or_, ir.IRBuilder.or_)
 
 

@@ -1,9 +1,11 @@
 """`Lanes` whose numbers lie `step` apart in a flat array, as the cells of neighbouring windows do.
 
 Only the lanes in `range(low, high)` touch memory, so the others may fall outside the array. `step` times the number
-of lanes must fit 31 bits. Steps of 1 and 2 are plain masked moves, and others a gather or scatter.
+of lanes must fit 31 bits. Steps up to 3 are masked moves and a shuffle. With longer ones a full vector moves a number
+at a time, which is several times faster than the gather and scatter instructions that the rest take.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
@@ -44,16 +46,26 @@ def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored:
         return builder.and_(from_low, builder.icmp_signed("<", _integers(lanes), everywhere(high, len(lanes))))
 
     def plainly(gap: int) -> Any:
-        active = mask([-1 if k % gap else k // gap for k in range(count * gap)])
-        kind = ir.VectorType(number, count * gap)
+        size = count << (gap - 1).bit_length()  # LLVM moves other lengths than powers of two a number at a time.
+        active, kind = mask([-1 if k % gap else k // gap for k in range(size)]), ir.VectorType(number, size)
         address = builder.bitcast(first, kind.as_pointer())
         if stored is not None:
-            spread = shuffle(builder, stored, [k // gap for k in range(count * gap)])
+            spread = shuffle(builder, stored, [min(k // gap, count - 1) for k in range(size)])
             return _llvm_masked(builder, "store", address, active, spread, "p0")
         loaded = _llvm_masked(builder, "load", address, active, ir.Constant(kind, None), "p0")
         return shuffle(builder, loaded, list(range(0, count * gap, gap)))
 
     def one_by_one() -> Any:
+        vector, address = ir.Constant(result_type, None), first
+        for lane in map(cgutils.int32_t, range(count)):
+            if stored is None:
+                vector = builder.insert_element(vector, builder.load(address), lane)
+            else:
+                builder.store(builder.extract_element(stored, lane), address)
+            address = builder.gep(address, [step])
+        return vector
+
+    def scattered() -> Any:
         distances = builder.mul(_integers(range(count)), everywhere(step, count))
         places = builder.gep(first, [distances], source_etype=number)
         places.type = ir.VectorType(first.type, count)  # llvmlite does not know that a vector of indices gives one.
@@ -61,19 +73,20 @@ def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored:
         return _llvm_masked(builder, name, places, mask(list(range(count))), vector, f"v{count}p0")
 
     result_type, done = ir.VectorType(number, count), builder.append_basic_block()
-    blocks = [builder.append_basic_block() for _ in range(3)]
-    switch, results = builder.switch(step, blocks[0]), []
-    for gap, block in enumerate(blocks):
-        if gap:
-            switch.add_case(step.type(gap), block)
-        builder.position_at_end(block)
-        results.append(plainly(gap) if gap else one_by_one())
-        builder.branch(done)
+    ways = [(builder.icmp_signed("==", step, step.type(gap)), functools.partial(plainly, gap)) for gap in (1, 2, 3)]
+    ways += [(builder.icmp_signed("==", builder.sub(high, low), step.type(count)), one_by_one)]
+    results = []
+    for condition, emit in ways:
+        with builder.if_then(condition):
+            results.append((emit(), builder.block))
+            builder.branch(done)
+    results.append((scattered(), builder.block))
+    builder.branch(done)
     builder.position_at_end(done)
     if stored is not None:
         return context.get_dummy_value()
     result = builder.phi(result_type)
-    for value, block in zip(results, blocks, strict=True):
+    for value, block in results:
         result.add_incoming(value, block)
     return result
 
@@ -84,6 +97,17 @@ def load_every(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any) -> A
     kind = lanes_of(array)
     signature = kind(array, *[types.intp] * 4)
     return signature, lambda context, builder, _, args: _move(context, builder, array, kind.count, args)
+
+
+@intrinsic
+def load_like(_: Any, array: Any, at: Any, high: Any, like: Any) -> Any:
+    """`array[at : at + high]`, in as many lanes as a load from the array `like` has."""
+    kind, one, zero = Lanes(array.dtype, lanes_of(like).count), cgutils.intp_t(1), cgutils.intp_t(0)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return _move(context, builder, array, kind.count, [*args[:2], one, zero, args[2]])
+
+    return kind(array, types.intp, types.intp, like), generate
 
 
 @intrinsic

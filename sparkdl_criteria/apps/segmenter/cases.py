@@ -1,0 +1,93 @@
+"""Images with their labels, wherever they come from. Only executors ever hold one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.apps.segmenter.network import Scaling
+from sparkdl_criteria.runtime import checks
+
+OWNER = "train_segmenter"
+UNLABELLED = -1
+#: Numbers in one image, all channels together.
+LARGEST_IMAGE = 1 << 28
+# One part in this many is held out.
+_PARTS = 5
+
+
+class Case(NamedTuple):
+    """An image of [channels, ...] in float32, and its labels in int32."""
+
+    name: str
+    image: np.ndarray
+    label: np.ndarray
+
+
+def checked_case(name: str, image: np.ndarray, label: np.ndarray) -> Case:
+    """The shapes are known to agree."""
+    with np.errstate(over="ignore"):
+        image = image.astype(np.float32, copy=False)
+    whole = (label >= UNLABELLED) & (label < np.int64(1 << 31))
+    if label.dtype.kind == "f":
+        whole &= label == np.floor(label)
+    for role, array, valid, expected in (
+        ("image", image if len(image) > 1 else image[0], np.isfinite(image), "a finite number; replace it first"),
+        ("label", label, whole, "a whole number of at least 0, or -1 for no label"),
+    ):
+        if not valid.all():
+            raise ValueError(f"{checks.bad_element(OWNER, role, array, int(valid.argmin()), expected)} ({name})")
+    return Case(name, image, label.astype(np.int32))
+
+
+def _whole(case: Case) -> list[Case]:
+    return [case]
+
+
+def _thirds(case: Case) -> list[Case]:
+    """What lies before the middle fifth of the last axis, that slab, and what lies after it."""
+    axis = next((axis for axis in range(-1, -case.label.ndim - 1, -1) if case.label.shape[axis] >= _PARTS), None)
+    if axis is None:
+        raise ValueError(
+            f"{OWNER}: {case.name} has shape {case.label.shape}, too small to hold out a slab; pass --valid"
+        )
+    cuts = [case.label.shape[axis] * k // _PARTS for k in (2, 3)]
+    return [Case(case.name, *own) for own in zip(*(np.split(side, cuts, axis) for side in case[1:]), strict=True)]
+
+
+class Reader(NamedTuple):
+    """How an executor turns rows into cases."""
+
+    decode: Callable[[pa.RecordBatch], Iterable[Case]]
+    parts: Callable[[Case], list[Case]] = _whole
+
+    def __call__(self, batches: Iterable[pa.RecordBatch], scaling: Scaling | None = None) -> Iterator[Case]:
+        for batch in batches:
+            for case in self.decode(batch):
+                yield from self.parts(case if scaling is None else case._replace(image=scaling.apply(case.image)))
+
+
+class Cases(NamedTuple):
+    """A row for each case, and its reader. The column `key` is a hash, which is the same for the same case."""
+
+    rows: DataFrame
+    reader: Reader
+
+    def split(self) -> tuple["Cases", "Cases"]:
+        """Training and held-out data: a fifth of the cases, or if there are fewer than five, a slab of each."""
+        keys = self.rows.select("key").distinct()
+        if not (held := keys.count() // _PARTS):
+            rest, slab = (lambda case: _thirds(case)[::2]), (lambda case: _thirds(case)[1:2])
+            return Cases(self.rows, self.reader._replace(parts=rest)), Cases(
+                self.rows, self.reader._replace(parts=slab)
+            )
+        chosen = sql.col("key") <= keys.orderBy("key").limit(held).agg(sql.max("key")).collect()[0][0]
+        return self._replace(rows=self.rows.where(~chosen)), self._replace(rows=self.rows.where(chosen))
+
+    def first(self, count: int) -> "Cases":
+        """A few cases, the same ones in each run."""
+        keys = [row.key for row in self.rows.select("key").distinct().orderBy("key").take(count)]
+        return self._replace(rows=self.rows.where(sql.col("key").isin(keys)))

@@ -1,0 +1,113 @@
+"""The segmenter's job: read, cut, train, score, draw and write."""
+
+import math
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from pyspark.sql import SparkSession
+
+import sparkdl_criteria as sdc
+from sparkdl_criteria.apps.results import ResultFolder
+from sparkdl_criteria.apps.segmenter import brain, network, nifti, parquet, patches, picture, scores
+from sparkdl_criteria.apps.segmenter.cases import OWNER, Cases
+from sparkdl_criteria.apps.sources import reading
+from sparkdl_criteria.spark import fit
+from sparkdl_criteria.spark.slots import check_slots
+
+FILES = (*network.FILES, picture.FILE)
+WIDTHS = {2: 16, 3: 8}
+# The rate falls to a tenth over the run.
+LEARNING_RATE, _FALL = 1e-2, 9
+_FEWEST_STEPS, _FEWEST_EPOCHS = 800, 4
+
+
+class Settings(NamedTuple):
+    """What the command line can change. None is left to the data."""
+
+    epochs: int | None = None
+    workers: int = 1
+    batch_size: int = 8
+    patch: int | None = None
+    width: int | None = None
+    seed: int = 0
+    scale_each: bool = False
+    classes: list[str] | None = None
+    image_col: str | None = None
+    label_col: str | None = None
+
+
+def run(spark: SparkSession, train: str | None, valid: str | None, folder: ResultFolder, settings: Settings) -> None:
+    """All data is checked before the training starts."""
+    check_slots(spark, settings.workers)
+    if train is None:
+        print("No --train given: telling grey and white matter apart in the MNI152 brain", flush=True)
+        settings = settings._replace(classes=settings.classes or brain.CLASSES)
+    source = train or "the example"
+    with reading(OWNER, source):
+        training = brain.read(spark) if train is None else read(spark, train, settings)
+        if valid is None:
+            training, held_out = training.split()
+        found = patches.survey(training, settings.patch, source)
+    with reading(OWNER, valid or source):
+        held_out = held_out if valid is None else read(spark, valid, settings)
+        everything = found + patches.survey(held_out, settings.patch, valid or f"the held-out part of {source}")
+    if len(found.labels) < 2:
+        raise ValueError(f"{OWNER}: the only label to train on in {source} is {found.labels[0]}, expected two or more")
+    names, steps = _names(everything.labels, settings.classes), math.ceil(found.patches / settings.batch_size)
+    epochs, side = (
+        settings.epochs or max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS),
+        settings.patch or patches.SIDES[found.rank],
+    )
+    width = settings.width or max(WIDTHS[found.rank], min(len(found.labels), 32))
+    scaling = network.Scaling(None, None) if settings.scale_each else found.scaling
+
+    print(f"Training on {found.patches:,} patches with {len(found.labels)} classes", flush=True)
+    kind, started = (
+        sdc.SpatialCrossEntropyCriterion if found.rank == 2 else sdc.VolumetricCrossEntropyCriterion,
+        time.perf_counter(),
+    )
+    trained = fit(
+        patches.cut(training, found, side, scaling),
+        network.new_model(found.rank, found.shape[0], len(found.labels), width, settings.seed),
+        kind(index_base=0),
+        optimizer=sdc.Adam(LEARNING_RATE, _FALL / (steps * epochs)),
+        batch_size=settings.batch_size,
+        epochs=epochs,
+        num_workers=settings.workers,
+        seed=settings.seed,
+    )
+    seconds, classes = time.perf_counter() - started, {label: names[label] for label in found.labels}
+    segmenter = network.Segmenter(trained.model, classes, found.rank, found.shape[0], scaling)
+    metrics = scores.score(held_out, segmenter, names) | {
+        "cells_per_second": trained.history[-1]["targets_per_second"],
+        "fit_seconds": seconds,
+        "train_patches": found.patches,
+        "settings": settings._replace(epochs=epochs, patch=side, width=width)._asdict(),
+        "history": trained.history,
+    }
+    slices = picture.draw(held_out, segmenter, names)
+
+    def save(staging: Path) -> None:
+        segmenter._save(staging)
+        slices.save(staging / picture.FILE)
+
+    folder.write(save, metrics)
+    lines = [f"Dice      {value:.3f}  {name}" for name, value in metrics["dice"].items()]
+    print("\n".join([*lines, f"Accuracy  {metrics['accuracy']:.1%}", f"Result    {folder.path}"]), flush=True)
+
+
+def read(spark: SparkSession, path: str, settings: Settings) -> Cases:
+    """A folder that holds NIfTI files is read as such, and anything else as Parquet."""
+    local = Path(path.removeprefix("file://")).expanduser()
+    if files := nifti.files_in(local) if local.is_dir() else []:
+        return nifti.read(spark, local, files)
+    if any(map(nifti.SUFFIX.search, spark.read.load(path, "binaryFile", recursiveFileLookup=True).inputFiles())):
+        raise ValueError(f"{OWNER}: {path} leads to NIfTI files; pass their folder, on a disk that all machines mount")
+    return parquet.read(spark, path, settings.image_col, settings.label_col)
+
+
+def _names(labels: list[int], given: list[str] | None) -> dict[int, str]:
+    if given is not None and not len(given) == len(set(given) - {""}) == len(labels):
+        raise ValueError(f"{OWNER}: --classes is {given}, expected a different name for each of the labels {labels}")
+    return dict(zip(labels, given or map(str, labels), strict=True))

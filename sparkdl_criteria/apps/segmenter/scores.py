@@ -1,0 +1,34 @@
+"""Dice scores of whole held-out images, counted on the executors."""
+
+import collections
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases
+from sparkdl_criteria.apps.segmenter.network import Segmenter
+from sparkdl_criteria.spark import tasks
+
+
+def score(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> dict[str, Any]:
+    """Over the labelled cells of all cases as one set. A class that is neither present nor predicted has no score."""
+    reader = cases.reader
+
+    def count(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
+        tallies: list[collections.Counter[str]] = [collections.Counter() for _ in range(3)]
+        for case in reader(batches, segmenter._scaling):
+            labelled = case.label != UNLABELLED
+            truth, guess = case.label[labelled], segmenter._labels(case.image)[labelled]
+            for tally, labels in zip(tallies, (truth, guess, truth[truth == guess]), strict=True):
+                tally.update(
+                    {names[label]: int(n) for label, n in zip(*np.unique(labels, return_counts=True), strict=True)}
+                )
+        yield json.dumps(tallies).encode()
+
+    parts = zip(*map(json.loads, tasks.collect(OWNER, cases.rows, count)), strict=True)
+    true, guessed, right = (sum(map(collections.Counter, part), collections.Counter[str]()) for part in parts)
+    dice = {name: 2 * right[name] / both for name in names.values() if (both := true[name] + guessed[name])}
+    return {"dice": dice, "accuracy": right.total() / true.total(), "valid_cells": {name: true[name] for name in dice}}
