@@ -18,7 +18,8 @@ test: install .venv/installed-test
 	$(BIN)/python -m pytest
 
 test-bounds: .venv/installed-test
-	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -p no:cacheprovider tests/test_criteri*.py tests/test_layers.py tests/test_optimizers.py
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -p no:cacheprovider tests/test_criteri*.py \
+		$(addprefix tests/test_,layers.py pooling.py convolution.py optimizers.py)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -24,6 +26,19 @@ def _same_start():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def submit():
+    def run(job, *arguments):
+        script = Path(__file__).parents[1] / "jobs" / f"{job}.py"
+        command = [Path(sys.executable).parent / "spark-submit", "--master", "local[2]", script, *arguments]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYSPARK_GATEWAY")}
+        return subprocess.run(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+        )
+
+    return run
 
 
 @pytest.fixture(scope="session")

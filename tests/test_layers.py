@@ -1,5 +1,6 @@
 """Layers against PyTorch, and their independence of padding and of the rest of the batch."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from models import branches, chain
+from torch import nn
 from torch.nn import functional as F
 
 import sparkdl_criteria as sdc
@@ -16,18 +19,21 @@ def convolve(x, weight, bias, **options):
     return F.conv1d(x.mT, weight.unflatten(1, (-1, x.shape[-1])).mT, bias, **options).mT
 
 
-def chain(*layers):
-    model = sdc.Sequential()
-    for layer in layers:
-        model.add(layer)
-    return model
-
-
 def twice():
     block = chain(sdc.Linear(4, 4, False), sdc.Tanh())
     return chain(block, block)
 
 
+def unpooled(pool, unpooling):
+    return chain(pool, sdc.Tanh(), unpooling(pool))
+
+
+def unpool_with_pytorch(x, rank):
+    y, indices = getattr(F, f"max_pool{rank}d")(x, 2, return_indices=True)
+    return getattr(F, f"max_unpool{rank}d")(y.tanh(), indices, 2, output_size=x.shape[-rank:])
+
+
+IMAGES, VOLUMES = (2, 3, 7, 9), (2, 2, 5, 6, 7)
 #: For each: how to make it, the shape of an input (ids if it is a table), and the same function in PyTorch.
 RECORDS = {
     "linear": (lambda: sdc.Linear(4, 3), (2, 5, 4), F.linear),
@@ -47,13 +53,79 @@ RECORDS = {
     "table": (lambda: sdc.LookupTable(9, 40, index_base=0), (99, 101), F.embedding),
     "time": (lambda: sdc.TimeDistributed(sdc.Linear(4, 3)), (2, 5, 4), F.linear),
     "shared": (twice, (3, 4), lambda x, w: F.linear(F.linear(x, w).tanh(), w).tanh()),
+    "identity": (sdc.Identity, (3, 2), lambda x: 1 * x),
+    "reshape": (lambda: sdc.Reshape([3, 4]), (2, 2, 6), lambda x: x.reshape(2, 3, 4)),
+    "residual": (
+        lambda: chain(branches(sdc.ConcatTable, sdc.Identity(), sdc.Linear(4, 4)), sdc.CAddTable()),
+        (2, 5, 4),
+        lambda x, *weights: x + F.linear(x, *weights),
+    ),
+    "joined": (
+        lambda: chain(
+            branches(sdc.ConcatTable, sdc.Identity(), sdc.Tanh()),
+            sdc.TimeDistributed(branches(sdc.ParallelTable, sdc.Linear(4, 3), sdc.Identity())),
+            sdc.JoinTable(2, 2),
+        ),
+        (2, 5, 4),
+        lambda x, *weights: torch.cat([F.linear(x, *weights), x.tanh()], 2),
+    ),
+    "image-convolution": (
+        lambda: sdc.SpatialConvolution(3, 4, 2, 3, 2, 1, 1, 0),
+        IMAGES,
+        lambda x, weight, bias: F.conv2d(x, weight[0], bias, (1, 2), (0, 1)),
+    ),
+    "volume-convolution": (lambda: sdc.VolumetricConvolution(2, 3, 1, 2, 3, with_bias=False), VOLUMES, F.conv3d),
+    "temporal-max": (lambda: sdc.TemporalMaxPooling(2), (2, 5, 4), lambda x: F.max_pool1d(x.mT, 2).mT),
+    "image-max": (
+        lambda: sdc.SpatialMaxPooling(2, 2, 2, 2).ceil(),
+        IMAGES,
+        lambda x: F.max_pool2d(x, 2, ceil_mode=True),
+    ),
+    "image-dilated": (
+        lambda: sdc.SpatialDilatedMaxPooling(2, 2, 1, 1, 0, 0, 2, 3),
+        IMAGES,
+        lambda x: F.max_pool2d(x, 2, 1, 0, (3, 2)),
+    ),
+    "volume-dilated": (
+        lambda: sdc.VolumetricDilatedMaxPooling(*[2] * 6, dilation_w=3),
+        VOLUMES,
+        lambda x: F.max_pool3d(x, 2, 2, 0, (1, 1, 3)),
+    ),
+    "image-average": (lambda: sdc.SpatialAveragePooling(2, 3), IMAGES, lambda x: F.avg_pool2d(x, (3, 2), 1)),
+    "volume-average": (
+        lambda: sdc.VolumetricAveragePooling(*[2] * 6).ceil(),
+        VOLUMES,
+        lambda x: F.avg_pool3d(x, 2, ceil_mode=True),
+    ),
+    "image-adaptive-max": (lambda: sdc.SpatialAdaptiveMaxPooling(2, 3), IMAGES, nn.AdaptiveMaxPool2d((3, 2))),
+    "volume-adaptive-max": (
+        lambda: sdc.VolumetricAdaptiveMaxPooling(2, 3, 4),
+        VOLUMES,
+        nn.AdaptiveMaxPool3d((2, 4, 3)),
+    ),
+    "image-adaptive-average": (lambda: sdc.SpatialAdaptiveAveragePooling(2, 3), IMAGES, nn.AdaptiveAvgPool2d((3, 2))),
+    "volume-adaptive-average": (
+        lambda: sdc.VolumetricAdaptiveAveragePooling(2, 3, 4),
+        VOLUMES,
+        nn.AdaptiveAvgPool3d((2, 4, 3)),
+    ),
+    "image-unpooling": (
+        lambda: unpooled(sdc.SpatialMaxPooling(*[2] * 4), sdc.SpatialMaxUnpooling),
+        IMAGES,
+        lambda x: unpool_with_pytorch(x, 2),
+    ),
+    "volume-unpooling": (
+        lambda: unpooled(sdc.VolumetricMaxPooling(*[2] * 6), sdc.VolumetricMaxUnpooling),
+        VOLUMES,
+        lambda x: unpool_with_pytorch(x, 3),
+    ),
     "empty": (sdc.Sequential, (3,), lambda x: 1 * x),
 }
 
 
 def test_every_public_layer_has_a_record():
     public = {kind for kind in vars(sdc).values() if isinstance(kind, type) and issubclass(kind, sdc.Layer)}
-    assert public - {type(make()) for make, _, _ in RECORDS.values()} == {sdc.Layer}
+    assert public - {type(layer) for make, _, _ in RECORDS.values() for layer in make()._members()} == {sdc.Layer}
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 2e-5), (np.float64, 1e-12)])
@@ -85,7 +157,7 @@ def test_agrees_with_pytorch(name, dtype, rtol, rng, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, (_, shape, _) in RECORDS.items() if len(shape) == 3 or name in ("relu", "table")]
+    "name", [name for name, (_, shape, _) in RECORDS.items() if len(shape) >= 3 or name in ("relu", "table")]
 )
 def test_no_samples(name):
     make, shape, _ = RECORDS[name]
@@ -176,6 +248,90 @@ def test_a_table_gradient_does_not_depend_on_the_threads(rng):
     assert len(set(gradients)) == 1
 
 
+def test_a_table_scales_and_regularises_each_backward_pass(tmp_path):
+    weight = [[1.0, -2.0], [3.0, 0.0], [5.0, 5.0]]
+    sdc.LookupTable(3, 2, 3, np.inf, 2, True, sdc.L1L2Regularizer(1, 10), scale_w=0.5, init_weight=weight).save(
+        tmp_path / "t"
+    )
+    table, ids = sdc.load(tmp_path / "t"), [[1, 3], [1, 3]]
+    table.forward(ids)
+    for passes in (1, 2):
+        table.backward(ids, np.full((2, 2, 2), 4))
+        np.testing.assert_array_equal(table.grad_weight, passes * 0.5 * np.array([[4 + 11, 4 - 21], [31, 0], [0, 0]]))
+
+
+def test_a_shared_layer_is_counted_and_regularised_once():
+    table = sdc.LookupTable(2, 1, should_scale_grad_by_freq=True, init_weight=[[1.0], [1.0]])
+    tower = chain(table, sdc.Linear(1, 1, False, sdc.L2Regularizer(100), init_weight=[[1.0]]))
+    model, ids = branches(sdc.ParallelTable, tower, tower), [np.array([1, 1]), np.array([1, 2])]
+    assert [own.tolist() for own in model.backward(ids, model.forward(ids))] == [[0, 0], [0, 0]]
+    assert [own.ravel().tolist() for own in model.get_gradients()] == [[1, 1], [104]]
+
+
+@pytest.mark.parametrize("norm_type", [0.5, 1, 3.7, np.inf])
+def test_max_norm_shrinks_each_looked_up_row_once(norm_type, rng):
+    weight, ids = rng.standard_normal((9, 5)), np.array([[2, 7, 2], [0, 2, 7]])
+    table, theirs = (
+        sdc.LookupTable(9, 5, max_norm=0.9, norm_type=norm_type, index_base=0, init_weight=weight),
+        torch.tensor(weight),
+    )
+    np.testing.assert_allclose(table.forward(ids), F.embedding(torch.tensor(ids), theirs, None, 0.9, norm_type))
+    np.testing.assert_allclose(table.weight, theirs)
+
+
+def test_members_of_a_table_belong_to_the_caller_and_keep_their_types():
+    x = [np.ones(2, np.float32), np.ones(2), np.ones(2)]
+    back = after_forward(sdc.CAddTable(), x).backward(x, slopes := np.ones(2))
+    assert [own.dtype for own in back] == [own.dtype for own in x]
+    arrays = [*x, slopes, *back, *branches(sdc.ConcatTable, sdc.Identity(), sdc.Identity()).forward(x[0])]
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shape", "axis"),
+    [
+        ((1, 0), (2, 3, 4), 0),
+        ((2, -1), (2, 3, 4), 1),
+        ((1, 2), (2, 3, 4), 1),
+        ((1, 2), (3, 4), 0),
+        ((-1, 2), (2, 3, 4), 2),
+    ],
+)
+def test_the_axis_of_a_join(arguments, shape, axis, rng):
+    layer, x = sdc.JoinTable(*arguments), [rng.standard_normal(shape), rng.standard_normal(shape)]
+    np.testing.assert_array_equal(y := layer.forward(x), np.concatenate(x, axis))
+    np.testing.assert_equal(layer.backward(x, y), x)
+
+
+def test_sequences_are_joined_one_by_one():
+    layer, x = sdc.JoinTable(1, 1), [sdc.Sequences([1.0, 2.0, 3.0], [2, 0, 1]), np.array([[4.0], [5.0], [6.0]])]
+    y = layer.forward(x)
+    assert [own.tolist() for own in y] == [[1, 2, 4], [5], [3, 6]]
+    first, second = layer.backward(x, y)
+    assert (first.values.tolist(), second.tolist()) == ([1, 2, 3], [[4], [5], [6]])
+
+
+def test_padding_changes_nothing_through_branches():
+    windows = [sdc.TemporalConvolution(2, 2, size, same_length=True) for size in (3, 5)]
+    model = chain(sdc.LookupTable(9, 2, mask_zero=True), branches(sdc.ConcatTable, *windows), sdc.JoinTable(-1))
+    model.add(sdc.TemporalConvolution(4, 1, 3, same_length=True))
+    np.testing.assert_allclose(model.forward([[4, 7, 0, 0]])[:, :2], model.forward([[4, 7]]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "expected"),
+    [
+        (None, (6,), (2, 3)),
+        (None, (3, 2), (2, 3)),
+        (None, (1, 6), (1, 2, 3)),
+        (False, (1, 6), (2, 3)),
+        (True, (4, 6), (4, 2, 3)),
+    ],
+)
+def test_reshape_finds_the_batch_as_bigdl_does(mode, shape, expected):
+    assert sdc.Reshape((2, 3), mode).forward(np.ones(shape)).shape == expected
+
+
 def test_refused_weights_change_nothing():
     layer = sdc.Linear(2, 3)
     before = layer.get_weights()
@@ -211,6 +367,21 @@ def after_forward(layer, x):
         (lambda: after_forward(sdc.ReLU(), np.ones(2)).backward(np.ones(3), np.ones(2)), r"input has shape \(3,\)"),
         (lambda: sdc.TemporalConvolution(2, 2, 3).forward(np.ones((1, 2, 2))), "at least 3 time steps"),
         (lambda: sdc.TemporalConvolution(2, 2, 3, 2, same_length=True), "stride_w is 2"),
+        (lambda: sdc.Reshape([5]).forward(np.ones((2, 3))), r"\(2, 3\), expected 5 numbers per sample"),
+        (lambda: sdc.CAddTable().forward([[1, 2], [[1], [2]]]), r"\[\(2,\), \(2, 1\)\], expected members of one shape"),
+        (lambda: sdc.CAddTable().forward(np.ones((2, 2))), "one array, expected a list of arrays"),
+        (lambda: sdc.JoinTable(1).forward([np.ones((1, 2)), np.ones((1, 3))]), "differ only in dimension 1"),
+        (lambda: sdc.JoinTable(3).forward([np.ones((1, 2))]), "have a dimension 3"),
+        (lambda: sdc.JoinTable(0), "counted from 1"),
+        (lambda: sdc.TimeDistributed(sdc.JoinTable(1)).forward([np.ones((1, 2, 3))]), "pass n_input_dims=1"),
+        (lambda: sdc.ConcatTable().forward([1]), "no layers"),
+        (lambda: branches(sdc.ParallelTable, sdc.ReLU()).forward([[1], [2]]), "a table of 2, expected .* each of 1"),
+        (
+            lambda: branches(sdc.ParallelTable, sdc.ReLU(), sdc.LookupTable(2, 1)).forward([[1], [1, 3]]),
+            r"input\[1\]\[1\] is 3",
+        ),
+        (lambda: chain(branches(sdc.ConcatTable, sdc.ReLU()), sdc.ReLU()).forward([1]), "^ReLU: input is a table of 1"),
+        (lambda: sdc.L2Regularizer(-1), "l2 is -1"),
         (lambda: sdc.Dropout(1), r"init_p is 1, expected a number in \[0, 1\)"),
         (lambda: sdc.Sequential().add(sdc.ReLU), "expected an instance"),
         (lambda: (model := sdc.Sequential()).add(sdc.TimeDistributed(model)), "cannot hold itself"),

@@ -43,7 +43,7 @@ def assert_same_weights(model, expected, atol=1e-12):
 
 def test_workers_partitions_and_row_order_change_nothing(spark, sentences):
     dropouts = sdc.Dropout(0.2), sdc.TimeDistributed(sdc.Dropout(0.1))
-    model = tagger(*dropouts, max_norm=1.5, should_scale_grad_by_freq=True, padding_value=3)
+    model = tagger(*dropouts, max_norm=1.5, scale_w=0.5, should_scale_grad_by_freq=True, padding_value=3)
     before, criterion = model.get_weights(), sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([1, 2, 0.5]))
     settings = {"optimizer": sdc.Adam(0.05), "batch_size": 5, "epochs": 3, "max_grad_norm": 0.5}
     df = spark.createDataFrame(sentences, SCHEMA)

@@ -2,9 +2,6 @@
 
 import gzip
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -126,17 +123,8 @@ def test_two_jobs_on_one_folder_lose_nothing(tmp_path):
     assert [json.loads(path.read_text())["job"] for path in sorted(tmp_path.rglob("metrics.json"))] == [1, 2]
 
 
-def submit(*arguments):
-    scripts = Path(sys.executable).parent
-    command = [scripts / "spark-submit", "--master", "local[2]", ROOT / "jobs" / "train_tagger.py", *arguments]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYSPARK_GATEWAY")}
-    return subprocess.run(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
-    )
-
-
-def test_the_job_beats_its_baseline_quietly_and_overwrites_nothing(tmp_path):
-    first = submit("--workers", "2", "--out", tmp_path)
+def test_the_job_beats_its_baseline_quietly_and_overwrites_nothing(submit, tmp_path):
+    first = submit("train_tagger", "--workers", "2", "--out", tmp_path)
     assert first.returncode == 0, first.stdout
     assert " INFO " not in first.stdout
     assert len(first.stdout.splitlines()) < 30
@@ -144,7 +132,7 @@ def test_the_job_beats_its_baseline_quietly_and_overwrites_nothing(tmp_path):
     metrics = json.loads(written)
     assert metrics["baseline_accuracy"] < metrics["accuracy"] < 1
     assert min(metrics["loss"], metrics["tokens_per_second"]) > 0
-    second = submit("--out", tmp_path)
+    second = submit("train_tagger", "--out", tmp_path)
     assert (second.returncode, (tmp_path / "metrics.json").read_text()) == (1, written)
     assert "--overwrite" in second.stdout
     assert "Traceback" not in second.stdout

@@ -69,10 +69,10 @@ def train_segmenter(
         str | None, typer.Option(metavar="PATH", help="Images to score. Without it, a fifth is held out.")
     ] = None,
     epochs: Annotated[
-        int | None, typer.Option(min=1, help="Passes over the patches; 4, or as many as make 800 steps.")
+        int | None, typer.Option(min=1, help="Passes over the patches; 4, or as many as make 1,600 steps.")
     ] = None,
     workers: _Workers = 1,
-    batch_size: Annotated[int, typer.Option(min=1, help="Patches per step, over all workers.")] = 8,
+    batch_size: Annotated[int, typer.Option(min=1, help="Patches per step, over all workers.")] = 4,
     patch: Annotated[int | None, typer.Option(min=2, max=512, help="Side of a patch; 32, or 16 for volumes.")] = None,
     width: Annotated[
         int | None, typer.Option(min=1, max=512, help="Channels of the network; 16, or 8 for volumes.")

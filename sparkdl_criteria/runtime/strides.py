@@ -73,7 +73,9 @@ def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored:
         return _llvm_masked(builder, name, places, mask(list(range(count))), vector, f"v{count}p0")
 
     result_type, done = ir.VectorType(number, count), builder.append_basic_block()
-    ways = [(builder.icmp_signed("==", step, step.type(gap)), functools.partial(plainly, gap)) for gap in (1, 2, 3)]
+    ways: list[Any] = [
+        (builder.icmp_signed("==", step, step.type(gap)), functools.partial(plainly, gap)) for gap in (1, 2, 3)
+    ]
     ways += [(builder.icmp_signed("==", builder.sub(high, low), step.type(count)), one_by_one)]
     results = []
     for condition, emit in ways:

@@ -3,7 +3,7 @@
 import math
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pyspark.sql import SparkSession
 
@@ -17,9 +17,10 @@ from sparkdl_criteria.spark.slots import check_slots
 
 FILES = (*network.FILES, picture.FILE)
 WIDTHS = {2: 16, 3: 8}
-# The rate falls to a tenth over the run.
-LEARNING_RATE, _FALL = 1e-2, 9
-_FEWEST_STEPS, _FEWEST_EPOCHS = 800, 4
+# The rate falls to a twentieth over the run. A few patches give a gradient of very uneven size, so it is clipped and
+# Adam's memory of it is short.
+_LEARNING_RATE, _FALL, _BETA2, _MAX_GRAD_NORM = 1e-2, 19, 0.99, 0.5
+_FEWEST_STEPS, _FEWEST_EPOCHS = 1600, 4
 
 
 class Settings(NamedTuple):
@@ -27,7 +28,7 @@ class Settings(NamedTuple):
 
     epochs: int | None = None
     workers: int = 1
-    batch_size: int = 8
+    batch_size: int = 4
     patch: int | None = None
     width: int | None = None
     seed: int = 0
@@ -71,7 +72,8 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
         patches.cut(training, found, side, scaling),
         network.new_model(found.rank, found.shape[0], len(found.labels), width, settings.seed),
         kind(index_base=0),
-        optimizer=sdc.Adam(LEARNING_RATE, _FALL / (steps * epochs)),
+        optimizer=sdc.Adam(_LEARNING_RATE, _FALL / (steps * epochs), beta2=_BETA2),
+        max_grad_norm=_MAX_GRAD_NORM,
         batch_size=settings.batch_size,
         epochs=epochs,
         num_workers=settings.workers,
@@ -79,7 +81,7 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
     )
     seconds, classes = time.perf_counter() - started, {label: names[label] for label in found.labels}
     segmenter = network.Segmenter(trained.model, classes, found.rank, found.shape[0], scaling)
-    metrics = scores.score(held_out, segmenter, names) | {
+    metrics: dict[str, Any] = scores.score(held_out, segmenter, names) | {
         "cells_per_second": trained.history[-1]["targets_per_second"],
         "fit_seconds": seconds,
         "train_patches": found.patches,

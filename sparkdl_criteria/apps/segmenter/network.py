@@ -93,7 +93,7 @@ class Segmenter:
     def _labels(self, scaled: np.ndarray) -> np.ndarray:
         """Tile by tile, so that the network's memory does not grow with the image. The seams leave no trace."""
         labels, result, tile = np.array(list(self.classes)), np.empty(scaled.shape[1:], np.int32), _TILE[self._rank]
-        for corner in itertools.product(*(range(0, size, tile) for size in result.shape)):
+        for corner in itertools.product(*(range(0, size, tile) for size in scaled.shape[1:])):
             around = [slice(max(start - _MARGIN, 0), start + tile + _MARGIN) for start in corner]
             inside = [
                 slice(start - own.start, start - own.start + tile) for start, own in zip(corner, around, strict=True)

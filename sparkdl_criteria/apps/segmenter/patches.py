@@ -131,7 +131,10 @@ def cut(cases: Cases, found: Survey, side: int, scaling: Scaling) -> DataFrame:
 
     def patches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         pairs = (
-            (filled(case.image[(..., *window)], 0), filled(np.searchsorted(known, case.label[window]) - 1, UNLABELLED))
+            (
+                filled(case.image[(slice(None), *window)], 0),
+                filled(np.searchsorted(known, case.label[window]) - 1, UNLABELLED),
+            )
             for case in reader(batches, scaling)
             for window in windows(case, side)
         )

@@ -28,8 +28,8 @@ def draw(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> Image.Ima
 
     def strips(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         for case in itertools.islice(reader(batches, segmenter._scaling), wanted):
-            for planes in _slices(case, segmenter._labels(case.image)):
-                _strip(*planes, colours).save(data := io.BytesIO(), "png")
+            for image, truth, guess in _slices(case, segmenter._labels(case.image)):
+                _strip(image, truth, guess, colours).save(data := io.BytesIO(), "png")
                 yield data.getvalue()
 
     rows = [Image.open(io.BytesIO(data)) for data in tasks.collect(OWNER, cases.first(wanted).rows, strips)[:_ROWS]]
