@@ -60,11 +60,14 @@ def run(spark, tmp_path, train, valid=None, **settings):
         (["volume-{}.nii"], "segmentation-{}.nii"),
         (["c{}/imaging.nii.gz"], "c{}/segmentation.nii.gz"),
         (["c{0}/c{0}_flair.nii", "c{0}/c{0}_t1.nii"], "c{0}/c{0}_seg.nii"),
+        (["raw/c{}.nii"], "labels/c{}.nii"),
+        (["ct/c{}.nii", "pet/c{}.nii"], "masks/c{}.nii"),
+        (["sub-{}_T1w.nii"], "sub-{}_dseg.nii"),
     ],
 )
 def test_names_are_paired_as_people_give_them(images, label):
     expected = {Path(label.format(k)): [Path(image.format(k)) for image in images] for k in (1, 10, 11)}
-    assert nifti.pair(Path(), sorted([*expected, *(file for own in expected.values() for file in own)])) == expected
+    assert nifti.pair(Path(), sorted([*expected, *(file for own in expected.values() for file in own)]))[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -107,6 +110,63 @@ def test_nifti_files_that_do_not_fit(spark, tmp_path, image, label, affine, mess
     save(tmp_path / "a_seg.nii", label, affine)
     with pytest.raises(ValueError, match=message):
         read(spark, tmp_path)
+
+
+def test_linked_folders_are_followed_and_test_images_left_out(tmp_path):
+    for name in ("store/a.nii", "task/labelsTr/a.nii", "task/imagesTs/b.nii"):
+        save(tmp_path / name, LABEL)
+    (task := tmp_path / "task").joinpath("imagesTr").symlink_to(tmp_path / "store")
+    (task / "labelsTr" / "loop").symlink_to(task)
+    assert nifti.files_in(task) == [task / "imagesTr/a.nii", task / "labelsTr/a.nii"]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_labels_saved_under_the_header_of_their_image(spark, tmp_path, dtype):
+    nibabel.save(image := nibabel.Nifti1Image(LABEL.astype(dtype), np.eye(4)), tmp_path / "a.nii")
+    nibabel.save(nibabel.Nifti1Image(LABEL * 1.0, image.affine, image.header), tmp_path / "a_seg.nii")
+    np.testing.assert_equal(read(spark, tmp_path)[0].label, LABEL)
+    nibabel.save(nibabel.Nifti1Image(LABEL * 0.4, image.affine, image.header), tmp_path / "a_seg.nii")
+    with pytest.raises(ValueError, match="expected a whole number"):
+        read(spark, tmp_path)
+
+
+@pytest.mark.parametrize(("spacing", "warns"), [(None, False), (2.001, False), (3, True)])
+def test_a_label_that_lies_elsewhere_is_reported(spark, tmp_path, capsys, spacing, warns):
+    save(tmp_path / "a.nii", IMAGE)
+    affine = spacing and np.diag([2, 2, spacing, 1])
+    nibabel.save(nibabel.Nifti1Image(LABEL.astype(np.int16), affine), tmp_path / "a_seg.nii")
+    np.testing.assert_equal(read(spark, tmp_path)[0].label, LABEL)
+    assert ("a_seg.nii lie elsewhere" in capsys.readouterr().out) == warns
+
+
+def test_validation_needs_the_same_channels(spark, tmp_path, capsys):
+    for name in ("train/a_t1", "train/a_t2", "train/a_seg", "valid/b_flair", "valid/b_t1", "valid/b_seg"):
+        save(tmp_path / f"{name}.nii", LABEL)
+    with pytest.raises(ValueError, match=r"\('t1', 't2'\) in .* but \('flair', 't1'\)"):
+        run(spark, tmp_path, tmp_path / "train", tmp_path / "valid")
+    assert "train, each with the channels ('t1', 't2')" in capsys.readouterr().out
+
+
+def test_axes_of_length_one_do_not_count(spark, tmp_path):
+    flat = LABEL[0]
+    save(tmp_path / "nifti/a.nii", IMAGE[0])
+    save(tmp_path / "nifti/a_seg.nii", flat[..., None])
+    write_parquet(tmp_path / "torch", image=[IMAGE], label=[flat[None]])
+    write_parquet(tmp_path / "keras", image=[np.moveaxis(IMAGE, 0, -1)], label=[flat[..., None]])
+    write_parquet(tmp_path / "grey", image=[IMAGE[0, ..., None]], label=[flat[..., None]])
+    write_parquet(tmp_path / "volume", image=[IMAGE[None]], label=[LABEL[None]])
+    expected = {"nifti": IMAGE[:1], "torch": IMAGE, "keras": IMAGE, "grey": IMAGE[:1], "volume": IMAGE[None]}
+    for name, image in expected.items():
+        (case,) = read(spark, tmp_path / name)
+        np.testing.assert_equal((case.image.tolist(), case.label.shape), (image.tolist(), image.shape[1:]))
+
+
+def test_other_files_in_a_parquet_folder_are_skipped(spark, tmp_path, capsys):
+    for name in ("a.parquet", "b.PQ"):
+        write_parquet(tmp_path / name, image=[IMAGE], label=[LABEL])
+    (tmp_path / "README.md").write_text("Scans")
+    assert len(read(spark, tmp_path)) == 2
+    assert "README.md" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])

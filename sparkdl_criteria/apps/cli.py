@@ -101,6 +101,8 @@ def train_segmenter(
 def _result_folder(
     owner: str, out: str, files: Sequence[str], overwrite: bool, train: str | None, valid: str | None
 ) -> ResultFolder:
+    if "" in (train, valid):
+        raise ValueError(f"{owner}: {'--train' if train == '' else '--valid'} is empty, expected a path")
     if valid is not None and train is None:
         raise ValueError(f"{owner}: --valid is given without --train; pass both, or --train alone")
     return ResultFolder(owner, out, files, overwrite)

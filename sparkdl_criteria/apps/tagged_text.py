@@ -13,16 +13,15 @@ import conllu
 import pyarrow as pa
 from conllu.exceptions import ParseException
 from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, SparkSession, types
+from pyspark.sql import DataFrame, DataFrameReader, SparkSession, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.sources import reading
+from sparkdl_criteria.apps.sources import PARQUET_SUFFIXES, parquet_reader, reading
 
 # A CoNLL-U file reaches one task in one piece.
 LARGEST_FILE_MIB = 128
 LONGEST_SENTENCE = 100_000
 _LONGEST_BLOCK = 1 << 24
-_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _SENTENCES_PER_BATCH = 2048
 _STRINGS = pa.list_(pa.string())
 _PARSED = pa.schema({"words": _STRINGS, "tags": _STRINGS, "problem": pa.string()})
@@ -32,8 +31,11 @@ def read(spark: SparkSession, owner: str, path: str) -> DataFrame:
     """The checked and cached sentences of a file, folder or glob."""
     with reading(owner, path):
         files = spark.read.load(path, "binaryFile", recursiveFileLookup=True)
-        is_parquet = any(name.lower().endswith(_PARQUET_SUFFIXES) for name in files.inputFiles())
-        sentences = (_from_parquet(spark, owner, path) if is_parquet else _from_conllu(files, owner)).cache()
+        names = files.inputFiles()
+        if any(name.lower().endswith(PARQUET_SUFFIXES) for name in names):
+            sentences = _from_parquet(parquet_reader(spark, names), owner, path).cache()
+        else:
+            sentences = _from_conllu(files, owner).cache()
         problem, words = sentences.agg(sql.min("problem"), sql.sum(sql.size("words"))).collect()[0]
     if problem:
         raise ValueError(f"{owner}: {problem}")
@@ -42,11 +44,11 @@ def read(spark: SparkSession, owner: str, path: str) -> DataFrame:
     return sentences.drop("problem")
 
 
-def _from_parquet(spark: SparkSession, owner: str, path: str) -> DataFrame:
+def _from_parquet(reader: DataFrameReader, owner: str, path: str) -> DataFrame:
     try:
-        (table := spark.read.parquet(path, recursiveFileLookup=True)).schema  # noqa: B018
+        (table := reader.parquet(path)).schema  # noqa: B018
     except AnalysisException:  # Spark infers no schema if any column has a type it lacks, such as pandas' timestamps.
-        table = spark.read.schema("words array<string>, tags array<string>").parquet(path, recursiveFileLookup=True)
+        table = reader.schema("words array<string>, tags array<string>").parquet(path)
     kinds = {field.name.lower(): field.dataType for field in table.schema.fields}
     for name in ("words", "tags"):
         kind = kinds.get(name)

@@ -27,6 +27,14 @@ class Case(NamedTuple):
     label: np.ndarray
 
 
+def space_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A label's shape without its axes of length one, as long as two axes are left."""
+    kept = list(shape)
+    while len(kept) > 2 and 1 in kept:
+        kept.remove(1)
+    return tuple(kept)
+
+
 def checked_case(name: str, image: np.ndarray, label: np.ndarray) -> Case:
     """The shapes are known to agree."""
     with np.errstate(over="ignore"):
@@ -75,15 +83,16 @@ class Cases(NamedTuple):
 
     rows: DataFrame
     reader: Reader
+    #: What the names of a case's image files end with, in the order of its channels.
+    channel_files: tuple[str, ...] = ()
 
     def split(self) -> tuple["Cases", "Cases"]:
         """Training and held-out data: a fifth of the cases, or if there are fewer than five, a slab of each."""
         keys = self.rows.select("key").distinct()
         if not (held := keys.count() // _PARTS):
             rest, slab = (lambda case: _thirds(case)[::2]), (lambda case: _thirds(case)[1:2])
-            return Cases(self.rows, self.reader._replace(parts=rest)), Cases(
-                self.rows, self.reader._replace(parts=slab)
-            )
+            training, held_out = (self._replace(reader=self.reader._replace(parts=own)) for own in (rest, slab))
+            return training, held_out
         chosen = sql.col("key") <= keys.orderBy("key").limit(held).agg(sql.max("key")).collect()[0][0]
         return self._replace(rows=self.rows.where(~chosen)), self._replace(rows=self.rows.where(chosen))
 

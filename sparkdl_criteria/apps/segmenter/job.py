@@ -47,11 +47,19 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
     source = train or "the example"
     with reading(OWNER, source):
         training = brain.read(spark) if train is None else read(spark, train, settings)
+        if train is not None:
+            _announce(train, training)
         if valid is None:
             training, held_out = training.split()
         found = patches.survey(training, settings.patch, source)
     with reading(OWNER, valid or source):
-        held_out = held_out if valid is None else read(spark, valid, settings)
+        if valid is not None:
+            _announce(valid, held_out := read(spark, valid, settings))
+            ours, theirs = training.channel_files, held_out.channel_files
+            if len(ours) == len(theirs) > 1 and ours != theirs:
+                raise ValueError(
+                    f"{OWNER}: the channels are {ours} in {train} but {theirs} in {valid}; name the files alike"
+                )
         everything = found + patches.survey(held_out, settings.patch, valid or f"the held-out part of {source}")
     if len(found.labels) < 2:
         raise ValueError(f"{OWNER}: the only label to train on in {source} is {found.labels[0]}, expected two or more")
@@ -85,6 +93,7 @@ def run(spark: SparkSession, train: str | None, valid: str | None, folder: Resul
         "cells_per_second": trained.history[-1]["targets_per_second"],
         "fit_seconds": seconds,
         "train_patches": found.patches,
+        "channel_files": training.channel_files,
         "settings": settings._replace(epochs=epochs, patch=side, width=width)._asdict(),
         "history": trained.history,
     }
@@ -104,9 +113,16 @@ def read(spark: SparkSession, path: str, settings: Settings) -> Cases:
     local = Path(path.removeprefix("file://")).expanduser()
     if files := nifti.files_in(local) if local.is_dir() else []:
         return nifti.read(spark, local, files)
-    if any(map(nifti.SUFFIX.search, spark.read.load(path, "binaryFile", recursiveFileLookup=True).inputFiles())):
+    names = spark.read.load(path, "binaryFile", recursiveFileLookup=True).inputFiles()
+    if any(map(nifti.SUFFIX.search, names)):
         raise ValueError(f"{OWNER}: {path} leads to NIfTI files; pass their folder, on a disk that all machines mount")
-    return parquet.read(spark, path, settings.image_col, settings.label_col)
+    return parquet.read(spark, path, names, settings.image_col, settings.label_col)
+
+
+def _announce(path: str, cases: Cases) -> None:
+    """A stray file may pass for a channel, and the user must be able to see that."""
+    channels = f", each with the channels {cases.channel_files}" if len(cases.channel_files) > 1 else ""
+    print(f"Found {cases.rows.count():,} labelled images in {path}{channels}", flush=True)
 
 
 def _names(labels: list[int], given: list[str] | None) -> dict[int, str]:

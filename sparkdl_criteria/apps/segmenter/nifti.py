@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import itertools
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -17,54 +19,75 @@ from nibabel.spatialimages import HeaderDataError
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.segmenter.cases import LARGEST_IMAGE, OWNER, Case, Cases, Reader, checked_case
+from sparkdl_criteria.apps.segmenter.cases import LARGEST_IMAGE, OWNER, Case, Cases, Reader, checked_case, space_of
 
 SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
-_LABEL_WORD = re.compile(r"(label|lbl|mask|seg|segmentation|gt|truth|groundtruth)s?(tr|ts)?")
+_LABEL_WORD = re.compile(r"(label|lbl|mask|d?seg|segmentation|gt|truth|groundtruth)s?(tr|ts)?")
 _IMAGE_WORD = re.compile(r"(image|img|imaging|volume|vol|scan)s?(tr|ts)?")
 _NAMING = "name them as in images/a.nii.gz with labels/a.nii.gz, or a.nii.gz with a_label.nii.gz"
 _MOST_TASKS = 256
+# In voxels. Affines are kept in float32, and tools round them differently.
+_FARTHEST = 0.5
 
 
 def files_in(folder: Path) -> list[Path]:
     """The NIfTI files at any depth, without hidden ones such as those that macOS adds to archives."""
-    found = (file for file in folder.rglob("*") if SUFFIX.search(file.name) and not file.is_dir())
-    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        # The Decathlon's test images come without labels.
+        unlabelled = "imagesTs" if "imagesTr" in folders and "labelsTs" not in folders else None
+        above = {own.resolve() for own in (Path(parent), *Path(parent).parents)}
+        folders[:] = [
+            name
+            for name in folders
+            if name[0] != "." and name != unlabelled and Path(parent, name).resolve() not in above
+        ]
+        found += [Path(parent, name) for name in names if name[0] != "." and SUFFIX.search(name)]
+    return sorted(found)
 
 
 def read(spark: SparkSession, folder: Path, files: list[Path]) -> Cases:
     """Executors must see the folder under the same path."""
-    rows = []
-    for label, images in pair(folder, files).items():
-        _check_headers(label, images)
-        rows.append((str(label.relative_to(folder)), str(label.absolute()), [str(own.absolute()) for own in images]))
+    pairs, channel_files = pair(folder, files)
+    apart = [label for label, images in pairs.items() if _check_headers(label, images) > _FARTHEST]
+    if apart:
+        print(
+            f"Warning: by their affines, {len(apart)} labels such as {apart[0]} lie elsewhere than their images. "
+            "They are matched voxel by voxel; if that is wrong, resample them first",
+            flush=True,
+        )
+    rows = [
+        (str(label.relative_to(folder)), str(label.absolute()), [str(own.absolute()) for own in images])
+        for label, images in pairs.items()
+    ]
     table = spark.createDataFrame(rows, "name string, label string, images array<string>")
-    return Cases(
-        table.repartition(min(len(rows), _MOST_TASKS)).withColumn("key", sql.xxhash64("name")), Reader(_decode)
-    )
+    table = table.repartition(min(len(rows), _MOST_TASKS)).withColumn("key", sql.xxhash64("name"))
+    return Cases(table, Reader(_decode), channel_files)
 
 
-def pair(folder: Path, files: list[Path]) -> dict[Path, list[Path]]:
-    """The images of each label, which are its channels.
+def pair(folder: Path, files: list[Path]) -> tuple[dict[Path, list[Path]], tuple[str, ...]]:
+    """The images of each label, which are its channels, and the words that tell those apart.
 
     Words such as "label" and "image" are dropped from each path. An image then belongs to the label whose remaining
-    words start its own, so that a_t1 and a_t2 both go with a_seg.
+    words start its own, so that a_t1 and a_t2 both go with a_seg. Failing that, its top folder counts as its last
+    words, so that t1/a and t2/a do too.
     """
     labels: dict[tuple[str, ...], Path] = {}
     images: list[tuple[tuple[str, ...], Path]] = []
     for file in files:
-        words = re.findall(r"\d+|[^\W\d_]+", SUFFIX.sub("", str(file.relative_to(folder))).lower())
-        key = tuple(word for word in words if not (_LABEL_WORD.fullmatch(word) or _IMAGE_WORD.fullmatch(word)))
-        if not any(map(_LABEL_WORD.fullmatch, words)):
+        key = _key(name := str(file.relative_to(folder)))
+        if not any(map(_LABEL_WORD.fullmatch, _words(name))):
             images.append((key, file))
         elif labels.setdefault(key, file) != file:
             raise ValueError(f"{OWNER}: {labels[key]} and {file} both look like the label of one image; keep one")
     channels: dict[Path, dict[tuple[str, ...], Path]] = collections.defaultdict(dict)
     for key, file in images:
-        length = next((n for n in range(len(key), -1, -1) if key[:n] in labels), None)
-        if length is None:
+        top = len(_key(file.relative_to(folder).parts[0]))
+        keys = key, key[top:] + key[:top]
+        matches = ((own[:n], own[n:]) for own in keys for n in range(len(own), -1, -1) if own[:n] in labels)
+        if (match := next(matches, None)) is None:
             raise ValueError(f"{OWNER}: {file} has no label; move it out of the folder, or {_NAMING}")
-        if (other := channels[labels[key[:length]]].setdefault(key[length:], file)) != file:
+        if (other := channels[labels[match[0]]].setdefault(match[1], file)) != file:
             raise ValueError(f"{OWNER}: {other} and {file} look like the same image; keep one")
     first = next(iter(labels.values()))
     for label in labels.values():
@@ -75,7 +98,16 @@ def pair(folder: Path, files: list[Path]) -> dict[Path, list[Path]]:
             raise ValueError(
                 f"{OWNER}: {first} goes with {names[0]} but {label} with {names[1]}, expected like channels"
             )
-    return {label: [own[key] for key in sorted(own)] for label, own in channels.items()}
+    order = sorted(channels[first])
+    return {label: [own[key] for key in order] for label, own in channels.items()}, tuple(map("".join, order))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"\d+|[^\W\d_]+", SUFFIX.sub("", name).lower())
+
+
+def _key(name: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(name) if not (_LABEL_WORD.fullmatch(word) or _IMAGE_WORD.fullmatch(word)))
 
 
 @contextlib.contextmanager
@@ -89,9 +121,10 @@ def _opened(file: str | Path) -> Iterator[Any]:
         ) from None
 
 
-def _check_headers(label: Path, images: list[Path]) -> None:
+def _check_headers(label: Path, images: list[Path]) -> float:
+    """Returns how many voxels the label lies from its images, by their affines."""
     with _opened(label) as truth:
-        shape, numbers = _space(label, truth), 0
+        shape, numbers, distance = _space(label, truth), 0, 0.0
     if math.prod(truth.shape) != math.prod(shape):
         raise ValueError(
             f"{OWNER}: {label} has shape {truth.shape}, expected one number per voxel; store the class itself"
@@ -101,16 +134,26 @@ def _check_headers(label: Path, images: list[Path]) -> None:
             numbers += math.prod(image.shape)
         if _space(file, image) != shape:
             raise ValueError(f"{OWNER}: {file} has shape {image.shape} and {label} {truth.shape}; resample one of them")
-        # Labels made from a bare array are often saved with the identity, which says nothing about their orientation.
-        turned = ["".join(map(str, nibabel.aff2axcodes(own.affine))) for own in (image, truth)]
-        if turned[0] != turned[1] and not np.array_equal(truth.affine, np.eye(4)):
-            raise ValueError(
-                f"{OWNER}: {file} has orientation {turned[0]} and {label} {turned[1]}; reorient one of them"
-            )
+        if _is_placed(image) and _is_placed(truth):
+            turned = ["".join(map(str, nibabel.aff2axcodes(own.affine))) for own in (image, truth)]
+            if turned[0] != turned[1]:
+                raise ValueError(
+                    f"{OWNER}: {file} has orientation {turned[0]} and {label} {turned[1]}; reorient one of them"
+                )
+            corners = np.array([*itertools.product(*((0, size - 1) for size in (*image.shape, 1)[:3]), [1])]).T
+            gaps = np.linalg.pinv(image.affine) @ (truth.affine - image.affine) @ corners
+            distance = max(distance, float(np.abs(gaps).max()))
         if numbers > LARGEST_IMAGE:
             raise ValueError(
                 f"{OWNER}: {file} makes an image of {numbers:,} numbers, above {LARGEST_IMAGE:,}; cut it up"
             )
+    return distance
+
+
+def _is_placed(image: Any) -> bool:
+    """A bare array is saved with the identity or with no affine, which says nothing about where it lies."""
+    coded = image.header["sform_code"] or image.header["qform_code"]
+    return bool(coded and np.isfinite(image.affine).all()) and not np.array_equal(image.affine, np.eye(4))
 
 
 def _space(file: Path, image: Any) -> tuple[int, ...]:
@@ -118,7 +161,7 @@ def _space(file: Path, image: Any) -> tuple[int, ...]:
     if len(image.shape) < 2 or min(image.shape) < 1 or image.get_data_dtype().kind not in "fiu":
         found = f"shape {image.shape} and type {image.get_data_dtype()}"
         raise ValueError(f"{OWNER}: {file} has {found}, expected an image or a volume of real numbers")
-    return tuple(image.shape[:3])
+    return space_of(image.shape[:3])
 
 
 def _voxels(file: str) -> np.ndarray:
@@ -126,9 +169,18 @@ def _voxels(file: str) -> np.ndarray:
         return np.asarray(image.dataobj)
 
 
+def _labels(file: str) -> np.ndarray:
+    """Floats saved under an integer header are scaled to fill its type, and come back up to half a step off."""
+    with _opened(file) as image:
+        labels, step = np.asarray(image.dataobj), abs(image.dataobj.slope)
+    if labels.dtype.kind == "f" and image.get_data_dtype().kind != "f":
+        nearest = labels.round()
+        np.copyto(labels, nearest, where=np.abs(labels - nearest) < min(step + 1e-4, 0.5))
+    return labels.reshape(space_of(labels.shape[:3]))
+
+
 def _decode(batch: pa.RecordBatch) -> Iterator[Case]:
     for row in batch.to_pylist():
-        label = _voxels(row["label"])
-        label = label.reshape(label.shape[:3])
+        label = _labels(row["label"])
         channels = [np.moveaxis(_voxels(file).reshape(*label.shape, -1), -1, 0) for file in row["images"]]
         yield checked_case(row["label"], np.concatenate(channels), label)

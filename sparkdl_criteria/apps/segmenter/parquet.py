@@ -7,7 +7,8 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.segmenter.cases import OWNER, Case, Cases, Reader, checked_case
+from sparkdl_criteria.apps.segmenter.cases import OWNER, Case, Cases, Reader, checked_case, space_of
+from sparkdl_criteria.apps.sources import parquet_reader
 from sparkdl_criteria.spark import columns
 
 _USUAL_NAMES = {"image": ("image", "features", "volume"), "label": ("label", "labels", "mask")}
@@ -15,13 +16,13 @@ _USUAL_NAMES = {"image": ("image", "features", "volume"), "label": ("label", "la
 _READER_BATCH = "spark.sql.parquet.columnarReaderBatchSize"
 
 
-def read(spark: SparkSession, path: str, image_col: str | None, label_col: str | None) -> Cases:
-    """The rows of a file, folder or glob."""
+def read(spark: SparkSession, path: str, files: list[str], image_col: str | None, label_col: str | None) -> Cases:
+    """The rows of a file, folder or glob, which leads to `files`."""
     if spark.conf.get(_READER_BATCH, None) is None:
         spark.conf.set(_READER_BATCH, 4)
-    table = spark.read.parquet(path, recursiveFileLookup=True)
+    table = parquet_reader(spark, files).parquet(path)
     image, label = _column(table, path, "image", image_col), _column(table, path, "label", label_col)
-    if label.depth not in (2, 3) or image.depth - label.depth not in (0, 1):
+    if not {label.depth, image.depth} <= {2, 3, 4}:
         raise ValueError(
             f"{OWNER}: in {path} the image has {image.depth} levels of arrays and the label {label.depth}, "
             "expected labels of [height, width] or [depth, height, width], and images with channels or without"
@@ -43,16 +44,22 @@ def _column(table: DataFrame, path: str, role: str, name: str | None) -> columns
 def _decode(batch: pa.RecordBatch) -> Iterator[Case]:
     for row, name in enumerate(batch["name"].to_pylist()):
         image, label = (_rectangle(name, role, batch[role].slice(row, 1)) for role in ("image", "label"))
-        if image.shape == label.shape:
-            image = image[None]
-        elif image.shape[1:] != label.shape and image.shape[:-1] == label.shape:
-            image = np.moveaxis(image, -1, 0)
-        if image.shape[1:] != label.shape:
+        space, ours, theirs = space_of(label.shape), image.squeeze().shape, label.squeeze().shape
+        if len(space) > 3:
+            raise ValueError(
+                f"{OWNER}: {name} has a label of shape {label.shape}, expected one number per voxel; "
+                "store the class itself"
+            )
+        if theirs in (ours, ours[1:]):
+            image = image.reshape(-1, *space)
+        elif theirs == ours[:-1]:
+            image = np.moveaxis(image.reshape(*space, -1), -1, 0)
+        else:
             raise ValueError(
                 f"{OWNER}: {name} has an image of shape {image.shape} and a label of {label.shape}, "
                 "expected one shape, apart from the image's channels"
             )
-        yield checked_case(name, image, label)
+        yield checked_case(name, image, label.reshape(space))
 
 
 def _rectangle(name: str, role: str, array: pa.Array) -> np.ndarray:

@@ -3,6 +3,7 @@
 import colorsys
 import io
 import itertools
+import unicodedata
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,7 +34,9 @@ def draw(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> Image.Ima
                 yield data.getvalue()
 
     rows = [Image.open(io.BytesIO(data)) for data in tasks.collect(OWNER, cases.first(wanted).rows, strips)[:_ROWS]]
-    legend = [(name, colours[label]) for label, name in names.items()] + [("no label", _UNLABELLED_COLOUR)]
+    legend = [(_drawable(label, name), colours[label]) for label, name in names.items()] + [
+        ("no label", _UNLABELLED_COLOUR)
+    ]
     tops = list(itertools.accumulate((row.height + _GAP for row in rows), initial=_LINE + _GAP))
     page = Image.new("RGB", (_WIDTH, tops[-1] + -(-len(legend) // 6) * _LINE + _GAP), "white")
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(16)
@@ -46,6 +49,13 @@ def draw(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> Image.Ima
         pen.rectangle((left, top + 2, left + 16, top + 18), colour)
         pen.text((left + 22, top), name[:16], "black", font)
     return page
+
+
+def _drawable(label: int, name: str) -> str:
+    """Pillow's own font has little but ASCII. The label stands in for what is lost."""
+    return (
+        name if name.isascii() else f"{label} {unicodedata.normalize('NFKD', name).encode('ascii', 'ignore').decode()}"
+    )
 
 
 def _colour(number: int) -> tuple[int, ...]:
