@@ -127,16 +127,22 @@ def _address(context: Any, builder: Any, array: Any, args: Any, count: Any = Non
     return builder.bitcast(builder.gep(vector.data, [args[1]]), context.get_value_type(kind).as_pointer())
 
 
+def masked_move(builder: Any, name: str, address: Any, mask: Any, vector: Any, suffix: str) -> Any:
+    """LLVM's masked load, store, gather or scatter. A read takes the lanes that are switched off from `vector`."""
+    place = [address, cgutils.int32_t(1), mask]
+    reads = name in ("load", "gather")
+    operands, result = ([*place, vector], vector.type) if reads else ([vector, *place], ir.VoidType())
+    function_type = ir.FunctionType(result, [operand.type for operand in operands])
+    symbol = f"llvm.masked.{name}.v{vector.type.count}{vector.type.element.intrinsic_name}.{suffix}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, symbol), operands)
+
+
 def _masked(context: Any, builder: Any, name: str, array: Any, args: Any, lanes: Any) -> Any:
     """LLVM's masked load or store of the first `args[2]` lanes. The memory behind the others is not touched."""
     kind, index = lanes_of(array), types.Integer.from_bitwidth(array.dtype.bitwidth)
     limit = widen(context, builder, args[2], types.intp, shaped_like(kind, index))
     mask = builder.icmp_signed("<", ir.Constant(limit.type, list(range(kind.count))), limit)
-    place = [_address(context, builder, array, args, args[2]), cgutils.int32_t(1), mask]
-    operands, result = ([*place, lanes], lanes.type) if name == "load" else ([lanes, *place], ir.VoidType())
-    function_type = ir.FunctionType(result, [operand.type for operand in operands])
-    symbol = f"llvm.masked.{name}.v{kind.count}f{array.dtype.bitwidth}.p0"
-    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, symbol), operands)
+    return masked_move(builder, name, _address(context, builder, array, args, args[2]), mask, lanes, "p0")
 
 
 @intrinsic

@@ -13,20 +13,11 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.lanes import Lanes, element_type, lanes_of, shuffle, widen
+from sparkdl_criteria.runtime.lanes import Lanes, element_type, lanes_of, masked_move, shuffle, widen
 
 
 def _integers(values: Any) -> Any:
     return ir.Constant(ir.VectorType(cgutils.int32_t, len(values)), list(values))
-
-
-def _llvm_masked(builder: Any, name: str, address: Any, mask: Any, vector: Any, suffix: str) -> Any:
-    place = [address, cgutils.int32_t(1), mask]
-    reads = name in ("load", "gather")
-    operands, result = ([*place, vector], vector.type) if reads else ([vector, *place], ir.VoidType())
-    function_type = ir.FunctionType(result, [operand.type for operand in operands])
-    symbol = f"llvm.masked.{name}.v{vector.type.count}{vector.type.element.intrinsic_name}.{suffix}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, symbol), operands)
 
 
 def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored: Any = None) -> Any:
@@ -51,8 +42,8 @@ def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored:
         address = builder.bitcast(first, kind.as_pointer())
         if stored is not None:
             spread = shuffle(builder, stored, [min(k // gap, count - 1) for k in range(size)])
-            return _llvm_masked(builder, "store", address, active, spread, "p0")
-        loaded = _llvm_masked(builder, "load", address, active, ir.Constant(kind, None), "p0")
+            return masked_move(builder, "store", address, active, spread, "p0")
+        loaded = masked_move(builder, "load", address, active, ir.Constant(kind, None), "p0")
         return shuffle(builder, loaded, list(range(0, count * gap, gap)))
 
     def one_by_one() -> Any:
@@ -70,7 +61,7 @@ def _move(context: Any, builder: Any, array: Any, count: int, args: Any, stored:
         places = builder.gep(first, [distances], source_etype=number)
         places.type = ir.VectorType(first.type, count)  # llvmlite does not know that a vector of indices gives one.
         name, vector = ("gather", ir.Constant(result_type, None)) if stored is None else ("scatter", stored)
-        return _llvm_masked(builder, name, places, mask(list(range(count))), vector, f"v{count}p0")
+        return masked_move(builder, name, places, mask(list(range(count))), vector, f"v{count}p0")
 
     result_type, done = ir.VectorType(number, count), builder.append_basic_block()
     ways: list[Any] = [
