@@ -9,7 +9,6 @@ import typer
 
 from sparkdl_criteria.apps import session, tagger
 from sparkdl_criteria.apps.results import ResultFolder
-from sparkdl_criteria.apps.segmenter import job as segmenter
 
 _Workers = Annotated[int, typer.Option(min=1, help="Spark tasks that train together.")]
 _Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the first weights and the batches.")]
@@ -89,6 +88,8 @@ def train_segmenter(
     overwrite: _Overwrite = False,
 ) -> None:
     """Train a model that gives each pixel of an image, or each voxel of a volume, a class."""
+    from sparkdl_criteria.apps.segmenter import job as segmenter  # The tagger should not wait for nibabel and Pillow.
+
     folder = _result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
     names = None if classes is None else [name.strip() for name in classes.split(",")]
     settings = segmenter.Settings(
