@@ -15,10 +15,11 @@ demo: install
 	SPARK_CONF_DIR=$(CURDIR)/conf $(BIN)/spark-submit --master 'local[2]' jobs/train_tagger.py --workers 2 --out $(OUT)
 
 test: install .venv/installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
+# Compiling is most of this run, and the checks are the same at every level of optimisation.
 test-bounds: .venv/installed-test
-	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -p no:cacheprovider tests/test_criteri*.py \
+	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=1 $(BIN)/python -m pytest -p no:cacheprovider tests/test_criteri*.py \
 		$(addprefix tests/test_,layers.py pooling.py convolution.py optimizers.py)
 
 lint: .venv/installed-lint
