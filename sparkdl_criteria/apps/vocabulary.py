@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.runtime.files import write_atomically
+from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.spark.arrow import sound
 
 FORMAT_VERSION = 1
@@ -46,21 +46,16 @@ class Vocabulary:
     @classmethod
     def load(cls, path: Path) -> "Vocabulary":
         """Read what `save` wrote."""
-        try:
-            stored = json.loads(path.read_bytes())
-            version, lists = stored["format_version"], [stored.get(name) for name in ("words", "shapes", "tags")]
-        except (ValueError, KeyError, TypeError):
-            version, lists = FORMAT_VERSION, [None]
-        if version != FORMAT_VERSION:
-            raise ValueError(f"Tagger: {path} has format version {version}; upgrade sparkdl_criteria")
+        stored = checksums.read_json("Tagger", path, FORMAT_VERSION, "train_tagger")
+        lists: list[Any] = [stored.get(name) for name in ("words", "shapes", "tags")]
         if not all(isinstance(own, list) and all(isinstance(text, str) for text in own) for own in lists):
-            raise ValueError(f"Tagger: {path} is damaged, expected the vocabulary that train_tagger wrote")
+            raise checksums.damaged("Tagger", path, "train_tagger")
         return cls(*lists)
 
     def save(self, path: Path) -> None:
         """Write JSON."""
         stored = {"format_version": FORMAT_VERSION, "tags": self.tags, "words": self.words, "shapes": self.shapes}
-        write_atomically(path, json.dumps(stored, ensure_ascii=False).encode())
+        checksums.write_json(path, stored)
 
     @property
     def size(self) -> int:

@@ -14,6 +14,7 @@ from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.containers import Container
 from sparkdl_criteria.layers.parameters import Parameter
 from sparkdl_criteria.layers.regularizers import L1L2Regularizer
+from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.runtime.files import local_path, write_atomically
 
 FORMAT_VERSION = 1
@@ -39,9 +40,26 @@ def save(model: Layer, path: str | os.PathLike[str], over_write: bool) -> None:
     if file.exists() and not over_write:
         raise FileExistsError(f"save: {file} exists; choose another path or pass over_write=True")
     records, tensors = contents(model)
-    header = json.dumps({"format_version": FORMAT_VERSION, "kind": "model", "layers": records})
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, safetensors.numpy.save(tensors, {HEADER_KEY: header}))
+    write_atomically(file, encode({"kind": "model", "layers": records}, tensors))
+
+
+def encode(header: dict[str, Any], tensors: dict[str, np.ndarray]) -> bytes:
+    """A file's bytes. The header has the checksum of the tensors, and beside it stands its own."""
+    checksum = checksums.of_tensors(sorted(tensors.items()))
+    text = json.dumps({"format_version": FORMAT_VERSION, **header, checksums.KEY: checksum})
+    return safetensors.numpy.save(tensors, {HEADER_KEY: text, checksums.KEY: checksums.of_text(text)})
+
+
+def decode(data: bytes) -> dict[str, np.ndarray]:
+    """The tensors in a file's bytes."""
+    _require_memory(len(data))
+    return safetensors.numpy.load(data)
+
+
+def _require_memory(size: int) -> None:
+    """Raise a `MemoryError` now. Where safetensors is refused memory, it panics. No page is touched."""
+    np.empty(size, np.uint8)
 
 
 def contents(model: Layer) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
@@ -93,9 +111,21 @@ def load(path: str | os.PathLike[str]) -> Layer:
         return _read(file).evaluate()
     except TooNew as error:
         raise error.of(file) from None
+    except MemoryError:
+        raise too_large(file, file.stat().st_size) from None
     except DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"load: {file} is damaged or was not written by save ({cause})") from None
+        raise ValueError(
+            f"load: {file} is damaged or was not written by save ({cause}); copy it again, or load an earlier one"
+        ) from None
+
+
+def too_large(file: object, size: int) -> ValueError:
+    """The error for a file whose weights do not fit the memory."""
+    return ValueError(
+        f"load: {file} claims {size / 1e6:,.0f} MB of weights, which is more memory than this process can get; "
+        "if the model is not that large the file is damaged, and otherwise it needs twice that memory"
+    )
 
 
 class TooNew(Exception):
@@ -103,7 +133,10 @@ class TooNew(Exception):
 
     def of(self, file: object) -> ValueError:
         """The error for the user."""
-        return ValueError(f"load: {file} has {self}, which this release does not know; upgrade sparkdl_criteria")
+        return ValueError(
+            f"load: {file} has {self}, which this release does not know; upgrade sparkdl_criteria, or if the file is "
+            "damaged, copy it again"
+        )
 
 
 def _check_size(owner: str, records: list[dict[str, Any]]) -> None:
@@ -126,11 +159,16 @@ def _setting(value: Any, layers: dict[int, Layer]) -> Any:
 
 def _read(file: Path) -> Layer:
     with safetensors.safe_open(file, "np") as stored:
-        header = json.loads((stored.metadata() or {})[HEADER_KEY])
+        metadata = stored.metadata() or {}
+        header = json.loads(text := metadata[HEADER_KEY])
         if header["format_version"] != FORMAT_VERSION:
             raise TooNew(f"format version {header['format_version']}")
-        names = [name for name in stored.keys() if not name.startswith(("training.", "criterion."))]  # noqa: SIM118
-        tensors = {name: stored.get_tensor(name) for name in names}
+        checksums.verify(metadata.get(checksums.KEY), checksums.of_text(text), "header")
+        _require_memory(file.stat().st_size)
+        names = sorted(stored.keys())
+        tensors = {name: stored.get_tensor(name) for name in names if not name.startswith(("training.", "criterion."))}
+        everything = ((name, tensors[name] if name in tensors else stored.get_tensor(name)) for name in names)
+        checksums.verify(header.get(checksums.KEY), checksums.of_tensors(everything), "weights")
     return rebuild(header["layers"], tensors)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_criteria.layers import model_file
 from sparkdl_criteria.layers.trainable import Trainable
+from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.spark.tasks import SPARK_ERRORS
 from sparkdl_criteria.training import recipes
 
@@ -98,8 +100,9 @@ class _Writer(MLWriter):
         bare = self._stage.copy()
         bare._defaultParamMap = {}
         plain = {name: value for name, value in self._params.items() if not isinstance(value, Held)}
-        header = {model_file.HEADER_KEY: self._header | {"bytes": len(data)}}
-        DefaultParamsWriter.saveMetadata(bare, path, _context(spark), header, plain)
+        header = self._header | {"bytes": len(data), "data_checksum": zlib.crc32(data)}
+        header[checksums.KEY] = checksums.of_json([header, plain])
+        DefaultParamsWriter.saveMetadata(bare, path, _context(spark), {model_file.HEADER_KEY: header}, plain)
 
 
 class _Reader(MLReader):
@@ -115,19 +118,26 @@ class _Reader(MLReader):
                 return self._rebuild(os.fspath(path), metadata)
         except model_file.TooNew as error:
             raise error.of(path) from None
+        except MemoryError:
+            raise model_file.too_large(path, metadata[model_file.HEADER_KEY]["bytes"]) from None
         except (*model_file.DAMAGE, *SPARK_ERRORS) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"load: {path} holds no whole {name} ({cause:.300}); check the path") from None
+            raise ValueError(
+                f"load: {path} holds no whole {name} ({cause:.300}); check the path, or copy it again"
+            ) from None
         raise ValueError(f"load: {path} holds a {found:.60} and no {name}; call {found:.60}.load")
 
     def _rebuild(self, path: str, metadata: dict[str, Any]) -> Any:
         header, stage = metadata[model_file.HEADER_KEY], self._kind()
         if header["format_version"] != FORMAT_VERSION:
             raise model_file.TooNew(f"format version {header['format_version']}")
+        stored = header.pop(checksums.KEY, None)
+        checksums.verify(stored, checksums.of_json([header, metadata["paramMap"]]), "metadata")
         stage._resetUid(metadata["uid"])
         parts = (self.sparkSession.read.parquet(_part(path, first)) for first, _ in _runs(header["bytes"]))
         data = b"".join(row.data for part in parts for row in sorted(part.collect()))
-        arrays, values = safetensors.numpy.load(data) if data else {}, metadata["paramMap"] | header["state"]
+        checksums.verify(header.get("data_checksum"), zlib.crc32(data), "weights")
+        arrays, values = model_file.decode(data) if data else {}, metadata["paramMap"] | header["state"]
         for name, recipe in header["recipes"].items():
             own = {key.partition(":")[2]: array for key, array in arrays.items() if key.startswith(f"{name}:")}
             values[name] = Held(recipes.build(recipe, own))

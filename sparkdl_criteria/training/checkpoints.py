@@ -6,18 +6,17 @@ import json
 import re
 import time
 import uuid
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.layers import model_file
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.parameters import Parameter
+from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.training.folder import Folder
 from sparkdl_criteria.training.group import Group, Message
 from sparkdl_criteria.training.identity import Identity, difference
@@ -119,22 +118,21 @@ class Checkpoints:
             state = {"steps": np.array(steps, np.int64), "first": first, "second": second}
             state |= {"best": position.best[parameter]} if position.best else {}
             tensors |= {name: parameter.value} | {f"training.{name}.{part}": own for part, own in state.items()}
-        header = {"format_version": model_file.FORMAT_VERSION, "kind": "checkpoint", "layers": self._layers}
-        header |= {"step": position.step, "epoch": epoch, "seconds": position.seconds, "history": position.history}
-        text = json.dumps(header | {"identity": self._settings.identity, "checksum": _checksum(tensors)})
-        return safetensors.numpy.save(
-            tensors, {model_file.HEADER_KEY: text, "checksum": str(zlib.crc32(text.encode()))}
-        )
+        run = {"kind": "checkpoint", "layers": self._layers, "identity": self._settings.identity}
+        place = {"step": position.step, "epoch": epoch, "seconds": position.seconds, "history": position.history}
+        return model_file.encode({**run, **place}, tensors)
 
     def _newest(self) -> Message:
         folder = prepare(self._settings, self._epochs)
         for name in filter(_UNFINISHED.fullmatch, folder.names()):
             folder.delete(name)
         tried: set[str] = set()
+        # Each weight, its two moments and its best value, in float64 at most. The totals get as much as the header.
+        largest = 4 * 8 * sum(parameter.value.size for parameter in self._parameters.values()) + 2 * _LONGEST_HEADER
         while name := next((name for name in _files(folder).values() if name not in tried), ""):
             tried.add(name)
             with contextlib.suppress(FileNotFoundError):
-                if (header := _header(folder, name)) and (tensors := _tensors(folder, name, header)):
+                if (header := _header(folder, name)) and (tensors := _tensors(folder, name, header, largest)):
                     _compare(folder, header, self._settings.identity, self._epochs)
                     return tensors | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
                 self.damaged.append(f"{folder.name}/{name}")
@@ -161,26 +159,22 @@ def _header(folder: Folder, name: str) -> dict[str, Any] | None:
     try:
         metadata = json.loads(data)["__metadata__"]
         text = metadata[model_file.HEADER_KEY]
-        return json.loads(text) if str(zlib.crc32(text.encode())) == metadata["checksum"] else None
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return json.loads(text) if checksums.of_text(text) == metadata[checksums.KEY] else None
+    except model_file.DAMAGE:
         return None
 
 
-def _tensors(folder: Folder, name: str, header: dict[str, Any]) -> Message | None:
-    """None if they are damaged."""
+def _tensors(folder: Folder, name: str, header: dict[str, Any], largest: int) -> Message | None:
+    """None if they are damaged, as they are in a file of more than `largest` bytes."""
     try:
         with folder.open(name) as file:
-            tensors = safetensors.numpy.load(file.read())
-    except safetensors.SafetensorError:
+            if file.size() > largest:
+                return None
+            data = file.read()
+        tensors = model_file.decode(data)
+    except model_file.DAMAGE:
         return None
-    return tensors if _checksum(tensors) == header["checksum"] else None
-
-
-def _checksum(tensors: Message) -> int:
-    total = 0
-    for name, tensor in sorted(tensors.items()):
-        total = zlib.crc32(tensor.data, zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total))
-    return total
+    return tensors if checksums.of_tensors(sorted(tensors.items())) == header[checksums.KEY] else None
 
 
 def _check(folder: Folder, names: Iterable[str], identity: Identity, epochs: int) -> None:

@@ -62,18 +62,24 @@ def describe(whole: Any) -> tuple[Any, Arrays]:
 
 
 def build(recipe: Any, arrays: Arrays) -> Any:
-    """What `describe` was given. The constructors check every value."""
+    """What `describe` was given. The constructors check every value.
+
+    Each array is taken out of `arrays`, and no weight is drawn, so a small file cannot ask for much memory.
+    """
     if not isinstance(recipe, dict):
         return recipe
     if "array" in recipe:
-        return arrays[recipe["array"]]
+        return arrays.pop(recipe["array"])
     if "layers" in recipe:
         prefix = recipe["arrays"]
-        own = {name.removeprefix(prefix): array for name, array in arrays.items() if prefix and name.startswith(prefix)}
-        return model_file.rebuild(recipe["layers"], own)
+        names = [name for name in arrays if prefix and name.startswith(prefix)]
+        return model_file.rebuild(recipe["layers"], {name.removeprefix(prefix): arrays.pop(name) for name in names})
     if (kind := _classes().get(recipe["class"])) is None:
         raise model_file.TooNew(f"the class {recipe['class']!r:.60}")
-    made = kind(**{name: build(own, arrays) for name, own in recipe["settings"].items()})
+    settings = {name: build(own, arrays) for name, own in recipe["settings"].items()}
+    if "init_weight" in inspect.signature(kind).parameters and settings.get("init_weight") is None:
+        raise ValueError(f"the weights of its {kind.__name__} are missing")
+    made = kind(**settings)
     for part, amount in recipe["parts"]:
         made.add(build(part, arrays), amount)
     return made

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.runtime.files import write_atomically
+from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.runtime.sequences import Sequences, offsets_of
 from sparkdl_criteria.spark.arrow import to_arrow
 
@@ -87,22 +86,17 @@ class Lexicon:
     @classmethod
     def load(cls, path: Path) -> "Lexicon":
         """Read what `save` wrote."""
-        try:
-            stored = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError):
-            stored = {}
-        if (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise ValueError(f"LanguageModel: {path} has format version {version!r:.20}; upgrade sparkdl_criteria")
+        stored = checksums.read_json("LanguageModel", path, FORMAT_VERSION, "train_language_model")
         kinds = {"words": list, "rare_words": int, "lowercase": bool, "pretokenized": bool}
         whole = all(isinstance(stored.get(name), kind) for name, kind in kinds.items())
         if not whole or not all(isinstance(word, str) for word in stored["words"]):
-            raise ValueError(f"LanguageModel: {path} is damaged or was not written by train_language_model")
+            raise checksums.damaged("LanguageModel", path, "train_language_model")
         return cls(stored["words"], stored["rare_words"], Splitter(stored["lowercase"], stored["pretokenized"]))
 
     def save(self, path: Path) -> None:
         """Write JSON."""
         stored = {"format_version": FORMAT_VERSION, **self.splitter._asdict(), "rare_words": self.rare_words}
-        write_atomically(path, json.dumps(stored | {"words": self.words}, ensure_ascii=False).encode())
+        checksums.write_json(path, stored | {"words": self.words})
 
     @property
     def size(self) -> int:

@@ -1,7 +1,6 @@
 """The network, and the stored form of a trained one with its classes and its scaling."""
 
 import itertools
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.files import local_path, write_atomically
+from sparkdl_criteria.runtime import checks, checksums
+from sparkdl_criteria.runtime.files import local_path
 from sparkdl_criteria.training.loop import SCORING
 
 FILES = _MODEL, _DESCRIPTION = "model.safetensors", "segmenter.json"
@@ -79,15 +78,13 @@ class Segmenter:
         """Read the folder that was the job's `--out`."""
         path = local_path("Segmenter", folder)
         model, file = sdc.load(path / _MODEL), path / _DESCRIPTION
+        stored = checksums.read_json("Segmenter", file, FORMAT_VERSION, "train_segmenter")
         try:
-            stored = json.loads(file.read_bytes())
-            if (version := stored["format_version"]) == FORMAT_VERSION:
-                classes = dict(zip(stored["labels"], stored["names"], strict=True))
-                scaling = Scaling(stored["means"], stored["deviations"])
-                return cls(model, classes, stored["rank"], stored["channels"], scaling, stored.get("channel_files", ()))
+            classes = dict(zip(stored["labels"], stored["names"], strict=True))
+            scaling = Scaling(stored["means"], stored["deviations"])
+            return cls(model, classes, stored["rank"], stored["channels"], scaling, stored.get("channel_files", ()))
         except (ValueError, TypeError, KeyError):
-            raise ValueError(f"Segmenter: {file} is damaged or was not written by train_segmenter") from None
-        raise ValueError(f"Segmenter: {file} has format version {version}; upgrade sparkdl_criteria")
+            raise checksums.damaged("Segmenter", file, "train_segmenter") from None
 
     def segment(self, image: ArrayLike) -> np.ndarray:
         """The likeliest label of each pixel or voxel of one image. Channels come first, if there are several."""
@@ -119,4 +116,4 @@ class Segmenter:
         description: dict[str, Any] = {"format_version": FORMAT_VERSION, "rank": self._rank, "channels": self._channels}
         description["channel_files"] = self._channel_files
         classes = {"labels": list(self.classes), "names": list(self.classes.values())}
-        write_atomically(folder / _DESCRIPTION, json.dumps(description | classes | self._scaling._asdict()).encode())
+        checksums.write_json(folder / _DESCRIPTION, description | classes | self._scaling._asdict())
