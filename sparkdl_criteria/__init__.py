@@ -82,6 +82,7 @@ from sparkdl_criteria.layers.max_pooling import (
     VolumetricMaxPooling,
     VolumetricMaxUnpooling,
 )
+from sparkdl_criteria.layers.mean import Mean
 from sparkdl_criteria.layers.model_file import load
 from sparkdl_criteria.layers.parameters import RowGradient
 from sparkdl_criteria.layers.recurrent import GRU, LSTM, BiRecurrent, Recurrent
@@ -140,6 +141,7 @@ __all__ = [
     "MSECriterion",
     "MarginCriterion",
     "MarginRankingCriterion",
+    "Mean",
     "MeanAbsolutePercentageCriterion",
     "MeanSquaredLogarithmicCriterion",
     "MultiCriterion",

@@ -11,6 +11,7 @@ from sparkdl_criteria.criteria import plain
 from sparkdl_criteria.criteria.custom import CustomWork
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, cuda_binding, weighted
+from sparkdl_criteria.criteria.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.parameters import Parameter
 from sparkdl_criteria.layers.trainable import Trainable, parameters_of
@@ -87,6 +88,15 @@ class Criterion(Trainable, abc.ABC):
     def _divisor(self, input: Any, target: Any, samples: int) -> float:
         """What a user's averaging `forward` has divided by, given how many samples or elements it saw."""
         return samples
+
+    def _real_targets(self, target: Any) -> list[RealTarget]:
+        """The members of a checked target in which 0 is a value, as it is not among labels that count from 1."""
+        arrays = leaves(target)[:1]
+        return [RealTarget(array, self.elementwise) for array in arrays if self.elementwise or array.dtype.kind == "f"]
+
+    def _masks_nan(self) -> bool:
+        """Whether a NaN anywhere in the target is padding."""
+        return False
 
     def _members(self) -> Iterator["Criterion"]:
         """This criterion and all inside it."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.domains import SIGNS_EXPECTED, Fault, has_no_sign, is_no_probability, nan_if, not_binary
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.work import weight_array
 from sparkdl_criteria.runtime.intrinsics import as_type_of
@@ -28,7 +28,8 @@ class _Weighted(PointwiseCriterion):
 class BCECriterion(_Weighted):
     """-weights * (y log(x + 1e-12) + (1 - y) log(1 - x + 1e-12)) for probabilities x, averaged over all elements.
 
-    `weights` has one entry for each class, or the shape of the input. It does not change the divisor.
+    The target lies in [0, 1]. `weights` has one entry for each class, or the shape of the input. It does not change
+    the divisor, and a weight of 0 masks its element.
     """
 
     @staticmethod
@@ -37,11 +38,12 @@ class BCECriterion(_Weighted):
         # Near x = 0 the loss is tiny, so what rounding took from the sum is put back.
         log_rest = log(rest + guard) + (((ONE - rest) - x) + (guard - ((rest + guard) - rest)))
         loss = -(y * log(x + guard) + (ONE - y) * log_rest)
-        return as_type_of(np.nan, x) if (x < ZERO) | (x > ONE) else loss, (ONE - y) / (rest + guard) - y / (x + guard)
+        loss = nan_if((x < ZERO) | (x > ONE) | is_no_probability(y), loss)
+        return loss, (ONE - y) / (rest + guard) - y / (x + guard)
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
         expected = "a probability in [0, 1]; for raw scores use BCEWithLogitsCriterion"
-        return Fault("input", inputs[0], (inputs[0] < 0) | (inputs[0] > 1), expected)
+        return [Fault("input", inputs[0], (inputs[0] < 0) | (inputs[0] > 1), expected), not_binary(targets[0])]
 
 
 @helper
@@ -57,7 +59,11 @@ class BCEWithLogitsCriterion(_Weighted):
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        return _logistic(x, y)
+        loss, slope = _logistic(x, y)
+        return nan_if(is_no_probability(y), loss), slope
+
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        return [not_binary(targets[0])]
 
 
 class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
@@ -66,6 +72,8 @@ class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
 
 class SoftMarginCriterion(PointwiseCriterion):
     """log(1 + exp(-x y)) for y of 1 or -1, averaged over all elements."""
+
+    _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:

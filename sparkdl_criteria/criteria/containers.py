@@ -10,6 +10,7 @@ from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_
 from sparkdl_criteria.criteria.formulas import one_array
 from sparkdl_criteria.criteria.totals import Totals
 from sparkdl_criteria.criteria.work import Frame, Work
+from sparkdl_criteria.criteria.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Context, Layer, checked_layer, with_zeros
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
@@ -63,6 +64,16 @@ class WeightedSum(BuiltInCriterion):
         for part, _ in self._parts:
             yield from part._members()
 
+    def _real_targets(self, target: Any) -> list[RealTarget]:
+        pairs = zip(self._parts, self._part_targets(target), strict=False)
+        return [real for (part, _), part_target in pairs for real in part._real_targets(part_target)]
+
+    def _masks_nan(self) -> bool:
+        return all(part._masks_nan() for part, _ in self._parts)
+
+    def _part_targets(self, target: Any) -> Any:
+        return [target] * self._count()
+
     def _sum(self, inputs: list[Any], targets: list[Any], frame: Frame, shared_input: bool) -> Work:
         works = [part._work(x, y, frame) for (part, _), x, y in zip(self._parts, inputs, targets, strict=True)]
         return _PartsWork(works, [weight for _, weight in self._parts], shared_input)
@@ -80,8 +91,8 @@ class MultiCriterion(WeightedSum):
         pass
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
-        count = self._count()
-        return self._sum([converted(self._name, "input", input, checks.floats)] * count, [target] * count, frame, True)
+        inputs = [converted(self._name, "input", input, checks.floats)] * self._count()
+        return self._sum(inputs, self._part_targets(target), frame, True)
 
 
 class ParallelCriterion(WeightedSum):
@@ -90,9 +101,11 @@ class ParallelCriterion(WeightedSum):
     def __init__(self, repeat_target: bool = False) -> None:
         self.repeat_target = checks.flag(self._name, "repeat_target", repeat_target)
 
+    def _part_targets(self, target: Any) -> Any:
+        return super()._part_targets(target) if self.repeat_target else target
+
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
-        count = self._count()
-        targets = [target] * count if self.repeat_target else target
+        count, targets = self._count(), self._part_targets(target)
         for name, table in (("input", input), ("target", targets)):
             if not isinstance(table, list | tuple) or len(table) != count:
                 given = f"{len(table)} members" if isinstance(table, list | tuple) else f"shape {shapes_of(table)}"
@@ -163,6 +176,11 @@ class TransformerCriterion(BuiltInCriterion):
     def _members(self) -> Iterator[Criterion]:
         yield self
         yield from self.criterion._members()
+
+    def _real_targets(self, target: Any) -> list[RealTarget]:
+        if self.target_transformer is None:
+            return self.criterion._real_targets(target)
+        return super()._real_targets(target)
 
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
         if self.input_transformer is None and self.target_transformer is None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from sparkdl_criteria.criteria.advice import for_sequences, for_steps
 from sparkdl_criteria.criteria.totals import COUNT, DIVISOR, SUM, Rule, Totals
 from sparkdl_criteria.criteria.work import Frame, Work
 from sparkdl_criteria.runtime import checks
@@ -35,14 +36,16 @@ class CustomWork(Work):
         self.input = converted(owner, "input", input, checks.floats)
         self._target = converted(owner, "target", target, checks.numeric)
         if any(isinstance(leaf, Sequences) for leaf in leaves([self.input, self._target])):
-            raise ValueError(f"{owner}: the rows differ in length; wrap it in TimeDistributedMaskCriterion")
+            shapes = shapes_of(self.input), shapes_of(self._target)
+            raise checks.BadShapes(owner, *shapes, "rows that do not differ in length", for_sequences(input, target))
         first = leaves(self.input)[0]
         samples = len(first) if first.ndim else 1
         if criterion.elementwise and samples:  # The user's arithmetic would broadcast [n, 1] against [n].
             if not all(
                 checks.same_apart_from_ones(first.shape, own.shape) for own in leaves([self.input, self._target])
             ):
-                raise checks.BadShapes(owner, shapes_of(self.input), shapes_of(self._target), "equal shapes")
+                shapes = shapes_of(self.input), shapes_of(self._target)
+                raise checks.BadShapes(owner, *shapes, "equal shapes", for_steps(self.input, self._target))
             self._target = map_arrays(lambda array: array.reshape(first.shape), self._target)
         frame = frame.sized(owner, samples)
         if len(frame.weights):

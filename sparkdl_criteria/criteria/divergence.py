@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.domains import MASK_IT, ROUNDING, Fault
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.regression import GUARD
 from sparkdl_criteria.criteria.rowwise import RowCriterion
@@ -27,6 +27,15 @@ def _nothing_unless_nan(x: Any) -> Any:
 class DistKLDivCriterion(PointwiseCriterion):
     """y (log y - x) for log-probabilities x, and 0 where y <= 0, averaged over all elements (not over samples)."""
 
+    _warning = (
+        "the input has positive values or the target negative ones, expected log-probabilities as input and "
+        "probabilities as target; end the model with LogSoftMax, and take the exponential of a target in logarithms"
+    )
+
+    @staticmethod
+    def _is_suspect(x: Any, y: Any) -> Any:
+        return (x > ROUNDING) | (y < -ROUNDING)
+
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
         loss = y * (log(y) - x)
@@ -40,9 +49,17 @@ class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
     """
 
     elementwise, _vector_is_sample = False, True
+    _warning = (
+        "the input or the target has values outside [0, 1], which are clipped; pass probabilities for both, "
+        "or for an input of log-probabilities use DistKLDivCriterion"
+    )
 
     def __init__(self) -> None:
         super().__init__()
+
+    @staticmethod
+    def _is_suspect(x: Any, y: Any) -> Any:
+        return (x < -ROUNDING) | (x > ONE + ROUNDING) | (y < -ROUNDING) | (y > ONE + ROUNDING)
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
@@ -73,8 +90,8 @@ class PGCriterion(PointwiseCriterion):
         loss, slope = -y * log(x), -y / x
         return (_nothing_unless_nan(x) if y == ZERO else loss), (ZERO if y == ZERO else slope)
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
-        return Fault("input", inputs[0], inputs[0] < 0, "a probability, not its logarithm")
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        return [Fault("input", inputs[0], inputs[0] < 0, "a probability, not its logarithm")]
 
 
 @helper
@@ -101,6 +118,17 @@ def _first_largest(row: np.ndarray) -> int:
     return place
 
 
+@helper
+def _names_no_class(row: np.ndarray, largest: int) -> bool:
+    """Whether a target is all zeros or all padding, which would pass for the first class."""
+    if largest > 0 or row[0] > 0:
+        return False
+    for c in range(len(row)):  # noqa: SIM110
+        if row[c] != row[0]:
+            return False
+    return True
+
+
 class CategoricalCrossEntropy(RowCriterion):
     """-log(x[k] / sum(x)) along the last axis, where y[k] is the first largest target, averaged over rows."""
 
@@ -119,10 +147,15 @@ class CategoricalCrossEntropy(RowCriterion):
             slopes[c] = shared
         if len(slopes):
             slopes[label] = scale * (x[label] / total - 1) / x[label]
-        return np.nan if negative or label < 0 else -math.log(x[label] / total)
+        return np.nan if negative or label < 0 or _names_no_class(y, label) else -math.log(x[label] / total)
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
-        return Fault("input", inputs[0], inputs[0] < 0, "a probability; for raw scores use CrossEntropyCriterion")
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        x, y = inputs[0], targets[0].reshape(np.atleast_1d(inputs[0]).shape)
+        flat = np.broadcast_to(((y == y[..., :1]) & (y <= 0)).all(axis=-1, keepdims=True), y.shape)
+        return [
+            Fault("input", x, x < 0, "a probability; for raw scores use CrossEntropyCriterion"),
+            Fault("target", targets[0], flat, f"a row with a 1 at its class, but it is that throughout; {MASK_IT}"),
+        ]
 
 
 class KLDCriterion(PointwiseCriterion):

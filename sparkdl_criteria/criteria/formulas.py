@@ -4,33 +4,24 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sparkdl_criteria.criteria.base import BuiltInCriterion
+from sparkdl_criteria.criteria.domains import Fault
 from sparkdl_criteria.criteria.plain import is_input, is_target
 from sparkdl_criteria.criteria.scan import Kernel
 from sparkdl_criteria.criteria.work import Frame
+from sparkdl_criteria.criteria.zero_padding import RealTarget
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.jit import helper
 from sparkdl_criteria.runtime.sequences import Sequences, values_of
-from sparkdl_criteria.runtime.tables import converted, is_table, map_arrays, shapes_of
-
-USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
+from sparkdl_criteria.runtime.tables import converted, is_table, leaves, map_arrays, shapes_of
 
 # Spark sends a class that a script defines with every task, each time with new function objects but equal code.
 _KERNELS: dict[tuple[type, Any, bytes], tuple[Kernel, list[inspect.Parameter]]] = {}
 _NUMBERS = int, float, np.number
-
-
-class Fault(NamedTuple):
-    """Elements for which a formula is not defined."""
-
-    name: str
-    array: np.ndarray
-    wrong: np.ndarray
-    expected: str
 
 
 class FormulaCriterion(BuiltInCriterion):
@@ -46,29 +37,34 @@ class FormulaCriterion(BuiltInCriterion):
     def __init__(self, size_average: bool = True) -> None:
         self.size_average = checks.flag(self._name, "size_average", size_average)
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault | None:
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
         """Where the formula gives NaN on purpose. Asked only after a NaN loss, so good input pays nothing for it."""
-        return None
+        return []
 
     def _explain_nan(self, inputs: list[np.ndarray], targets: list[np.ndarray], frame: Frame, samples: int) -> None:
-        if fault := self._fault(inputs, targets):
-            wrong = fault.wrong.reshape(samples, -1)
-            if frame.padding is not None:
-                wrong = wrong & ~frame.is_padding(targets[0]).reshape(samples, -1)
-            if len(frame.weights):
-                wrong = wrong & (frame.weights > 0)[:, None]
+        for fault in self._faults(inputs, targets):
+            wrong = self._counted(fault.wrong.reshape(samples, -1), targets, frame)
             if wrong.any():
                 raise checks.bad_element(self._name, fault.name, fault.array, int(wrong.argmax()), fault.expected)
 
+    def _counted(self, marks: np.ndarray, targets: list[np.ndarray], frame: Frame) -> np.ndarray:
+        """Boolean [samples, elements], without the marks on padding and on samples of weight 0."""
+        if frame.padding is not None:
+            marks = marks & ~frame.is_padding(targets[0]).reshape(marks.shape)
+        return marks & (frame.weights > 0)[:, None] if len(frame.weights) else marks
+
+    def _real_targets(self, target: Any) -> list[RealTarget]:
+        return [] if self._target_counts == (0,) else [RealTarget(leaves(target)[0], self.elementwise)]
+
     def _compiled(
-        self, loop: Callable[[Kernel], Kernel], operands: int, name: str = "formula"
+        self, loop: Callable[[Kernel, type], Kernel], operands: int, name: str = "formula"
     ) -> tuple[Kernel, list[Any]]:
-        """The kernel that `loop` makes of the formula, and the values of its settings."""
-        home = _home(type(self), name)
+        """The kernel that `loop` makes of the formula and the class that defines it, and the settings' values."""
+        home = defining_class(type(self), name)
         formula = getattr(home, name)
         if (found := _KERNELS.get(key := (home, formula.__code__, _constants(formula)))) is None:
             found = _KERNELS.setdefault(
-                key, (loop(helper(formula)), list(inspect.signature(formula).parameters.values()))
+                key, (loop(helper(formula), home), list(inspect.signature(formula).parameters.values()))
             )
         kernel, parameters = found
         settings = [getattr(self, setting.name, setting.default) for setting in parameters[operands:]]
@@ -120,7 +116,8 @@ def _constants(formula: Any) -> bytes:
 
 
 @functools.cache
-def _home(kind: type, name: str) -> type:
+def defining_class(kind: type, name: str) -> type:
+    """The class from which `kind` has the formula of that name."""
     for home in kind.__mro__:
         if name in vars(home):
             return home

@@ -7,11 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparkdl_criteria.criteria import plain
+from sparkdl_criteria.criteria.advice import IGNORE_LABEL, MASK_LABEL, for_sequences, for_steps
 from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, one_array
+from sparkdl_criteria.criteria.formulas import one_array
 from sparkdl_criteria.criteria.scan import CountedWork, Kernel, Rows, ScanWork, counting
 from sparkdl_criteria.criteria.totals import OverTime, Rule
 from sparkdl_criteria.criteria.work import WHOLE, Frame, Work, cuda_binding, is_padding, weight_vector
+from sparkdl_criteria.criteria.zero_padding import RealTarget
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.devices import DeviceArray
 from sparkdl_criteria.runtime.intrinsics import as_type_of, is_whole
@@ -21,6 +23,8 @@ from sparkdl_criteria.runtime.tables import shapes_of
 from sparkdl_criteria.runtime.vector_math import ZERO
 
 SKIPPED = -1
+# What segmentation data sets give pixels without a class.
+_VOID = 255
 _EQUAL_WEIGHTS = np.empty(0)
 
 #: How to read labels: the first class, a label to skip beside -1, whether there is a mask, and its padding.
@@ -130,7 +134,7 @@ class LabelReader(BuiltInCriterion):
         work = self._labelled(x, frame, samples, plane, (*labels, weights))
         bad = work.count(_count_labels, (*labels, weights if self._weights_divide else _EQUAL_WEIGHTS))
         if bad >= 0:
-            raise checks.bad_index(owner, "target", y, bad, "a label", self.index_base, classes)
+            raise self._bad_label(y, bad, classes, frame)
         self._correct_divisors(work, frame, y, samples, plane)
         return work
 
@@ -167,10 +171,20 @@ class LabelReader(BuiltInCriterion):
 
     def _bad_shapes(self, input: Any, target: Any, perhaps_sequences: bool) -> checks.BadShapes:
         rest = ", ..." if self._plane_axes is None else "".join(f", {axis}" for axis in self._plane_axes)
-        expected = (
-            f"[batch, {self._class_axis}{rest}] and [batch{rest}]" + f"; {USE_TIME_DISTRIBUTED}" * perhaps_sequences
-        )
-        return checks.BadShapes(self._name, shapes_of(input), shapes_of(target), expected)
+        expected = f"[batch, {self._class_axis}{rest}] and [batch{rest}]"
+        advice = for_sequences(input, target) if perhaps_sequences else for_steps(input, target)
+        return checks.BadShapes(self._name, shapes_of(input), shapes_of(target), expected, advice)
+
+    def _bad_label(self, target: np.ndarray, flat_index: int, classes: int, frame: Frame) -> checks.BadElement:
+        """The complaint about a label out of range, with the way to ignore it if it looks meant for that."""
+        error = checks.bad_index(self._name, "target", target, flat_index, "a label", self.index_base, classes)
+        if error.value < SKIPPED or error.value == _VOID:
+            remedy = IGNORE_LABEL if frame.padding is None else MASK_LABEL
+            error.expected += f"; if it marks targets to ignore, {remedy.format(f'{float(error.value):g}')}"
+        return error
+
+    def _real_targets(self, target: Any) -> list[RealTarget]:
+        return []
 
 
 class LabelCriterion(LabelReader):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.domains import SIGNS_EXPECTED, Fault, has_no_sign, nan_if, not_a_sign
 from sparkdl_criteria.criteria.labels import SKIPPED, LabelCriterion, Labels, class_weight, read_classes, weigh
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.rowwise import RowCriterion
@@ -30,17 +30,13 @@ def hinge(shortfall: Any, squared: Any) -> tuple[Any, Any]:
 def _pull_or_push(distance: Any, label: Any, margin: Any) -> tuple[Any, Any]:
     """The distance for a label of 1, its shortfall from the margin for -1, and NaN for any other."""
     loss, slope = hinge(margin - distance, False)
-    loss = loss if label == -ONE else as_type_of(np.nan, distance)
-    return (distance if label == ONE else loss), (ONE if label == ONE else -slope)
-
-
-def not_a_sign(labels: np.ndarray) -> Fault:
-    """The fault of labels that must be 1 or -1."""
-    return Fault("target", labels, (labels != 1) & (labels != -1), "1 (alike) or -1 (different)")
+    return (distance if label == ONE else nan_if(label != -ONE, loss)), (ONE if label == ONE else -slope)
 
 
 class MarginCriterion(PointwiseCriterion):
     """max(0, margin - x y) for y of 1 or -1, squared if `squared`, averaged over all elements."""
+
+    _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
 
     def __init__(self, margin: float = 1.0, size_average: bool = True, squared: bool = False) -> None:
         super().__init__(size_average)
@@ -63,6 +59,7 @@ class MarginRankingCriterion(_WithMargin):
     """max(0, margin - y (a - b)) for the input [a, b], averaged over all elements. A y of 1 asks for a above b."""
 
     _input_names = ("a", "b")
+    _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
 
     @staticmethod
     def formula(a: float, b: float, y: float, margin: float) -> tuple[float, float, float]:
@@ -77,8 +74,8 @@ class HingeEmbeddingCriterion(_WithMargin):
     def formula(x: float, y: float, margin: float) -> tuple[float, float]:
         return _pull_or_push(x, y, margin)
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
-        return not_a_sign(targets[0])
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        return [not_a_sign(targets[0])]
 
 
 class L1HingeEmbeddingCriterion(RowCriterion):
@@ -105,8 +102,8 @@ class L1HingeEmbeddingCriterion(RowCriterion):
             slopes_b[c] = -own
         return loss
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
-        return not_a_sign(targets[0])
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        return [not_a_sign(targets[0])]
 
 
 @helper
@@ -217,10 +214,10 @@ class MultiLabelMarginCriterion(RowCriterion):
                     slopes[label] -= factor * pull
         return total / size
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
         x, base = inputs[0], self.index_base
         size = x.shape[-1] if x.ndim else 1
         y = targets[0].reshape(-1, size)
         listed = ~np.logical_or.accumulate((y == base - 1) | (y == SKIPPED), axis=-1)
         expected = f"a label in {base}..{base + size - 1}, or {base - 1} to end the list"
-        return Fault("target", targets[0], listed & ~np.isin(y, np.arange(base, base + size)), expected)
+        return [Fault("target", targets[0], listed & ~np.isin(y, np.arange(base, base + size)), expected)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.formulas import Fault
+from sparkdl_criteria.criteria.domains import MASK_IT, Fault, nan_if
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.totals import Rule
 from sparkdl_criteria.runtime import checks
@@ -103,8 +103,17 @@ class SmoothL1CriterionWithWeights(PointwiseCriterion):
 class MeanAbsolutePercentageCriterion(PointwiseCriterion):
     """100 |x - y| / max(|y|, 1e-7), averaged over all elements."""
 
+    _warning = (
+        "the target has zeros, whose error is divided by 1e-7 and swamps all others; leave those rows out, "
+        "or use AbsCriterion"
+    )
+
     def __init__(self) -> None:
         super().__init__()
+
+    @staticmethod
+    def _is_suspect(x: Any, y: Any) -> Any:
+        return y == ZERO
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
@@ -115,8 +124,14 @@ class MeanAbsolutePercentageCriterion(PointwiseCriterion):
 class MeanSquaredLogarithmicCriterion(PointwiseCriterion):
     """(log(1 + x) - log(1 + y))², averaged over all elements. Both are first raised to at least 1e-7."""
 
+    _warning = "the target has negative values, which all count as 0; for targets of either sign use MSECriterion"
+
     def __init__(self) -> None:
         super().__init__()
+
+    @staticmethod
+    def _is_suspect(x: Any, y: Any) -> Any:
+        return y < ZERO
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
@@ -134,7 +149,11 @@ class PoissonCriterion(PointwiseCriterion):
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
         rate = x + as_type_of(GUARD, x)
-        return x - y * log(rate), ONE - y / rate
+        return nan_if(y < ZERO, x - y * log(rate)), ONE - y / rate
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
-        return Fault("input", inputs[0], inputs[0] < 0, "a rate of at least 0")
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        count = f"a count of at least 0; {MASK_IT}"
+        return [
+            Fault("input", inputs[0], inputs[0] < 0, "a rate of at least 0; for a log rate, pass its exponential"),
+            Fault("target", targets[0], targets[0] < 0, count),
+        ]

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparkdl_criteria.criteria import plain
-from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED, FormulaCriterion
+from sparkdl_criteria.criteria.advice import for_sequences, for_steps
+from sparkdl_criteria.criteria.formulas import FormulaCriterion
 from sparkdl_criteria.criteria.scan import Kernel, Rows, ScanWork, staged, summing
 from sparkdl_criteria.criteria.totals import Rule
 from sparkdl_criteria.criteria.work import WHOLE, Frame, Work
@@ -19,7 +20,7 @@ from sparkdl_criteria.runtime.tuples import rows_of
 from sparkdl_criteria.runtime.vector_math import ZERO
 
 
-def _loop(formula: Kernel) -> Kernel:
+def _loop(formula: Kernel, _: type) -> Kernel:
     @helper
     @made_from(formula)
     def block(
@@ -72,16 +73,15 @@ class RowCriterion(FormulaCriterion):
         inputs, paired = leaves(whole), bool(self._input_names)
         expected = "two equal shapes and a label for each sample" if paired else "equal shapes"
         if any(isinstance(leaf, Sequences) for leaf in [*inputs, y]):
-            raise checks.BadShapes(owner, shapes_of(whole), shapes_of(y), f"{expected}; {USE_TIME_DISTRIBUTED}")
+            raise checks.BadShapes(owner, shapes_of(whole), shapes_of(y), expected, for_sequences(inputs[0], y))
         x = inputs[0]
         shape = x.shape if frame.batched or x.ndim > 1 else (1, *x.shape)
         samples, per_sample = shape[0], math.prod(shape[1:])
         size = shape[-1] if self._last_axis and len(shape) > 1 else per_sample
         fits = checks.same_apart_from_ones(shape[:1] if paired else shape, y.shape) or samples == y.size == 0
         if not fits or not checks.same_apart_from_ones(x.shape, inputs[-1].shape) or (samples and not per_sample):
-            raise checks.BadShapes(
-                owner, shapes_of(whole), shapes_of(y), expected + ("" if per_sample else " that are not empty")
-            )
+            expected += "" if per_sample else " that are not empty"
+            raise checks.BadShapes(owner, shapes_of(whole), shapes_of(y), expected, "" if paired else for_steps(x, y))
         frame, width = frame.sized(owner, samples).masking_samples(y, samples), per_sample // (size or 1)
         kernel, settings = self._compiled(_loop, 2 * len(inputs) + 2)
         data = (y.ravel(),), (size, 1 if paired else size, width), frame.weights, tuple(map(float, settings))

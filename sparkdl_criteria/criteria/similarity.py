@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.formulas import Fault
-from sparkdl_criteria.criteria.margin import hinge, not_a_sign
+from sparkdl_criteria.criteria.domains import Fault, is_no_probability, not_a_probability, not_a_sign, not_binary
+from sparkdl_criteria.criteria.margin import hinge
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.rowwise import RowCriterion
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import accumulate
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of
 from sparkdl_criteria.runtime.jit import helper
 
 # Added to each squared length, so that a row of zeros has a cosine of 0.
@@ -81,8 +81,8 @@ class CosineEmbeddingCriterion(RowCriterion):
         _cosine_slopes(b, a, cosine, inverse_b, inverse_a, scale * slope, slopes_b)
         return loss if y[0] == 1 or y[0] == -1 else np.nan
 
-    def _fault(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Fault:
-        return not_a_sign(targets[0])
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        return [not_a_sign(targets[0])]
 
 
 class DotProductCriterion(PointwiseCriterion):
@@ -99,7 +99,10 @@ class DotProductCriterion(PointwiseCriterion):
 
 
 class DiceCoefficientCriterion(RowCriterion):
-    """1 - (2 sum(x y) + epsilon) / (sum(x) + sum(y) + epsilon) of each sample, averaged. A vector is one sample."""
+    """1 - (2 sum(x y) + epsilon) / (sum(x) + sum(y) + epsilon) of each sample, averaged. A vector is one sample.
+
+    Input and target lie in [0, 1].
+    """
 
     def __init__(self, size_average: bool = True, epsilon: float = 1.0) -> None:
         super().__init__(size_average)
@@ -107,10 +110,14 @@ class DiceCoefficientCriterion(RowCriterion):
 
     @staticmethod
     def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float, epsilon: float) -> float:
-        overlap, size = 0.0, 0.0
+        overlap, size, outside = 0.0, 0.0, False
         for c in range(len(x)):
             overlap, size = accumulate(overlap, np.float64(x[c]) * y[c]), accumulate(size, np.float64(x[c]) + y[c])
+            outside |= is_no_probability(x[c]) | is_no_probability(as_type_of(y[c], x))
         dice, factor = (2 * overlap + epsilon) / (size + epsilon), scale / (size + epsilon)
         for c in range(len(slopes)):
             slopes[c] = factor * (dice - 2.0 * y[c])
-        return 1 - dice
+        return np.nan if outside else 1 - dice
+
+    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+        return [not_binary(targets[0]), not_a_probability("input", inputs[0], "end the model with Sigmoid")]

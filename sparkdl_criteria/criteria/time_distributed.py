@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.criteria import plain
+from sparkdl_criteria.criteria import plain, zero_padding
 from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
 from sparkdl_criteria.criteria.labels import LabelCriterion
 from sparkdl_criteria.criteria.time_steps import TimeSteps
 from sparkdl_criteria.criteria.totals import OverTime, Totals
 from sparkdl_criteria.criteria.work import WHOLE, Frame, Work
+from sparkdl_criteria.criteria.zero_padding import RealTarget
 from sparkdl_criteria.runtime import checks, threads
 from sparkdl_criteria.runtime.devices import DeviceArray
 from sparkdl_criteria.runtime.tables import clear, deposit, leaves, map_arrays
+from sparkdl_criteria.runtime.warn import WarnOnce
 
 
 class _StepwiseWork(Work):
@@ -147,8 +149,7 @@ class _TimeDistributed(BuiltInCriterion):
         except checks.BadElement as error:
             raise steps.restate(error) from None
         except checks.BadShapes as error:
-            expected = error.expected.partition(";")[0]
-            raise steps.bad_shapes(f"what {error.owner} takes at each time step: {expected}") from None
+            raise steps.bad_shapes(f"what {error.owner} takes at each time step: {error.expected}") from None
 
     def _take_clones(self, members: list[Criterion], count: int) -> _Clones:
         """Clones are kept between calls, unless the user has since set an attribute of the original."""
@@ -191,11 +192,13 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
 
         sum(L[t] * n[t] if the criterion averages else L[t]) / sum(n[t]),
 
-    and 0 if everything is padding. `fused=False` runs a clone of the criterion per step, as is always done for a
-    user's own criterion.
+    and 0 if everything is padding. For real-valued targets pad with NaN: BigDL's default of 0 drops every true 0, and
+    warns if it meets one. `fused=False` runs a clone of the criterion per step, as is always done for a user's own
+    criterion.
     """
 
     _has_cuda_kernels = True
+    _warn_once = WarnOnce()
 
     def __init__(
         self, criterion: Criterion, padding_value: float = checks.UNSTATED_ZERO, *, fused: bool = True
@@ -206,6 +209,7 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
         )
         if padding_value is checks.UNSTATED_ZERO:
             self.padding_value = padding_value
+        self._warn_once = WarnOnce()
         super().__init__(criterion, fused)
 
     def _check_members(self, members: list[Criterion]) -> None:
@@ -233,4 +237,18 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
     def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
         if target is None:
             raise TypeError(f"{self._name}: target is None, expected an array that marks the padding")
-        return self._over_time(TimeSteps(self._name, input, target), frame, OverTime.MASKED, float(self.padding_value))
+        steps = TimeSteps(self._name, input, target)
+        work = self._over_time(steps, frame, OverTime.MASKED, float(self.padding_value))
+        for real in self._masked_by_default(steps.folded_target):
+            if real.masks_inner(len(steps.lengths)) if steps.is_rectangular else real.masks_any():
+                self._warn_once(zero_padding.WARNING)
+        return work
+
+    def _masked_by_default(self, target: Any) -> list[RealTarget]:
+        """The targets in host memory that could lose true zeros to a padding which the user never chose."""
+        if self.padding_value is not checks.UNSTATED_ZERO or not self._warn_once.is_due:
+            return []
+        return [real for real in self.criterion._real_targets(target) if isinstance(real.values, np.ndarray)]
+
+    def _masks_nan(self) -> bool:
+        return math.isnan(self.padding_value)

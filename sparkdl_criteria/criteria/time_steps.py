@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.criteria.advice import POOL_STEPS, has_one_target_per_sequence
 from sparkdl_criteria.criteria.work import Frame
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, offsets_of
@@ -21,7 +22,7 @@ class TimeSteps:
         first = leaves(self.input)[0]
         if not isinstance(first, Sequences) and first.ndim <= max(time_axis, 1):
             raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
-        self._rectangular = not isinstance(first, Sequences)
+        self.is_rectangular = not isinstance(first, Sequences)
         self._first = first = self._time_second(first)
         self.lengths = first.lengths if isinstance(first, Sequences) else np.full(len(first), first.shape[1])
         self.longest = int(self.lengths.max(initial=0))
@@ -35,7 +36,7 @@ class TimeSteps:
     def frame(self, outer: Frame) -> tuple[Frame, np.ndarray]:
         """The frame of the cells, with a column for each step of each of the caller's groups, and where those start."""
         frame = outer.repeated(self._owner, self.lengths)
-        if frame.n_columns == 1 and self._rectangular:  # The steps of the first sequence are read in a cycle.
+        if frame.n_columns == 1 and self.is_rectangular:  # The steps of the first sequence are read in a cycle.
             steps = np.arange(self.longest if not len(frame.weights) or frame.weights.any() else min(self.longest, 1))
             return Frame(True, frame.weights, steps, len(steps)), np.array([0, len(steps)])
         steps = self._sequences._steps()
@@ -57,7 +58,7 @@ class TimeSteps:
         batch = self._time_second(tree)
         if self._axis != 1:
             batch = np.ascontiguousarray(batch)
-        if not isinstance(batch, Sequences) and self._rectangular:
+        if not isinstance(batch, Sequences) and self.is_rectangular:
             lead = (len(self.lengths), self.longest)
             if batch.shape[:2] == lead or (batch.ndim > 1 and len(batch) == 0 == lead[0]):
                 return batch.reshape(lead[0] * lead[1], *batch.shape[2:])
@@ -73,7 +74,8 @@ class TimeSteps:
                 expected = f"{self.lengths[row]} like the input"
                 raise checks.BadElement(self._owner, "the length of target", (row,), sequences.lengths[row], expected)
             return sequences.values
-        raise self.bad_shapes("the same batch and time axes")
+        pools = self._axis == 1 and has_one_target_per_sequence(self.input, batch)
+        raise self.bad_shapes("the same batch and time axes", f"{POOL_STEPS}, and use the inner criterion" * pools)
 
     def unfold_into(self, gradient: Any, folded: Any) -> None:
         """Finish writing a gradient whose `fold` was a copy."""
@@ -82,11 +84,11 @@ class TimeSteps:
                 moved = np.moveaxis(array, self._axis, 1)
                 moved[...] = cells.reshape(moved.shape)
 
-    def bad_shapes(self, expected: str) -> checks.BadShapes:
+    def bad_shapes(self, expected: str, advice: str = "") -> checks.BadShapes:
         """A complaint that shows the shapes as the caller gave them."""
         if isinstance(self.input, list):
-            expected += "; a list of arrays is read as a table, so join sequences with Sequences.from_list"
-        return checks.BadShapes(self._owner, shapes_of(self.input), shapes_of(self._target), expected)
+            advice = advice or "a list of arrays is read as a table, so join sequences with Sequences.from_list"
+        return checks.BadShapes(self._owner, shapes_of(self.input), shapes_of(self._target), expected, advice)
 
     def restate(self, error: checks.BadElement) -> checks.BadElement:
         """Turn a position among the cells into one in the caller's array."""

@@ -152,6 +152,10 @@ class Totals:
         totals._rules, totals._tables = rules, tables
         return totals
 
+    def _counts_nothing(self) -> bool:
+        """Whether the loss is 0 only because every target was padding, skipped or of weight 0."""
+        return not any(table[DIVISOR].any() and table[COUNT].any() for table in self._tables)
+
     def _coefficients(self) -> list[np.ndarray]:
         return list(map(Rule.coefficients, self._rules, self._tables))
 

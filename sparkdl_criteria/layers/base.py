@@ -32,6 +32,8 @@ class Context(NamedTuple):
     remember: bool = True
     #: A random key for each sample, or None to draw from NumPy's global state.
     keys: np.ndarray | None = None
+    #: How many times each sample counts, or None for once.
+    weights: np.ndarray | None = None
     #: What layers of this pass left for later ones, as max pooling does for its unpooling. `_call` starts it.
     notes: Any = None
 
@@ -64,6 +66,8 @@ class Layer(Trainable, abc.ABC):
 
     #: Whether step t of the output belongs to step t of the input, in sequences of unchanged length.
     _keeps_steps: bool = True
+    #: Whether all steps of a sequence become one output.
+    _pools_steps: bool = False
     #: Whether the output at one step depends on the input at others.
     _mixes_steps: bool = False
     #: Whether training draws random numbers.

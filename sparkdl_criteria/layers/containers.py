@@ -45,6 +45,8 @@ class _Packing(NamedTuple):
         return like(ids, y.reshape(*self.shape, *packed.shape[1:]))
 
     def restate(self, error: checks.BadElement, ids: Batch) -> checks.BadElement:
+        if len(error.position) < 2:
+            return error
         row, step = error.position[:2]
         error = error.at(*map(int, np.unravel_index(self.kept[self.offsets[row] + step], self.shape)))
         return ids._restate(error) if isinstance(ids, Sequences) else error
@@ -77,6 +79,10 @@ class Container(Layer):
     def _keeps_steps(self) -> bool:  # type: ignore[override]
         return all(layer._keeps_steps for layer in self._layers)
 
+    @property
+    def _pools_steps(self) -> bool:  # type: ignore[override]
+        return all(layer._pools_steps for layer in self._layers)
+
     def _admit(self, x: Any) -> None:
         pass
 
@@ -87,13 +93,18 @@ class Container(Layer):
 class Sequential(Container):
     """Layers applied one after another.
 
-    If the first is a `LookupTable` with `mask_zero` and all keep the length of a sequence, padding at either end of a
-    row of ids is cut off before any work is done, and its output is 0. So no amount of padding changes a result.
+    If the first is a `LookupTable` with `mask_zero` and all keep the length of a sequence, or do until a `Mean` over
+    time, padding at either end of a row of ids is cut off before any work is done, and its output is 0. So no amount
+    of padding changes a result.
     """
 
     @property
     def _takes_tables(self) -> bool:  # type: ignore[override]
         return not self._layers or self._layers[0]._takes_tables
+
+    @property
+    def _pools_steps(self) -> bool:  # type: ignore[override]
+        return next((layer._pools_steps for layer in self._layers if not layer._keeps_steps), False)
 
     def _kind_after(self, kind: Any) -> Any:
         for layer in self._layers:
@@ -109,12 +120,24 @@ class Sequential(Container):
                 if context.remember:
                     tape.append((layer, input, memo))
         except checks.BadElement as error:
+            if error.name == "input" and (source := self._last_weighted(number)):
+                error.name = f"the output of {source}"
             raise (error if packing is None else packing.restate(error, x)) from None
-        return (y if packing is None else map_leaves(lambda own: packing.unpack(own, x), y)), (packing, tape)
+        except checks.BadShape as error:
+            error.source = error.source or self._last_weighted(number)
+            raise
+        if packing is not None and self._keeps_steps:
+            y = map_leaves(lambda own: packing.unpack(own, x), y)
+        return y, (packing, tape)
+
+    def _last_weighted(self, number: int) -> str | None:
+        """The last layer with weights before this one. Its output is no longer the user's data, to be blamed on it."""
+        members = [member for layer in self._layers[:number] for member in layer._members()]
+        return next((member._name for member in reversed(members) if member._own_parameters()), None)
 
     def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
         packing, tape = memo
-        result = gradient if packing is None else map_leaves(packing.pack, gradient)
+        result = map_leaves(packing.pack, gradient) if packing is not None and self._keeps_steps else gradient
         for number, (layer, input, own_memo) in reversed(list(enumerate(tape))):
             input = x if number == 0 and packing is None else input
             if (result := layer._backward(input, own_memo, result, wanted or number > 0)) is None:
@@ -125,10 +148,12 @@ class Sequential(Container):
         first: Layer = self
         while isinstance(first, Sequential | TimeDistributed) and first._children():
             first = first._children()[0]
-        if not (isinstance(first, LookupTable) and first.mask_zero and self._keeps_steps) or isinstance(x, list):
+        if not (isinstance(first, LookupTable) and first.mask_zero) or isinstance(x, list):
+            return None
+        if not (self._keeps_steps or self._pools_steps):
             return None
         # A plain vector may be a batch of single ids, unless the model reads it as a sequence.
-        unbatched = not context.batched and any(layer._mixes_steps for layer in self._members())
+        unbatched = not context.batched and self._keeps_steps and any(layer._mixes_steps for layer in self._members())
         ranks = (1,) if isinstance(x, Sequences) else (1, 2) if unbatched else (2,)
         return _Packing.of(x, first.padding_value) if values_of(x).ndim in ranks else None
 
@@ -158,8 +183,9 @@ class TimeDistributed(Layer):
             raise checks.BadShape(self._name, shapes_of(x), "members with the same number of steps")
         if keys is not None:
             keys = derive(np.repeat(keys, sequences.lengths), sequences._steps())
+        weights = None if context.weights is None else np.repeat(context.weights, sequences.lengths)
         try:
-            y, memo = self.model._call(_folded(x), context._replace(batched=True, keys=keys))
+            y, memo = self.model._call(_folded(x), context._replace(batched=True, keys=keys, weights=weights))
         except checks.BadElement as error:
             raise sequences._restate(error) from None
         return _unfolded(y, leaves(x)[0]), memo

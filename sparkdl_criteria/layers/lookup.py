@@ -1,5 +1,6 @@
 """The lookup table."""
 
+import math
 import sys
 from typing import Any
 
@@ -49,6 +50,14 @@ def _take(_: int, start: int, stop: int, weight: np.ndarray, rows: np.ndarray, y
     finish_streams()
 
 
+def _id_weights(ids: Batch, weights: np.ndarray | None) -> np.ndarray | None:
+    """The weight of each id's sample, as a flat array."""
+    if weights is None:
+        return None
+    lengths = ids.lengths if isinstance(ids, Sequences) else 1
+    return np.repeat(weights, lengths * math.prod(values_of(ids).shape[1:]))
+
+
 class LookupTable(Layer):
     """Replaces each id by its row of the weight: [...] to [..., n_output]. Rows are drawn from N(0, 1).
 
@@ -57,9 +66,9 @@ class LookupTable(Layer):
     A table that counts from 0 has no padding unless it is given one, which may likewise be -1.
 
     Looked-up rows whose `norm_type` norm exceeds `max_norm` are shrunk to it, in the weight itself. With
-    `should_scale_grad_by_freq`, a row's gradient is divided by the number of times it occurs in the batch.
-    `wRegularizer` adds to the gradient of every row but the padding's. `scale_w` multiplies all that a backward pass
-    adds.
+    `should_scale_grad_by_freq`, a row's gradient is divided by the number of times it occurs in the batch, each
+    time counted by the weight of its sample. `wRegularizer` adds to the gradient of every row but the padding's.
+    `scale_w` multiplies all that a backward pass adds.
     """
 
     def __init__(
@@ -127,21 +136,22 @@ class LookupTable(Layer):
             y = self._shrunk(y)
         if self.mask_zero:
             y[rows == self._padding_row] = 0
-        return like(x, y.reshape(*values_of(x).shape, self.n_output)), (rows, context.replicated)
+        counts = _id_weights(x, context.weights) if self.should_scale_grad_by_freq else None
+        return like(x, y.reshape(*values_of(x).shape, self.n_output)), (rows, counts, context.replicated)
 
     def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> None:
         if self._weight.frozen:
             return
-        (rows, replicated), slopes = memo, values_of(gradient).reshape(-1, self.n_output)
+        (rows, counts, replicated), slopes = memo, values_of(gradient).reshape(-1, self.n_output)
         if self.mask_zero and not (kept := rows != self._padding_row).all():
-            rows, slopes = rows[kept], slopes[kept]
+            rows, slopes, counts = rows[kept], slopes[kept], None if counts is None else counts[kept]
         sums = self.grad_weight
         # A replica's gradient starts each step at 0, so it can be divided where it lies.
         if self.should_scale_grad_by_freq and not replicated:
             if self._uncounted is None or self._uncounted.dtype != self.weight.dtype:
                 self._uncounted = RowGradient(self.weight.shape, self.weight.dtype)
             sums = self._uncounted
-        sums._add(rows, self._scaled(slopes))
+        sums._add(rows, self._scaled(slopes), counts)
 
     def _settle(self, replicated: bool) -> None:
         if self._weight.frozen:

@@ -53,19 +53,28 @@ class NotANumber(TypeError):
 class BadShapes(ValueError):
     """An input and a target that do not fit a criterion. Code that reshaped them restates the shapes."""
 
-    def __init__(self, owner: str, input_shape: object, target_shape: object, expected: str) -> None:
-        super().__init__(owner, input_shape, target_shape, expected)
-        self.owner, self.expected = owner, expected
+    def __init__(self, owner: str, input_shape: object, target_shape: object, expected: str, advice: str = "") -> None:
+        super().__init__(owner, input_shape, target_shape, expected, advice)
+        self.owner, self.shapes, self.expected, self.advice = owner, (input_shape, target_shape), expected, advice
 
     def __str__(self) -> str:
-        return "{}: input has shape {} and target {}, expected {}".format(*self.args)
+        return self.naming("input", "target")
+
+    def naming(self, input: str, target: str) -> str:
+        """The complaint, with these names for the two."""
+        shapes = f"{input} has shape {self.shapes[0]} and {target} {self.shapes[1]}"
+        return f"{self.owner}: {shapes}, expected {self.expected}" + f"; {self.advice}" * bool(self.advice)
 
 
 class BadShape(ValueError):
     """An input that does not fit a layer."""
 
+    #: The name of an earlier layer whose size the input has, if it is no longer the model's own.
+    source: str | None = None
+
     def __str__(self) -> str:
-        return "{}: input has shape {}, expected {}".format(*self.args)
+        advice = f"; it comes from the {self.source} before, so make the layers' sizes agree" if self.source else ""
+        return "{}: input has shape {}, expected {}".format(*self.args) + advice
 
 
 @contextlib.contextmanager

@@ -11,7 +11,9 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.totals import StepLoss, Totals
-from sparkdl_criteria.spark import arrow, batch_size, cancelling, columns, gpus, tasks
+from sparkdl_criteria.spark import arrow, batch_size, cancelling, columns, gpus, survey, tasks
+from sparkdl_criteria.spark.relay import Relay
+from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
 
 MOST_GROUPS = 100_000
@@ -110,19 +112,35 @@ def evaluate(
     if by is not None:
         chosen.append(columns.key("evaluate", df, "by", by))
 
+    def new_checks() -> list[survey.Check]:
+        return [survey.of_targets(criterion), survey.of_scores(criterion, roles.input)]
+
     def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
-        tally, rows, gpu = _Tally(by), 0, own_gpu()
+        tally, checks, rows, gpu = _Tally(by), new_checks(), 0, own_gpu()
         for batch in batches:
             origins = arrow.origins(tasks.context().partitionId(), rows, len(batch))
             samples = arrow.to_samples(
-                "evaluate", roles, batch.columns[:width], origins, lambda own: own.bind(criterion, own.input)
+                "evaluate", roles, batch.columns[:width], origins, lambda own: own.bind(criterion, own.input), criterion
             )
             tally.score(samples, criterion, None if by is None else batch.column(width), gpu)
+            for check in [] if samples.is_blank else checks:
+                check.add(samples)
             rows += len(batch)
+        for check in checks:
+            yield check.maxima.tobytes()
         yield tally.encode()
 
-    joined, narrowed = _Tally(by), df.select(*(own.alias(f"c{k}") for k, own in enumerate(chosen)))
+    joined, checks, relay = _Tally(by), new_checks(), Relay()
+    narrowed = df.select(*(own.alias(f"c{k}") for k, own in enumerate(chosen)))
     with batch_size.by_bytes(df.sparkSession, (df, selected)), cancelling.cancellable(df.sparkSession):
-        for data in tasks.collect("evaluate", narrowed, add_up):
-            joined.add_encoded(data)
-    return joined.result()
+        results = iter(tasks.collect("evaluate", narrowed, add_up, relay=relay))
+    for *maxima, tally in zip(*[results] * (len(checks) + 1), strict=True):
+        joined.add_encoded(tally)
+        for check, data in zip(checks, maxima, strict=True):
+            check.merge(np.frombuffer(data))
+    result = joined.result()
+    for warning in filter(None, (check.warning() for check in checks)):
+        relay.warn(warning)
+    if result.rows and result.totals._counts_nothing():
+        relay.warn(f"evaluate: no target counts, so the loss of 0 says nothing; {NOTHING_COUNTS}")
+    return result

@@ -24,10 +24,10 @@ from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.sessions import is_connect, steady_splits
 from sparkdl_criteria.spark.slots import check_slots
 from sparkdl_criteria.spark.worker import Job
-from sparkdl_criteria.training import checkpoints, identity
+from sparkdl_criteria.training import checkpoints, diagnosis, identity
 from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.folder import checked_location
-from sparkdl_criteria.training.loop import NO_ROWS, Outcome, Plan
+from sparkdl_criteria.training.loop import Outcome, Plan
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
 from sparkdl_criteria.training.stopping import Stopping, best_epoch
 
@@ -81,8 +81,9 @@ def fit(
 
     `batch_size` counts the rows of all workers together. The batches and dropout masks follow from the rows and
     `seed`, and not from their order, the partitions or `num_workers`. `validation` is scored after each epoch.
-    `max_grad_norm` clips the norm of each step's whole gradient. A loss that is not finite stops the run. The weights
-    of a `LinearCrossEntropyCriterion` are trained too, and return in the result's `criterion`.
+    `max_grad_norm` clips the norm of each step's whole gradient. A training or validation loss that is not finite, or
+    in which no target counts, stops the run. The weights of a `LinearCrossEntropyCriterion` are trained too, and return
+    in the result's `criterion`.
 
     The run ends early after `patience` epochs in a row that did not lower the validation loss by more than `min_delta`.
     `keep_best`, which is on if there is `patience`, returns the weights of the epoch with the lowest validation loss.
@@ -136,6 +137,10 @@ def fit(
     display = Display(shown, None if tensorboard_dir is None else Board(tensorboard_dir))
     with contextlib.closing(display), steady_splits(spark), by_bytes(spark, *sources):
         results = attempts.run(spark, shards, Job(plan, roles, validation is not None, workers, timeouts), display)
+        if not results:
+            if weight_col is not None and not df.isEmpty():
+                raise ValueError(f"fit: nothing is left to train on, since {diagnosis.all_weights_zero(weight_col)}")
+            raise ValueError("fit: the DataFrame has no rows; check the filters that made it")
         run = _finished(plan, results)
         if display.board:
             display.board.add_epochs(run.history)
@@ -158,8 +163,6 @@ def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: floa
 
 
 def _finished(plan: Plan, results: list[bytes]) -> Run:
-    if not results:  # Spark runs no task for a DataFrame that it knows to be empty.
-        raise ValueError(NO_ROWS)
     outcome, weights = Outcome(*json.loads(results[0])), io.BytesIO(b"".join(results[1:]))
     for parameter in plan.parameters():
         weights.readinto(parameter.value.data)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from pyspark.sql import DataFrame
@@ -10,7 +11,7 @@ from sparkdl_criteria.criteria.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.linear import last_layer
 from sparkdl_criteria.layers.base import Kind, Layer, checked_layer
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.spark import columns
+from sparkdl_criteria.spark import columns, relay
 from sparkdl_criteria.spark.append import NewColumns, append
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples
@@ -54,7 +55,16 @@ def _ranked(hidden: NewColumns, criterion: Criterion, top_k: int, score_col: str
         raise TypeError("predict: the model gives a table, expected the one array that the criterion reads")
     kinds = [Kind(hidden.kinds.rank, np.dtype(np.int64)), head.linear._output_kind(hidden.kinds)]
     names = [hidden.names, score_col]
-    return NewColumns(names[:count], kinds[:count], lambda own: list(head.predict(hidden.compute(own), top_k)[:count]))
+
+    def rank(samples: Samples) -> list[Any]:
+        states = hidden.compute(samples)
+        try:
+            return list(head.predict(states, top_k)[:count])
+        except checks.BadShape as error:
+            error.source = "model"
+            raise
+
+    return NewColumns(names[:count], kinds[:count], rank)
 
 
 def with_loss(
@@ -68,11 +78,13 @@ def with_loss(
     columns.checked_frame("with_loss", "df", df)
     checked_criterion("with_loss", criterion)
     roles, sources = columns.select_roles("with_loss", df, input_col, target_col, None)
+    forwarding = relay.lazy_forwarding(df.sparkSession)
 
     def losses(samples: Samples) -> np.ndarray:
         rows = len(samples.origins)
-        work = samples.bind(criterion, samples.input, np.arange(rows))
-        work.run()
+        with forwarding():
+            work = samples.bind(criterion, samples.input, np.arange(rows))
+            work.run()
         return work.totals._group_losses(work.group_offsets())
 
-    return append("with_loss", df, roles, sources, NewColumns(output_col, Kind(1, checks.FLOAT64), losses))
+    return append("with_loss", df, roles, sources, NewColumns(output_col, Kind(1, checks.FLOAT64), losses, criterion))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 
+from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.layers.base import Kind
 from sparkdl_criteria.runtime import threads
 from sparkdl_criteria.runtime.sequences import values_of
@@ -24,6 +25,8 @@ class NewColumns(NamedTuple):
     names: Any
     kinds: Any
     compute: Callable[[Samples], Any]
+    #: The criterion that reads the targets, if there are any.
+    criterion: Criterion | None = None
 
     def fields(self, owner: str, taken: list[str]) -> list[types.StructField]:
         """The checked names with their types."""
@@ -62,7 +65,8 @@ def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeri
     def compute(first_row: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
         nonlocal size
         origins = arrow.origins(tasks.context().partitionId(), first_row, len(given[0]))
-        for piece in arrow.to_samples(owner, roles, given, origins, new.compute).pieces(lambda: size):  # noqa: B023
+        samples = arrow.to_samples(owner, roles, given, origins, new.compute, new.criterion)
+        for piece in samples.pieces(lambda: size):  # noqa: B023
             yield (added := new.of(piece))
             if numbers := values_of(piece.columns[0]).size:
                 size = min(numbers * _LARGEST_OUTPUT // max(sum(own.nbytes for own in added), 1), PIECE)

@@ -7,8 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkdl_criteria.criteria.advice import NAN_PADDING
+from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, offsets_of
+from sparkdl_criteria.runtime.tables import leaves, map_arrays
 from sparkdl_criteria.training.samples import ROW_BITS, Roles, Samples, describe_origin
 
 
@@ -18,23 +21,41 @@ def origins(partition: int, first_row: int, rows: int) -> np.ndarray:
 
 
 def to_samples(
-    owner: str, roles: Roles, columns: list[pa.Array], row_origins: np.ndarray, bind: Callable[[Samples], Any]
+    owner: str,
+    roles: Roles,
+    columns: list[pa.Array],
+    row_origins: np.ndarray,
+    bind: Callable[[Samples], Any],
+    criterion: Criterion | None = None,
 ) -> Samples:
     """The rows of some Arrow columns, which come in the order of `roles.names`.
 
-    `bind` hands rows to the criterion. It serves only to word the complaint about a null label.
+    `bind` hands rows to the criterion. It serves only to word the complaint about a null label. If the criterion's
+    padding is NaN, a null inside a target's array is padding too, since pandas hands its NaN to Spark as a null.
     """
+    targets = range(len(leaves(roles.input)), len(leaves(roles[:2])))
+    masks_nan = criterion is not None and criterion._masks_nan()
 
     def convert(rows: slice, expected: Callable[[int], str] | None) -> Samples:
-        named = zip(roles.names, columns, strict=True)
-        arrays = [_to_batch(owner, name, column[rows], row_origins[rows], expected) for name, column in named]
+        arrays = []
+        for k, (name, column) in enumerate(zip(roles.names, columns, strict=True)):
+            has_steps = k in targets and pa.types.is_nested(column.type)
+            padded = has_steps and masks_nan
+            batch = _to_batch(owner, name, column[rows], row_origins[rows], None if padded else expected, has_steps)
+            # Nulls make floats of integers, and all batches must have one type.
+            arrays.append(map_arrays(lambda array: checks.floats(owner, "target", array), batch) if padded else batch)
         return Samples(roles, arrays, row_origins[rows])
 
     return convert(slice(None), lambda row: checks.expected_for_nan(lambda: bind(convert(slice(row, row + 1), None))))
 
 
 def _to_batch(
-    owner: str, name: str, array: pa.Array, row_origins: np.ndarray, expected: Callable[[int], str] | None
+    owner: str,
+    name: str,
+    array: pa.Array,
+    row_origins: np.ndarray,
+    expected: Callable[[int], str] | None,
+    may_be_masked: bool,
 ) -> Batch:
     """`expected(row)` says what should stand in place of a null number. Without it, such a null becomes NaN."""
     levels: list[np.ndarray] = []
@@ -57,7 +78,8 @@ def _to_batch(
         if array.null_count and (nested or expected):
             index = int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
             wanted = expected(locate(index)[0]) if expected and not nested else "an array"
-            raise complaint(index, f"is null, expected {wanted}; fill the nulls or filter such rows out")
+            advice = "fill the nulls or filter such rows out" + f", or {NAN_PADDING}" * (may_be_masked and not nested)
+            raise complaint(index, f"is null, expected {wanted}; {advice}")
         if not nested:
             break
         lengths = pc.list_value_length(array).to_numpy()
@@ -68,6 +90,8 @@ def _to_batch(
                 raise complaint(int(uneven[0]), f"{problem}; only the outermost array may vary in length")
         levels.append(offsets_of(lengths))
         array = array.flatten()
+    if array.null_count and pa.types.is_boolean(array.type):
+        array = array.cast(pa.float64())
     values = checks.numeric(owner, name, array.to_numpy(zero_copy_only=False))
     return Sequences._trusted(values.reshape(levels[0][-1], *inner), levels[0]) if levels else values
 

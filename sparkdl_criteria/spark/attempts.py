@@ -30,7 +30,7 @@ def run(spark: SparkSession, shards: DataFrame, job: Job, display: Display) -> l
             watch = Watch(display, job.timeouts.heartbeat, cancel)
             try:
                 with watch.listening(spark, keys) as address:
-                    return tasks.collect("fit", shards, job.attempt(keys, address), barrier=job.workers > 1)
+                    return tasks.collect("fit", shards, job.attempt(keys, address), job.workers > 1, display.relay)
             except tasks.SPARK_ERRORS as error:
                 if _TOO_FEW_SLOTS in str(error):
                     raise slots.too_few(job.workers) from None

@@ -48,13 +48,13 @@ class Reading(NamedTuple):
 
     def labels(self, scores: Batch) -> Batch:
         """The likeliest label as a float, the lowest among equals, and NaN where a score is NaN."""
-        values = self._by_class(scores)
+        values = self.by_class(scores)
         best = np.where(np.isnan(values).any(axis=1), np.nan, values.argmax(axis=1) + self.index_base)
         return as_sequences(scores)._with(best) if self.over_time else best
 
     def probabilities(self, scores: Batch) -> Batch:
         """In the shape of `scores`, as float64."""
-        values = self._by_class(scores).astype(np.float64)
+        values = self.by_class(scores).astype(np.float64)
         with np.errstate(all="ignore"):
             if self.scores == "logits":
                 values = np.exp(values - values.max(axis=1, keepdims=True))
@@ -71,7 +71,7 @@ class Reading(NamedTuple):
         with np.errstate(all="ignore"):
             return scores - np.nan_to_num(scores.mean(axis=1, keepdims=True), nan=0, posinf=0, neginf=0)
 
-    def _by_class(self, scores: Batch) -> np.ndarray:
+    def by_class(self, scores: Batch) -> np.ndarray:
         """[samples or steps, classes, ...]"""
         if not (self.over_time or isinstance(scores, np.ndarray)):
             raise ValueError("predict: the rows' scores differ in length, expected one shape; pad or cut the rows")
@@ -92,18 +92,24 @@ class ClassCounts(NamedTuple):
         return {"count": self.true} | {name: self.right / whole if whole else None for name, whole in parts.items()}
 
 
+def skipped_labels(criterion: sdc.Criterion) -> list[float]:
+    """Those that name no class."""
+    settings = [getattr(member, name, None) for member in criterion._members() for name in _SKIPPING]
+    return [-1, *(float(label) for label in settings if label is not None)]
+
+
 def count_classes(df: DataFrame, criterion: sdc.Criterion, input_col: str, target_col: str) -> dict[int, ClassCounts]:
     """For each label that occurs or is guessed, in rows that `evaluate` has accepted. Empty for other criteria."""
     if (reading := Reading.of(criterion)) is None:
         return {}
     roles, selected = columns.select_roles("evaluate", df, input_col, target_col, None)
-    settings = [getattr(member, name, None) for member in criterion._members() for name in _SKIPPING]
-    skipped = [-1, *(float(label) for label in settings if label is not None)]
+    skipped = skipped_labels(criterion)
 
     def count(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         total = np.zeros((3, 0), np.int64)
         for batch in batches:
-            samples = arrow.to_samples("evaluate", roles, batch.columns, np.zeros(len(batch), int), lambda _: None)
+            origins = np.zeros(len(batch), int)
+            samples = arrow.to_samples("evaluate", roles, batch.columns, origins, lambda _: None, criterion)
             if not samples.is_blank:
                 truth, guess = values_of(samples.columns[1]).ravel(), values_of(reading.labels(samples.input)).ravel()
                 kept = ~(np.isin(truth, skipped) | np.isnan(truth))

@@ -23,6 +23,7 @@ from sparkdl_criteria.spark._fit import fit
 from sparkdl_criteria.spark.append import NewColumns, append
 from sparkdl_criteria.spark.decisions import Reading
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
+from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples
 
@@ -184,6 +185,8 @@ class CriterionEvaluator(Evaluator, LossParams):
         # A loss of 0 would be the best in a CrossValidator.
         if not (result := evaluate(dataset, criterion, *roles)).rows:
             raise ValueError("CriterionEvaluator: the DataFrame has no rows; check its filters, or use fewer folds")
+        if result.totals._counts_nothing():
+            raise ValueError(f"CriterionEvaluator: no target counts, so there is no loss; {NOTHING_COUNTS}")
         return result.loss
 
 

@@ -7,6 +7,7 @@ import time
 from tqdm import tqdm
 
 from sparkdl_criteria.spark.board import Board
+from sparkdl_criteria.spark.relay import Relay
 from sparkdl_criteria.training.loop import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -17,6 +18,7 @@ class Display:
 
     def __init__(self, shown: bool, board: Board | None = None) -> None:
         self._shown, self._due, self.board = shown, -math.inf, board
+        self.relay = Relay()
         self._bar = tqdm(total=1, bar_format="{desc} |{bar}|", disable=None if shown else True, leave=False)
 
     def say(self, line: str) -> None:

@@ -55,6 +55,10 @@ class Reporter:
         """A new checkpoint is stored."""
         self._send("saved")
 
+    def warned(self, encoded: str) -> None:
+        """A warning is worth most before the run ends. It also returns with the task's results."""
+        self._send("warned", encoded)
+
     def close(self) -> None:
         """Tell the driver to expect no more heartbeats."""
         self._closed.set()
@@ -119,5 +123,7 @@ class Watch:
             self._display.show(Progress(*content))
         elif kind == "resumed":
             self._display.say(f"fit: continuing from the checkpoint of step {content}")
+        elif kind == "warned":
+            self._display.relay.issue_in_background(content)
         elif kind == "saved":
             self.saved = True

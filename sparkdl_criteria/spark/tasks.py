@@ -1,4 +1,4 @@
-"""Running a function on each partition, and bringing its bytes or its error back to the driver.
+"""Running a function on each partition, and bringing its bytes, its warnings or its error back to the driver.
 
 An exception that leaves a Python worker reaches the user inside pages of stack trace, and only after Spark has
 tried the task again. So it travels as data, and is raised anew on the driver.
@@ -16,12 +16,14 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
 from sparkdl_criteria.runtime import threads
+from sparkdl_criteria.spark.relay import Relay, forwarding
 
 Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
 #: What a failed job raises on the driver.
 SPARK_ERRORS = (Py4JJavaError, PySparkException)
 
-_SCHEMA = "failed boolean, data binary"
+_SCHEMA = "kind byte, data binary"
+_RESULT, _WARNING, _ERROR = range(3)
 _KEPT_TYPES = (ValueError, TypeError, FloatingPointError, MemoryError, OSError)
 
 
@@ -36,18 +38,20 @@ def context() -> TaskContext:
     return running
 
 
-def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False) -> list[bytes]:
-    """All that `task` yields, in the order of the partitions. If it raises, so does this."""
+def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False, relay: Relay | None = None) -> list[bytes]:
+    """All that `task` yields, in the order of the partitions. If it warns or raises, so does this."""
 
     def guarded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        warned: list[str] = []
         try:
-            with threads.limited_to(context().cpus()):
+            with threads.limited_to(context().cpus()), forwarding(warned.append):
                 for data in task(iter(batches)):
-                    yield _row(False, data)
+                    yield _row(_RESULT, data)
         except Fault:
             raise
         except Exception as error:
-            yield _row(True, _describe(owner, error))
+            yield _row(_ERROR, _describe(owner, error))
+        yield from (_row(_WARNING, encoded.encode()) for encoded in warned)
 
     try:
         rows = df.mapInArrow(guarded, _SCHEMA, barrier).collect()
@@ -55,10 +59,13 @@ def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False) -> lis
         if missing := missing_module(owner, error):
             raise missing from None
         raise
-    for row in rows:
-        if row.failed:
-            raise _rebuild(bytes(row.data))
-    return [bytes(row.data) for row in rows]
+    results, warnings, errors = ([bytes(row.data) for row in rows if row.kind == kind] for kind in range(3))
+    relay = relay or Relay()
+    for encoded in warnings:
+        relay.issue(encoded.decode())
+    if errors:
+        raise _rebuild(errors[0])
+    return results
 
 
 def missing_module(owner: str, error: Exception) -> ModuleNotFoundError | None:
@@ -71,8 +78,8 @@ def missing_module(owner: str, error: Exception) -> ModuleNotFoundError | None:
     )
 
 
-def _row(failed: bool, data: bytes) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pydict({"failed": [failed], "data": [data]})
+def _row(kind: int, data: bytes) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict({"kind": pa.array([kind], pa.int8()), "data": [data]})
 
 
 def _describe(owner: str, error: Exception) -> bytes:

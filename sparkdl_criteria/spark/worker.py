@@ -14,13 +14,14 @@ import pyarrow as pa
 import zmq
 from pyspark import BarrierTaskContext
 
-from sparkdl_criteria.spark import arrow, tasks
+from sparkdl_criteria.runtime.warn import warn
+from sparkdl_criteria.spark import arrow, relay, survey, tasks
 from sparkdl_criteria.spark.peers import Peers, Stopped, Timeouts
 from sparkdl_criteria.spark.reports import Address, Reporter
 from sparkdl_criteria.spark.sockets import Keys
 from sparkdl_criteria.training.batching import SHARDS
 from sparkdl_criteria.training.group import Group
-from sparkdl_criteria.training.loop import Plan, Replica
+from sparkdl_criteria.training.loop import NoRows, Plan, Replica
 from sparkdl_criteria.training.samples import Roles
 from sparkdl_criteria.training.store import Store
 
@@ -38,7 +39,8 @@ class Job(NamedTuple):
     timeouts: Timeouts
 
     def attempt(self, keys: Keys, driver: Address | None) -> tasks.Task:
-        """The first worker yields the `Outcome` as JSON, then the bytes of all weights. The others yield nothing.
+        """The first worker yields the `Outcome` as JSON, then the bytes of all weights. The others yield nothing,
+        nor does the first if there are no rows.
 
         The columns are shard, origin, hash, the training data and perhaps the validation data, whose shards follow
         those of the training data.
@@ -47,14 +49,20 @@ class Job(NamedTuple):
 
     def _run(self, keys: Keys, driver: Address | None, batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         rank = tasks.context().partitionId()
-        with contextlib.ExitStack() as cleanup, contextlib.suppress(Stopped):
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(Stopped, NoRows):
             context = zmq.Context()
             cleanup.callback(context.destroy)
             reporter = Reporter(context, keys, driver if rank == 0 else None, self.timeouts.heartbeat)
             cleanup.callback(reporter.close)
+            cleanup.enter_context(relay.forwarding(reporter.warned, pass_on=True))
             with self._meeting(context, keys, rank) as (group, meet), contextlib.ExitStack() as stores:
-                store, validation = self._load(batches, stores)
+                check = survey.of_targets(self.plan.criterion)
+                store, validation = self._load(batches, stores, check)
                 meet()
+                for message in group.all_gather({"maxima": check.maxima}):
+                    check.merge(message["maxima"])
+                if warning := check.warning():
+                    warn(warning)
                 outcome = Replica(self.plan, group, store, validation).train(reporter)
             if rank == 0:
                 yield json.dumps(outcome).encode()
@@ -100,17 +108,22 @@ class Job(NamedTuple):
             raise
         peers.leave()
 
-    def _load(self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack) -> tuple[Store, Store | None]:
+    def _load(
+        self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, check: survey.Check
+    ) -> tuple[Store, Store | None]:
         folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
         folder, width = folders[tasks.context().partitionId() % len(folders)] or None, len(self.roles.names)
-        owners = ["fit", "fit, in validation"] if self.validates else ["fit"]
+        plan, owners = self.plan, ["fit", "fit, in validation"] if self.validates else ["fit"]
         stores = [cleanup.enter_context(contextlib.closing(Store(owner, self.roles, folder))) for owner in owners]
         for batch in batches:
             for k, store in enumerate(stores):
                 part = batch.filter(batch.column(0).to_numpy() // SHARDS == k) if self.validates else batch
                 if len(part):
                     data, (origins, hashes) = part.columns[3 + k * width :][:width], map(np.asarray, part.columns[1:3])
-                    store.append(arrow.to_samples(owners[k], self.roles, data, origins, self.plan.scoring), hashes)
+                    samples = arrow.to_samples(owners[k], self.roles, data, origins, plan.scoring, plan.criterion)
+                    store.append(samples, hashes)
+                    if k == 0 and not samples.is_blank:
+                        check.add(samples)
         for store in stores:
             store.number()
         return stores[0], stores[1] if self.validates else None

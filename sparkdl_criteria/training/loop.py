@@ -13,8 +13,10 @@ from sparkdl_criteria.criteria.work import Work
 from sparkdl_criteria.layers.base import Context, Layer
 from sparkdl_criteria.layers.parameters import Parameter
 from sparkdl_criteria.layers.trainable import parameters_of
+from sparkdl_criteria.training import diagnosis
 from sparkdl_criteria.training.batching import Schedule
 from sparkdl_criteria.training.checkpoints import ROWS, Checkpointing, Checkpoints, Position
+from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.group import Group
 from sparkdl_criteria.training.optimizers import Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.replicas import join_gradients, joint_totals
@@ -24,8 +26,10 @@ from sparkdl_criteria.training.store import Store
 
 #: How a model is run when nothing is learnt.
 SCORING = Context(batched=True, replicated=True, remember=False)
-NO_ROWS = "fit: the DataFrame has no rows; check the filters that made it"
-_ADVICE = "look for NaN or infinity in the data, lower the learning rate, or pass max_grad_norm"
+
+
+class NoRows(Exception):
+    """No worker has a row to train on. Only the caller can tell why."""
 
 
 class Plan(NamedTuple):
@@ -130,7 +134,7 @@ class Replica:
         sizes, data = sums[:-4], sums[-4:].reshape(2, 2).tolist()
         self._schedule = Schedule(sizes, store.shard_sizes, plan.batch_size, plan.seed)
         if not self._schedule.rows:
-            raise ValueError(NO_ROWS)
+            raise NoRows
         if validation is not None and not data[1][0]:
             raise ValueError("fit: validation has no rows; check the filters that made it, or leave it out")
         self._checkpoints = None
@@ -150,6 +154,8 @@ class Replica:
                 f"fit: this patience and min_delta end the run after epoch {last}, but checkpoint_dir is past that; "
                 "pass those of the earlier call or more patience, or choose another folder to start anew"
             )
+        if self._validation is not None and position.history and best_epoch(position.history) is None:
+            self._validate(self._validation, len(position.history))  # An older release went on from such a loss.
         if resumed:
             listener.resumed(resumed)
         while len(position.history) < self._plan.epochs and not self._plan.stopping.last_epoch(position.history):
@@ -157,7 +163,9 @@ class Replica:
         for parameter, value in position.best.items():
             parameter.value[...] = value
         if not all(np.isfinite(parameter.value).all() for parameter in finite):
-            raise FloatingPointError(f"fit: the weights are not finite after step {position.step}, the last; {_ADVICE}")
+            raise FloatingPointError(
+                f"fit: the weights are not finite after step {position.step}, the last; {diagnosis.ADVICE}"
+            )
         return Outcome(position.history, resumed, self._checkpoints.damaged if self._checkpoints else [])
 
     def _epoch(self, epoch: int, at: Position, speed: _Speed, listener: Listener) -> None:
@@ -178,11 +186,13 @@ class Replica:
                 listener.saved()
 
     def _finish_epoch(self, at: Position, state: Progress) -> dict[str, float]:
+        if at.totals._counts_nothing():
+            raise ValueError(f"fit: no target of the DataFrame counts, so nothing is learnt; {NOTHING_COUNTS}")
         record = {"epoch": state.epoch, "step": at.step, "loss": state.loss, "rows": self._schedule.rows}
         record |= {"targets": at.totals.count, "seconds": at.seconds, "targets_per_second": state.targets_per_second}
         record["learning_rate"] = self._plan.optimizer._rate(at.step - 1)
         if self._validation is not None:
-            record["validation_loss"] = self._validate(self._validation)
+            record["validation_loss"] = self._validate(self._validation, state.epoch)
         at.totals, at.seconds, at.history = Totals(), 0.0, [*at.history, record]
         if self._plan.stopping.keep_best and self._group.rank == 0 and best_epoch(at.history) == state.epoch:
             at.best.clear()
@@ -193,42 +203,61 @@ class Replica:
         plan, samples = self._plan, self._store.take(rows)
         for parameter in self._parameters:
             parameter.zero_gradient()
+        context = Context(True, True, keys=keys if self._needs_keys else None, weights=samples.weights)
         totals = Totals()
         if samples.is_blank:
             joint_totals(self._group, totals)
         else:
-            with samples.naming_rows():
-                totals = self._differentiate(samples, keys)
+            totals = self._differentiate(samples, context)
         totals = join_gradients(self._group, self._parameters, totals)
         if not math.isfinite(totals.loss):
-            raise FloatingPointError(f"fit: the loss is {_word(totals.loss)} at {name}; {_ADVICE}")
+            cause = diagnosis.first(self._group, diagnosis.find(plan.trained, samples, context))
+            raise FloatingPointError(f"fit: the loss is {_word(totals.loss)} at {name}; {cause}")
         plan.model._finish_backward(replicated=True)
         if not math.isfinite(norm := clip_gradient_norm(plan.trained, plan.max_grad_norm)):
-            raise FloatingPointError(f"fit: the gradient is {_word(norm)} at {name}; {_ADVICE}")
+            raise FloatingPointError(f"fit: the gradient is {_word(norm)} at {name}; {diagnosis.ADVICE}")
         plan.optimizer.step(plan.trained)
         return totals
 
-    def _differentiate(self, samples: Samples, keys: np.ndarray) -> Totals:
+    def _differentiate(self, samples: Samples, context: Context) -> Totals:
         """Add this worker's part of the gradient. It is scaled by the divisors of the whole batch."""
         model, x = self._plan.model, samples.input
-        y, memo = model._call(x, Context(batched=True, replicated=True, keys=keys if self._needs_keys else None))
-        work = samples.bind(self._plan.criterion, y)
-        gradient = work.new_gradient()
-        work.run(joint_totals(self._group, work.totals)._coefficients(), gradient)
+        with samples.naming_rows():
+            y, memo = model._call(x, context)
+        with samples.naming_rows(after_model=True):
+            work = samples.bind(self._plan.criterion, y)
+            gradient = work.new_gradient()
+            work.run(joint_totals(self._group, work.totals)._coefficients(), gradient)
         model._backward(x, memo, gradient, False)
         return work.totals
 
-    def _validate(self, store: Store) -> float:
+    def _validate(self, store: Store, epoch: int) -> float:
         self._plan.model.evaluate()
-        size, totals = self._plan.batch_size, Totals()
+        size, totals, cause, weight = self._plan.batch_size, Totals(), None, np.zeros(1)
         for start in range(0, len(store), size):
             for samples in store.take(np.arange(start, min(start + size, len(store)))).pieces():
+                weight += 1 if samples.weights is None else samples.weights.sum()
                 if not samples.is_blank:
-                    with samples.naming_rows():
-                        work = self._plan.scoring(samples)
-                        work.run()
-                    totals += work.totals
-        return joint_totals(self._group, totals).loss
+                    totals += (scored := self._score(samples))
+                    if cause is None and not math.isfinite(scored.loss):
+                        cause = diagnosis.find(self._plan.trained, samples, SCORING)
+        totals = joint_totals(self._group, totals)
+        if not math.isfinite(totals.loss):
+            reason = diagnosis.first(self._group, cause)
+            raise FloatingPointError(f"fit: the validation loss is {_word(totals.loss)} after epoch {epoch}; {reason}")
+        if totals._counts_nothing():
+            self._group.all_reduce(weight)
+            reason = NOTHING_COUNTS if weight[0] else diagnosis.all_weights_zero(store.roles.weight)
+            raise ValueError(f"fit: no target of validation counts, so it has no loss; {reason}")
+        return totals.loss
+
+    def _score(self, samples: Samples) -> Totals:
+        with samples.naming_rows():
+            y = self._plan.model._call(samples.input, SCORING)[0]
+        with samples.naming_rows(after_model=True):
+            work = samples.bind(self._plan.criterion, y)
+            work.run()
+        return work.totals
 
 
 def _word(value: float) -> str:

@@ -10,12 +10,13 @@ from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.work import Frame, Work, weighted
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, values_of
-from sparkdl_criteria.runtime.tables import leaves
+from sparkdl_criteria.runtime.tables import leaves, map_leaves
 
 # An origin is a row's partition above these bits and its number within the partition below them.
 ROW_BITS = 33
 # Rows are scored in pieces of about this many input numbers, which bounds what the layers allocate.
 PIECE = 1 << 15
+MODEL_OUTPUT = "the model's output"
 
 
 class Roles(NamedTuple):
@@ -44,6 +45,16 @@ class Samples(NamedTuple):
         return self._role(0)
 
     @property
+    def target(self) -> Any:
+        """In the same form, or None if there is none."""
+        return self._role(1)
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """How many times each row counts, or None for once. `bind` checks them."""
+        return None if self.roles.weight is None else np.asarray(self.columns[-1], np.float64)
+
+    @property
     def is_blank(self) -> bool:
         """Whether there are no rows, or only empty sequences whose steps' shape is unknown and would fail checks."""
         data = [values_of(column) for column in self.columns[: len(self.columns) - (self.roles.weight is not None)]]
@@ -51,12 +62,12 @@ class Samples(NamedTuple):
 
     def bind(self, criterion: Criterion, output: Any, groups: np.ndarray | None = None, gpu: int | None = None) -> Work:
         """The work of `criterion` on `output` and these rows' targets and weights, apart for each of their `groups`."""
-        frame = Frame(batched=True) if self.roles.weight is None else weighted(criterion._name, self._role(2), True)
+        frame = Frame(batched=True) if self.roles.weight is None else weighted(criterion._name, self.weights, True)
         if groups is not None:
             frame = frame._replace(columns=groups, n_columns=int(groups.max(initial=0)) + 1)
         if gpu is not None:
-            return criterion._work_on_gpu(output, self._role(1), frame, gpu)
-        return criterion._work(output, self._role(1), frame)
+            return criterion._work_on_gpu(output, self.target, frame, gpu)
+        return criterion._work(output, self.target, frame)
 
     def pieces(self, size: Callable[[], int] = lambda: PIECE) -> Iterator["Samples"]:
         """Runs of whole rows, each with about `size()` numbers in the first column."""
@@ -68,38 +79,46 @@ class Samples(NamedTuple):
             start = stop
 
     @contextlib.contextmanager
-    def naming_rows(self) -> Iterator[None]:
-        """Restate a complaint about a position in this batch as one about a column and a row of the table."""
+    def naming_rows(self, after_model: bool = False) -> Iterator[None]:
+        """Restate a complaint about a position in this batch as one about a column and a row of the table.
+
+        `after_model` says that the input is the model's output, for which no column is to blame.
+        """
         try:
             yield
         except checks.BadElement as error:
-            name = error.name
-            for word, role in zip(("input", "target", "sample_weights"), self.roles, strict=True):
+            name, roles = error.name, self.roles._replace(input=MODEL_OUTPUT) if after_model else self.roles
+            for word, role in zip(("input", "target", "sample_weights"), roles, strict=True):
                 for place, column in _places(word, role):
                     if error.name.endswith(place):
                         name = error.name.removesuffix(place) + column
             row, *rest = error.position or (0,)
             restated = checks.BadElement(error.owner, name, tuple(rest), error.value, error.expected)
             raise ValueError(f"{restated} ({describe_origin(self.origins[row])})") from None
-        except (checks.BadShape, checks.BadShapes) as error:
-            raise ValueError(f"{error} ({self._describe_lengths()})") from None
+        except checks.BadShapes as error:
+            if not after_model:
+                raise ValueError(f"{error} ({self._describe_lengths(self.roles.names)})") from None
+            targets = leaves(self.roles.target)
+            error.advice = error.advice or "make the size of the model's last layer fit the target"
+            raise ValueError(
+                f"{error.naming(MODEL_OUTPUT, ', '.join(targets) or 'the target')} ({self._describe_lengths(targets)})"
+            ) from None
+        except checks.BadShape as error:
+            raise ValueError(f"{error} ({self._describe_lengths([] if error.source else self.roles.names)})") from None
 
-    def _describe_lengths(self) -> str:
-        """Shapes fail for all rows of a batch alike, or else because the rows differ."""
+    def _describe_lengths(self, names: list[str]) -> str:
+        """Shapes fail for all rows of a batch alike, or else because the rows differ in one of these columns."""
         first = describe_origin(self.origins[0])
         for name, column in zip(self.roles.names, self.columns, strict=True):
-            if isinstance(column, Sequences) and (uneven := (lengths := column.lengths) != lengths[0]).any():
-                other = describe_origin(self.origins[uneven.argmax()])
-                return f"{name} has length {lengths[0]} in {first} and {lengths[uneven.argmax()]} in {other}"
-        return f"columns {', '.join(self.roles.names)}, from {first}"
+            if name in names and isinstance(column, Sequences) and np.ptp(lengths := column.lengths):
+                row = np.argmax(lengths != lengths[0])
+                other = describe_origin(self.origins[row])
+                return f"{name} has length {lengths[0]} in {first} and {lengths[row]} in {other}"
+        return f"columns {', '.join(names)}, " * (len(names) == len(self.columns)) + f"from {first}"
 
     def _role(self, number: int) -> Any:
         columns = iter(self.columns[len(leaves(self.roles[:number])) :])
-
-        def filled(role: Any) -> Any:
-            return _rectangular_if_even(next(columns)) if isinstance(role, str) else role and list(map(filled, role))
-
-        return filled(self.roles[number])
+        return map_leaves(lambda _: _rectangular_if_even(next(columns)), self.roles[number])
 
 
 def describe_origin(origin: int) -> str:

@@ -4,6 +4,7 @@ The files have no name, so the system reclaims them however the process ends.
 """
 
 import contextlib
+import itertools
 import math
 import tempfile
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from sparkdl_criteria.runtime.sequences import Batch, Sequences, offsets_of
 from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.samples import Roles, Samples, describe_origin
 
-# Rows with more steps are copied one by one, since an index of all their steps would be larger than they are.
-_LONG_ROW = 256
+# Rows with more numbers are read one by one. Mapped, they would soon fill the resident memory by which YARN judges
+# a process, and an index of all their steps could be larger than they are.
+_LONG_ROW = 1024
 _ROWS_AT_ONCE = 1 << 16
 _MORE_ROOM = "give spark.local.dir (or SPARK_LOCAL_DIRS) a writable disk with more room"
 
@@ -49,6 +51,16 @@ class _Spool:
                 )
         return self._mapped
 
+    def read(self, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The runs that begin at `starts`, joined at `offsets`, without mapping any."""
+        joined = np.empty((offsets[-1], *self.example.shape[1:]), self.example.dtype)
+        data, size = joined.reshape(-1).view(np.uint8).data, joined[0].nbytes
+        with self._explained():
+            for start, (first, last) in zip(starts.tolist(), itertools.pairwise(offsets.tolist()), strict=True):
+                self._file.seek(start * size)
+                self._file.readinto(data[first * size : last * size])
+        return joined
+
     def close(self) -> None:
         self._mapped = None
         with contextlib.suppress(OSError):  # It tries again to write what a full disk has refused.
@@ -69,7 +81,7 @@ class Store:
     """Rows are appended in any order, then numbered by their hashes, then taken by number."""
 
     def __init__(self, owner: str, roles: Roles, folder: str | None = None) -> None:
-        self._owner, self._roles = owner, roles
+        self._owner, self.roles = owner, roles
         self._origins, self._hashes, self._places = (_Spool(folder) for _ in range(3))
         self._values = [_Spool(folder) for _ in roles.names]
         #: Where each row starts in the values; empty for a column of plain numbers.
@@ -89,7 +101,7 @@ class Store:
         self.checksum = int(np.append(hashes, self.checksum).sum())
         self._origins.append(samples.origins)
         for name, column, values, offsets in zip(
-            self._roles.names, samples.columns, self._values, self._offsets, strict=True
+            self.roles.names, samples.columns, self._values, self._offsets, strict=True
         ):
             if isinstance(column, Sequences):
                 shapes = column.values.shape[1:], values.example.shape[1:]
@@ -120,7 +132,7 @@ class Store:
         """Copies of some rows."""
         rows = self._places.array.take(numbers) if len(numbers) else numbers
         columns = [_take(values, offsets, rows) for values, offsets in zip(self._values, self._offsets, strict=True)]
-        return Samples(self._roles, columns, self._origins.array.take(rows))
+        return Samples(self.roles, columns, self._origins.array.take(rows))
 
     def close(self) -> None:
         """Give the disk space back."""
@@ -138,8 +150,7 @@ def _take(values: _Spool, offsets: _Spool, rows: np.ndarray) -> Batch:
     starts = offsets.array.take(rows)
     lengths = offsets.array.take(rows + 1) - starts
     taken = offsets_of(lengths)
-    if taken[-1] > _LONG_ROW * len(rows):
-        runs = [values.array[start : start + length] for start, length in zip(starts, lengths, strict=True)]
-        return Sequences._trusted(np.concatenate(runs), taken)
+    if taken[-1] * math.prod(values.example.shape[1:]) > _LONG_ROW * len(rows):
+        return Sequences._trusted(values.read(starts, taken), taken)
     steps = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
     return Sequences._trusted(values.array.take(steps, 0), taken)

@@ -140,8 +140,7 @@ class LabelWork(_TiledWork):
         place.launch(kernels.find_bad_label, y.size, self._labels, first)
         if (bad := int(place.download(first)[0])) < y.size:
             shown = np.broadcast_to(place.download(y.flat[bad : bad + 1])[0], y.shape)
-            base, classes = criterion.index_base, self._labels[2]
-            raise checks.bad_index(criterion._name, "target", shown, bad, "a label", base, classes)
+            raise criterion._bad_label(shown, bad, self._labels[2], self._frame)
 
     def _sums(self, tiling: Tiling, scaling: Any, slopes: Any) -> np.ndarray:
         data, classes = (self.input.flat, slopes, self._labels, self._plane, self._settings), self._labels[2]

@@ -1,0 +1,129 @@
+"""Mistakes that show only in all rows together, so that no batch may warn of them by itself.
+
+Each check keeps a few numbers whose maximum over batches and workers decides, whatever the partitions.
+"""
+
+import numpy as np
+
+import sparkdl_criteria as sdc
+from sparkdl_criteria.criteria import zero_padding
+from sparkdl_criteria.runtime.sequences import as_sequences, values_of
+from sparkdl_criteria.runtime.tables import leaves, map_leaves
+from sparkdl_criteria.spark.decisions import Reading, skipped_labels
+from sparkdl_criteria.training.samples import Samples
+
+READ_PROBABILITIES = "ClassNLLCriterion(logProbAsInput=False)"
+# Probabilities that were printed with two decimals add up to about 1.
+_SUM_TOLERANCE = 0.02
+
+
+class Check:
+    """The base class finds nothing."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.maxima = np.full(size, -np.inf)
+
+    def add(self, samples: Samples) -> None:
+        """Look at rows that are not blank."""
+
+    def merge(self, maxima: np.ndarray | list[float]) -> None:
+        """Take in what another batch or worker has seen."""
+        np.maximum(self.maxima, maxima, out=self.maxima)
+
+    def warning(self) -> str | None:
+        """Once all is merged."""
+        return None
+
+
+class _RaggedZeros(Check):
+    """A column whose rows differ in length is not padded, though each batch of it may look so."""
+
+    def __init__(self, criterion: sdc.TimeDistributedMaskCriterion) -> None:
+        super().__init__(3)
+        self._criterion = criterion
+
+    def add(self, samples: Samples) -> None:
+        targets = leaves(samples.target)
+        if targets and all(isinstance(column, sdc.Sequences) or column.ndim > 1 for column in targets):
+            steps = map_leaves(lambda column: as_sequences(column).values, samples.target)
+            if reals := self._criterion._masked_by_default(steps):
+                lengths = as_sequences(targets[0]).lengths
+                self.merge([lengths.max(), -lengths.min(), any(real.masks_any() for real in reals)])
+
+    def warning(self) -> str | None:
+        longest, minus_shortest, has_zeros = self.maxima
+        return zero_padding.WARNING if has_zeros > 0 and longest > -minus_shortest else None
+
+
+class _ClassScores(Check):
+    """Scores that are probabilities in every row where the criterion reads something else, and the reverse."""
+
+    def __init__(self, criterion: sdc.Criterion, reading: Reading, column: str) -> None:
+        super().__init__(3)
+        self._criterion, self._reading, self._column = criterion, reading, column
+
+    def add(self, samples: Samples) -> None:
+        if self._reading.scores == "logits" and self.maxima[2] > _SUM_TOLERANCE:
+            return
+        scores = self._reading.by_class(samples.input)
+        labels = values_of(samples.target).reshape(len(scores), *scores.shape[2:])
+        rows = np.moveaxis(scores, 1, -1)[~(np.isin(labels, skipped_labels(self._criterion)) | np.isnan(labels))]
+        if len(rows) and rows.shape[1] > 1:
+            with np.errstate(all="ignore"):
+                extremes = np.fmax.reduce(rows, None), -np.fmin.reduce(rows, None)
+                distance = np.inf if extremes[1] > 0 else np.fmax.reduce(np.abs(rows.sum(axis=1) - 1.0))
+            self.merge(np.nan_to_num([*extremes, distance], nan=-np.inf, posinf=np.inf, neginf=-np.inf))
+
+    def warning(self) -> str | None:
+        (highest, minus_lowest, distance), scores = self.maxima, self._reading.scores
+        start = f"evaluate: {self._column} "
+        if scores != "probabilities" and 0 <= distance <= _SUM_TOLERANCE:
+            remedy = f"use {READ_PROBABILITIES}, or " * self._reading.flat + "pass their logarithms"
+            read = "logits" if scores == "logits" else "log-probabilities"
+            return (
+                f"{start}looks like probabilities, since all its rows lie in [0, 1] and sum to 1, but the criterion "
+                f"reads {read}; for probabilities {remedy}"
+            )
+        if scores == "log_probabilities" and highest > _SUM_TOLERANCE:
+            return f"{start}has positive scores, which no log-probability is; for logits use CrossEntropyCriterion"
+        if scores == "probabilities" and max(highest - 1, minus_lowest) > _SUM_TOLERANCE:
+            return f"{start}has scores outside [0, 1], which are clipped; for logits use CrossEntropyCriterion"
+        return None
+
+
+class _BinaryScores(Check):
+    """Logits that all lie in [0, 1] would mean that the model never says no."""
+
+    def __init__(self, column: str) -> None:
+        super().__init__(2)
+        self._column = column
+
+    def add(self, samples: Samples) -> None:
+        if not (self.maxima[0] > 1 or self.maxima[1] > 0) and (scores := values_of(samples.input)).size:
+            extremes = [np.fmax.reduce(scores, None), -float(np.fmin.reduce(scores, None))]
+            self.merge(np.nan_to_num(extremes, nan=-np.inf))
+
+    def warning(self) -> str | None:
+        highest, minus_lowest = self.maxima
+        if not 0 <= -minus_lowest < highest <= 1:
+            return None
+        return (
+            f"evaluate: {self._column} looks like probabilities, since all its values lie in [0, 1], but the criterion "
+            "reads logits; for probabilities use BCECriterion"
+        )
+
+
+def of_targets(criterion: sdc.Criterion) -> Check:
+    """The check of the targets for this criterion."""
+    return _RaggedZeros(criterion) if isinstance(criterion, sdc.TimeDistributedMaskCriterion) else Check()
+
+
+def of_scores(criterion: sdc.Criterion, column: object) -> Check:
+    """The check of stored predictions. A criterion with weights reads no scores, but makes its own."""
+    if not isinstance(column, str) or criterion._parameters():
+        return Check()
+    if (reading := Reading.of(criterion)) and reading.scores != "margins":
+        return _ClassScores(criterion, reading, column)
+    over_time = isinstance(criterion, sdc.TimeDistributedMaskCriterion | sdc.TimeDistributedCriterion)
+    inner = criterion.criterion if over_time else criterion  # type: ignore[attr-defined]
+    return _BinaryScores(column) if isinstance(inner, sdc.BCEWithLogitsCriterion) else Check()

@@ -1,0 +1,66 @@
+"""Why a loss is not finite or has nothing behind it, in words for the user."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.criteria.advice import NAN_PADDING
+from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.layers.base import Context, Layer
+from sparkdl_criteria.layers.trainable import parameters_of
+from sparkdl_criteria.runtime.tables import leaves
+from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.training.samples import MODEL_OUTPUT, Samples, describe_origin
+
+ADVICE = "look for NaN or infinity in the data, lower the learning rate, or pass max_grad_norm"
+NOTHING_COUNTS = (
+    "every one is padding, the label -1, or of weight 0, or the sequences are empty; "
+    "check the target column, padding_value and the weights"
+)
+_DIVERGED = "lower the learning rate, pass max_grad_norm, or scale the inputs down"
+
+
+def all_weights_zero(column: str | None) -> str:
+    """For rows that are all absent."""
+    return f"every row has the weight 0 in {column}; check that column, or leave weight_col out"
+
+
+def find(trained: tuple[Layer, Criterion], samples: Samples, context: Context) -> str | None:
+    """The first of these rows whose own loss is not finite, with the value that makes it so and the remedy."""
+    model, criterion = trained
+    if not all(np.isfinite(parameter.value).all() for parameter in parameters_of("fit", trained)):
+        return f"the model's weights are not finite; {_DIVERGED}"
+    if samples.is_blank:
+        return None
+    output = model._call(samples.input, context)[0]
+    work = samples.bind(criterion, output, np.arange(len(samples.origins)))
+    work.run()
+    if not len(rows := np.flatnonzero(~np.isfinite(work.totals._group_losses(work.group_offsets())))):
+        return None
+    row = rows[samples.origins[rows].argmin()]
+    origin, fill = describe_origin(samples.origins[row]), "fill it or filter such rows out"
+    if value := _not_finite(leaves(samples.roles.input), samples.input, row):
+        return f"{value} in {origin}; {fill}"
+    if value := _not_finite([MODEL_OUTPUT] * len(leaves(output)), output, row):
+        return f"{value} for {origin}, whose inputs are finite; {_DIVERGED}"
+    if value := _not_finite(leaves(samples.roles.target), samples.target, row, criterion._masks_nan()):
+        in_array = all(np.ndim(column[row]) for column in leaves(samples.target))
+        return f"{value} in {origin}; {fill}" + f", or {NAN_PADDING}" * (in_array and not criterion._masks_nan())
+    return f"so is that of {origin} alone, though its values and the model's output are finite; {_DIVERGED}"
+
+
+def first(group: Group, cause: str | None) -> str:
+    """The cause that the first worker with one has found, on every worker."""
+    messages = group.all_gather({"cause": np.frombuffer((cause or "").encode(), np.uint8)})
+    return next(filter(None, (message["cause"].tobytes().decode() for message in messages)), ADVICE)
+
+
+def _not_finite(names: list[str], batches: Any, row: int, nan_is_padding: bool = False) -> str | None:
+    """Such as "features[2] is NaN"."""
+    for name, batch in zip(names, leaves(batches), strict=True):
+        values = np.asarray(batch[row])
+        for position in np.argwhere(np.isinf(values) if nan_is_padding else ~np.isfinite(values))[:1].tolist():
+            value = float(values[tuple(position)])
+            return f"{name}{position or ''} is {'NaN' if math.isnan(value) else value}"
+    return None
