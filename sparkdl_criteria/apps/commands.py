@@ -9,11 +9,12 @@ from pyspark.sql import SparkSession
 
 from sparkdl_criteria.apps import doctor as checkup
 from sparkdl_criteria.apps import flags, prediction, scoring, session, settings_file, tagger
+from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.language_model import model as language_model
 from sparkdl_criteria.apps.results import ResultFolder
 
-_TEXT_FILES = f"Text with a sentence or paragraph to a line, CoNLL-U, or {flags.TABLES}. {flags.ANYWHERE}"
+_TEXT_FILES = f"Text with a sentence or paragraph to a line, a CoNLL file, or {flags.TABLES}. {flags.ANYWHERE}"
 
 
 def train_tagger(
@@ -23,7 +24,7 @@ def train_tagger(
         str | None,
         typer.Option(
             metavar="PATH",
-            help=f"CoNLL-U, or {flags.TABLES} with a sentence to a row. {flags.ANYWHERE} "
+            help=f"CoNLL-U or another file with a word to a line, or {flags.TABLES}. {flags.ANYWHERE} "
             "Without it, the job learns capitals and punctuation from Python's own documentation.",
         ),
     ] = None,
@@ -31,11 +32,12 @@ def train_tagger(
         str | None, typer.Option(metavar="PATH", help="Sentences to score. Without it, a tenth is held out.")
     ] = None,
     words_col: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The column of the words, in a table; words or tokens.")
+        str | None,
+        typer.Option(metavar="NAME", help="The column of the words; words or tokens. In a column file, its number."),
     ] = None,
-    tags_col: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The column of the tags, in a table; tags or labels.")
-    ] = None,
+    tags_col: flags.TagsColumn = None,
+    sentence_col: flags.SentenceColumn = None,
+    encoding: flags.Encoding = None,
     model: Annotated[
         tagger.Network,
         typer.Option(case_sensitive=False, help="Read each word's two neighbours, or the whole sentence both ways."),
@@ -58,7 +60,7 @@ def train_tagger(
 ) -> None:
     """Learn to give each word of a sentence a tag."""
     folder = _result_folder("train_tagger", out, tagger.FILES, overwrite, train, valid)
-    settings = tagger.Settings(epochs, workers, batch_size, seed, model, words_col, tags_col)
+    settings = tagger.Settings(epochs, workers, batch_size, seed, model, words_col, tags_col, sentence_col, encoding)
     with _session(context) as spark:
         tagger.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
@@ -131,6 +133,7 @@ def train_language_model(
         typer.Option(metavar="PATH", help="Text to score after each epoch. Without it, a tenth is held out."),
     ] = None,
     text_col: flags.TextColumn = "text",
+    encoding: flags.Encoding = None,
     epochs: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most passes over the text. The best one is kept.")
     ] = 10,
@@ -183,6 +186,7 @@ def score_text(
     input: Annotated[str, typer.Option(metavar="PATH", help=_TEXT_FILES)],
     out: flags.NewFolder,
     text_col: flags.TextColumn = "text",
+    encoding: flags.Encoding = None,
     config: flags.Config = None,
     master: flags.Master = None,
     conf: flags.Conf = None,
@@ -190,7 +194,7 @@ def score_text(
     """Give each line of a corpus its perplexity under a language model."""
     loaded = language_model.LanguageModel.load(model)
     with _session(context) as spark:
-        language_job.score(spark, loaded, input, out, text_col)
+        language_job.score(spark, loaded, input, out, text_col, encoding=encoding)
 
 
 def predict(
@@ -205,8 +209,19 @@ def predict(
     out: flags.NewFolder,
     input_col: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The column that the model reads; words, text, image or features."),
+        typer.Option(
+            "--input-col",
+            "--words-col",
+            metavar="NAME",
+            help="The column that the model reads; words, text, image or features. In a column file, its number.",
+        ),
     ] = None,
+    tags_col: flags.TagsColumn = None,
+    sentence_col: flags.SentenceColumn = None,
+    encoding: flags.Encoding = None,
+    decimal_comma: flags.DecimalComma = False,
+    thousands: flags.Thousands = False,
+    percent: flags.Percent = False,
     pretokenized: Annotated[
         bool, typer.Option("--pretokenized", help="For a tagger: split a text at white space only.")
     ] = False,
@@ -220,9 +235,13 @@ def predict(
     """Apply a saved model to new data.
 
     A tagger adds predicted_tags to each row, a language model its perplexity, and any other model a prediction.
-    NIfTI images get NIfTI files of labels.
+    NIfTI and PNG images get masks of their own format.
     """
-    job = prediction.load(model, prediction.Settings(input, out, input_col, pretokenized, scores))
+    spelling = Spelling(decimal_comma, thousands, percent)
+    settings = prediction.Settings(
+        input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, spelling
+    )
+    job = prediction.load(model, settings)
     with _session(context) as spark:
         job(spark)
 
@@ -248,6 +267,9 @@ def evaluate(
     padding_value: Annotated[
         float | None, typer.Option(metavar="X", help="The label that marks padding. It implies --per-step.")
     ] = None,
+    ignore_label: Annotated[
+        float | None, typer.Option(metavar="X", help="A class label that is skipped, as -1 always is; such as -100.")
+    ] = None,
     prediction_col: Annotated[
         list[str] | None,
         typer.Option(
@@ -263,7 +285,11 @@ def evaluate(
     weight_col: Annotated[str | None, typer.Option(metavar="NAME", help="A row of weight 2 counts twice.")] = None,
     classes: Annotated[
         str | None,
-        typer.Option(metavar="A,B,...", help="The classes in the order of the scores. Labels may then be these names."),
+        typer.Option(
+            metavar="A,B,...",
+            help="The classes in the order of the scores, or the no and the yes of a binary criterion. "
+            "Labels may then be these names.",
+        ),
     ] = None,
     by: Annotated[str | None, typer.Option(metavar="NAME", help="Also score each value of this column.")] = None,
     worst: Annotated[
@@ -272,7 +298,10 @@ def evaluate(
     id_col: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A column to show with those rows. May be repeated.")
     ] = None,
-    decimal_comma: Annotated[bool, typer.Option("--decimal-comma", help="Numbers in text are written as 0,5.")] = False,
+    encoding: flags.Encoding = None,
+    decimal_comma: flags.DecimalComma = False,
+    thousands: flags.Thousands = False,
+    percent: flags.Percent = False,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Folder for metrics.json and report.html.")] = None,
     overwrite: flags.Overwrite = False,
     config: flags.Config = None,

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from sparkdl_criteria.apps import settings_file
+from sparkdl_criteria.apps.data.sources import codec
 
 TABLES = "Parquet, JSON Lines or CSV"
 ANYWHERE = "A file, a folder or a quoted glob; the ending tells the format."
@@ -24,6 +25,27 @@ TensorBoard = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in DIR.")]
 TextColumn = Annotated[str, typer.Option(metavar="NAME", help="The column of the text, in a table.")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", callback=codec, help="Of text files that are not UTF-8, such as windows-1252 or utf-16."
+    ),
+]
+TagsColumn = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The column of the tags; tags, labels or ner_tags. In a column file, its number."
+    ),
+]
+SentenceColumn = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="In a table with a word to a row, the column that tells the sentences apart."),
+]
+DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="Numbers in text are written as 0,5.")]
+Thousands = Annotated[
+    bool, typer.Option("--thousands", help="Numbers in text are written as 1,200, or with --decimal-comma as 1.200.")
+]
+Percent = Annotated[bool, typer.Option("--percent", help="Read 80% as 0.8.")]
 Config = Annotated[
     str | None,
     typer.Option(

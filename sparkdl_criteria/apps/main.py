@@ -1,16 +1,19 @@
 """`sparkdl-criteria`, and the way from the scripts in jobs/ to one of its commands."""
 
+import contextlib
 import io
 import logging
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import commands, session
+from sparkdl_criteria.apps.advice import with_flags
 from sparkdl_criteria.apps.data.sources import cause
 from sparkdl_criteria.spark.attempts import GaveUp
 from sparkdl_criteria.spark.tasks import SPARK_ERRORS
@@ -56,6 +59,25 @@ def _overview(
     """
 
 
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """A warning about the data is one line among the results, and is not repeated by a second pass over the rows."""
+    printed: set[str] = set()
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *details: Any) -> None:
+        if category is not UserWarning:
+            usual(message, category, *details)
+        elif (line := with_flags(str(message))) not in printed:
+            printed.add(line)
+            print("Warning:", line, flush=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
 def _run(app: typer.Typer, arguments: list[str], conf: Path, name: str) -> None:
     """A fault in the input ends it with one line, and status 2 if that is the command line itself."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -63,7 +85,8 @@ def _run(app: typer.Typer, arguments: list[str], conf: Path, name: str) -> None:
     for kind in ("DataFrame", "SQL"):  # PySpark logs each failed query with its stack trace, caught or not.
         logging.getLogger(f"{kind}QueryContextLogger").disabled = True
     try:
-        sys.exit(app(arguments, name, obj=conf, standalone_mode=False))
+        with _plain_warnings():
+            sys.exit(app(arguments, name, obj=conf, standalone_mode=False))
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", name)
         message, status = f"{getattr(error, 'format_message', error.__str__)().rstrip('.')}; see {command} --help", 2

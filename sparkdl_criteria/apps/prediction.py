@@ -1,7 +1,5 @@
 """The job that applies any saved model to new data."""
 
-import contextlib
-import json
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,11 +8,15 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps.data import output, tables, tagged_text, values
+from sparkdl_criteria.apps.data import output, tables, tagged_text, values, word_rows
+from sparkdl_criteria.apps.data.column_files import WORDS, Choice
+from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.data.sources import Kind
 from sparkdl_criteria.apps.language_model import LanguageModel
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.tagger import Tagger
+from sparkdl_criteria.apps.vocabulary import FORMAT_VERSION
+from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.runtime.files import local_path
 from sparkdl_criteria.spark import columns, predict
 
@@ -33,22 +35,28 @@ class Settings(NamedTuple):
     input_col: str | None = None
     pretokenized: bool = False
     scores: bool = False
+    tags_col: str | None = None
+    sentence_col: str | None = None
+    encoding: str | None = None
+    spelling: Spelling = Spelling()
 
 
 def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
     """The job for a model's folder or file. Loading needs no Spark, so a mistake shows at once."""
     path = local_path(OWNER, model)
-    words, is_tagger = path / "vocabulary.json", False
-    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-        is_tagger = "tags" in json.loads(words.read_bytes())
-    if not is_tagger and (settings.pretokenized or settings.scores):
-        raise ValueError(f"{OWNER}: --pretokenized and --scores are for a tagger, and {model} is none; leave them out")
+    words = path / "vocabulary.json"
+    is_tagger = words.is_file() and "tags" in checksums.read_json(OWNER, words, FORMAT_VERSION, "a training job")
+    if not is_tagger and (settings.pretokenized or settings.scores or settings.tags_col or settings.sentence_col):
+        raise ValueError(
+            f"{OWNER}: --pretokenized, --scores, --tags-col and --sentence-col are for a tagger, and {model} is none; "
+            "leave them out"
+        )
     if is_tagger:
         tagger = Tagger.load(path)
         return lambda spark: _tag(spark, tagger, settings)
     if words.is_file():
         language, column = LanguageModel.load(path), settings.input_col or "text"
-        return lambda spark: language_job.score(spark, language, settings.input, settings.out, column, OWNER)
+        return lambda spark: language_job.score(spark, language, *settings[:2], column, OWNER, settings.encoding)
     if (path / "segmenter.json").is_file():
         from sparkdl_criteria.apps.segmenter import Segmenter, labelling  # Only this needs nibabel.
 
@@ -62,12 +70,26 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
     return lambda spark: _apply(spark, layer, settings)
 
 
+def _read_words(spark: SparkSession, tagger: Tagger, settings: Settings) -> tuple[tables.Table, tables.Field]:
+    """A table with a sentence to a row, and its column of words or of prose."""
+    name, usual = settings.input_col, (*WORDS[:2], "text", *WORDS[2:])
+    choice = None if name == "text" else Choice(name, settings.tags_col, _INPUT, tagger._vocabulary.tags)
+    table = tables.read(spark, OWNER, settings.input, Kind.TEXT, [name] if name else usual, settings.encoding, choice)
+    name = None if table.source.kind in (Kind.TEXT, Kind.CONLLU) else name
+    field = table.field(_INPUT, name, *usual)
+    if field.name.lower() != "text" or settings.sentence_col:
+        table = word_rows.as_sentences(table, field, settings.sentence_col)
+    return table, table.field(_INPUT, name, *usual)
+
+
+def _is_prose(field: tables.Field) -> bool:
+    return field.type.typeName() == "string" and field.name.lower() not in WORDS
+
+
 def _tag(spark: SparkSession, tagger: Tagger, settings: Settings) -> None:
     output.check_free(spark, OWNER, settings.out)
-    usual = *tagged_text.WORDS, "text"
-    table = tables.read(spark, OWNER, settings.input, Kind.TEXT, [settings.input_col] if settings.input_col else usual)
-    field = table.field(_INPUT, None if table.source.kind == Kind.TEXT else settings.input_col, *usual)
-    rows, is_prose = table.rows, field.type.typeName() == "string" and field.name.lower() not in tagged_text.WORDS
+    table, field = _read_words(spark, tagger, settings)
+    rows, is_prose = table.rows, _is_prose(field)
     if is_prose:
         pattern = sql.lit(r"(?U)\S+" if settings.pretokenized else _WORD)
         text = sql.coalesce(field.column, sql.lit(""))
@@ -86,8 +108,11 @@ def _tag(spark: SparkSession, tagger: Tagger, settings: Settings) -> None:
         rows = table.placed.select(
             place["file"].alias("file"), number, *(columns.quoted(own) for own in rows.columns if own != "file")
         )
+    if table.source.kind == Kind.CONLLU and table.rows.where(sql.isnotnull("tags")).isEmpty():
+        rows = rows.drop("tags")
     added = ["predicted_words"] * is_prose + ["predicted_tags"]
-    rows = output.with_room(rows.select("*", words.alias(_INPUT)), added + ["prediction"] * settings.scores)
+    scores = ["prediction", output.classes_column("prediction")] * settings.scores
+    rows = output.with_room(rows.select("*", words.alias(_INPUT)), added + scores)
     tagged = tagger._transform(OWNER, rows, sql.col(_INPUT), is_prose, settings.scores).drop(_INPUT)
     output.announce(output.write(OWNER, tagged, settings.out), settings.out, added)
 
@@ -96,8 +121,8 @@ def _apply(spark: SparkSession, model: sdc.Layer, settings: Settings) -> None:
     output.check_free(spark, OWNER, settings.out)
     name = settings.input_col or "features"
     parts = [part.strip() for part in name.split(",")]
-    table = tables.read(spark, OWNER, settings.input, Kind.CSV, [name, *parts])
-    features = values.joined_numbers(table, _INPUT, name)
+    table = tables.read(spark, OWNER, settings.input, Kind.CSV, [name, *parts], settings.encoding)
+    features = values.joined_numbers(table, _INPUT, name, settings.spelling)
     with table.naming_files():
         rows = output.with_room(table.rows.select("*", features.alias(role := f"{_INPUT} {name}")), ["prediction"])
         scored = predict(rows, model, role).drop(role)

@@ -5,21 +5,27 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import criterion_text, report
-from sparkdl_criteria.apps.data import tables, values
+from sparkdl_criteria.apps.advice import with_flags
+from sparkdl_criteria.apps.data import output, tables, totals_row, values
+from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.data.sources import Kind, reading
 from sparkdl_criteria.apps.results import ResultFolder
-from sparkdl_criteria.criteria.formulas import USE_TIME_DISTRIBUTED
 from sparkdl_criteria.spark import columns, evaluate, with_loss
 from sparkdl_criteria.spark.decisions import Reading, count_classes
 
 _OWNER = "evaluate"
 _PRINTED_ROWS = 10
-_COMMA = "; for a decimal comma pass --decimal-comma"
+_CLASS_NAMES = "for names pass --classes, in the order of the scores, as in --classes no,yes"
+_TWO_NAMES = "for two names pass --classes with the negative one first, as in --classes no,yes"
+_SIGNED = (
+    sdc.MarginCriterion, sdc.SoftMarginCriterion, sdc.MarginRankingCriterion, sdc.HingeEmbeddingCriterion,
+    sdc.L1HingeEmbeddingCriterion, sdc.CosineEmbeddingCriterion,
+)  # fmt: skip
 
 
 class Settings(NamedTuple):
@@ -38,10 +44,19 @@ class Settings(NamedTuple):
     worst: int = 10
     id_col: Sequence[str] = ()
     decimal_comma: bool = False
+    thousands: bool = False
+    percent: bool = False
+    ignore_label: float | None = None
+    encoding: str | None = None
 
     def make_criterion(self) -> sdc.Criterion:
         """It needs no Spark, so a mistake shows at once."""
         criterion = criterion_text.parse(_OWNER, self.criterion, self.option)
+        if self.ignore_label is not None and not (Reading.of(criterion) and self.padding_value in (None, -1)):
+            raise ValueError(
+                f"{_OWNER}: --ignore-label is for a criterion over class labels, without --padding-value; "
+                "pass the value as --padding-value alone"
+            )
         if not self.per_step and self.padding_value is None:
             return criterion
         # BigDL's default of 0 would silently drop real targets. The label -1 is skipped in any case.
@@ -55,8 +70,9 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     criterion, targets = settings.make_criterion(), list(filter(None, settings.label_col))
     named = [*settings.prediction_col, *targets, settings.weight_col or "", settings.by or "", *settings.id_col]
     wanted = [part.strip() for name in filter(None, named) for part in (name, *name.split(","))]
-    table = tables.read(spark, _OWNER, settings.input, Kind.CSV, wanted)
+    table = tables.read(spark, _OWNER, settings.input, Kind.CSV, wanted, settings.encoding)
     chosen, names = _columns(table, settings, Reading.of(criterion))
+    totals_row.warn(table, chosen)
     roles = _role(settings.prediction_col), _role(targets)
     by = settings.by and f"--by {settings.by}"
     key = [columns.key(_OWNER, table.rows, "--by", settings.by).alias(by)] if by else []
@@ -64,8 +80,12 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
         with table.naming_files():
             result = evaluate(table.rows.select(*chosen, *key), criterion, *roles, settings.weight_col, by=by)
     except ValueError as error:
-        advice = str(error).replace(USE_TIME_DISTRIBUTED, "for sequences, pass --per-step")
-        raise ValueError(re.sub(r"pass (index_base=\d)", r"pass --option \1", advice)) from None
+        raise ValueError(with_flags(str(error))) from None
+    if result.totals._counts_nothing():
+        raise ValueError(
+            f"{_OWNER}: no label of {settings.input} counts, so there is no loss; "
+            "check --label-col, --padding-value and --weight-col"
+        )
     with reading(_OWNER, settings.input):
         counts = {}
         if all(isinstance(role, str) for role in roles):
@@ -96,25 +116,66 @@ def _role(names: Sequence[str]) -> Any:
 
 def _columns(table: tables.Table, settings: Settings, reading: Reading | None) -> tuple[list[Column], dict[int, str]]:
     """The numbers of every role under the names that the user gave, and the name of each label."""
-    first, classes = 1 if reading is None else reading.index_base, settings.classes
+    spelling = Spelling(settings.decimal_comma, settings.thousands, settings.percent)
+    classes = settings.classes or (_stored_classes(table, settings.prediction_col[0]) if reading else None) or []
+    numbers = _class_numbers(classes, settings.make_criterion(), reading)
+    skipped = [label for label in (settings.padding_value, settings.ignore_label) if label is not None]
+    for_names = _CLASS_NAMES if reading else _TWO_NAMES
 
-    def numbers(flag: str, name: str, remedy: str = _COMMA) -> Column:
-        return values.joined_numbers(table, flag, name, settings.decimal_comma, remedy)
+    def column(flag: str, name: str, may_be_named: bool) -> Column:
+        if numbers and may_be_named and ("," not in name or table.has(name)):
+            field = table.field(flag, name)
+            if reading and reading.over_time and reading.flat and isinstance(field.type, types.StringType):
+                field = field._replace(column=values.words(table, field, True), type=types.ArrayType(field.type))
+            if (named := values.labels(table, field, numbers, skipped)) is not None:
+                return named
+        return values.joined_numbers(table, flag, name, spelling, for_names * may_be_named)
 
-    chosen = {name: numbers("--prediction-col", name) for name in settings.prediction_col}
-    if classes is None and table.has(name := settings.prediction_col[0]):
-        classes = table.field("--prediction-col", name).metadata.get("classes")
+    chosen = {name: column("--prediction-col", name, not reading) for name in settings.prediction_col}
     for name in filter(None, settings.label_col):
-        named = (
-            values.labels(table, table.field("--label-col", name), classes, first, settings.padding_value)
-            if classes and reading
-            else None
-        )
-        remedy = "; for names pass --classes, in the order of the scores" if reading else _COMMA
-        chosen[name] = numbers("--label-col", name, remedy) if named is None else named
+        chosen[name] = _ignoring(table, column("--label-col", name, True), settings.ignore_label)
     if settings.weight_col:
-        chosen[settings.weight_col] = numbers("--weight-col", settings.weight_col)
-    return [column.alias(name) for name, column in chosen.items()], dict(enumerate(classes or (), first))
+        chosen[settings.weight_col] = column("--weight-col", settings.weight_col, False)
+    names = dict(enumerate(classes, reading.index_base)) if reading else {}
+    return [column.alias(name) for name, column in chosen.items()], names
+
+
+def _class_numbers(classes: list[str], criterion: sdc.Criterion, reading: Reading | None) -> dict[str, float]:
+    """The label of each name. A criterion without classes takes two names for its no and its yes."""
+    if len(set(classes)) < len(classes):
+        raise ValueError(f"{_OWNER}: --classes is {classes!r:.200}, expected a different name for each class")
+    if reading:
+        return {name: label for label, name in enumerate(classes, reading.index_base)}
+    if len(classes) != 2 or any(re.match(Spelling().pattern, name) for name in classes):
+        return {}
+    return {classes[0]: -1 if any(isinstance(own, _SIGNED) for own in criterion._members()) else 0, classes[1]: 1}
+
+
+def _stored_classes(table: tables.Table, scores: str) -> list[str] | None:
+    """The order of the classes, as the tagger's `predict` has stored it with its scores."""
+    if not table.has(name := output.classes_column(scores)):
+        classes = table.field("--prediction-col", scores).metadata.get("classes") if table.has(scores) else None
+        if classes is None and scores == "prediction" and table.has("predicted_tags"):
+            raise ValueError(
+                f"{_OWNER}: {table.source.path} has a tagger's scores but not the order of their classes; pass the "
+                "tags of its vocabulary.json as --classes, or run predict again"
+            )
+        return classes
+    orders = table.rows.select(values.words(table, table.field("--classes", name), True)).distinct().take(2)
+    if len(orders) > 1:
+        raise ValueError(
+            f"{_OWNER}: the rows of {table.source.path} differ in {name}, so several models made them; "
+            "score the files of one model at a time"
+        )
+    return orders[0][0]
+
+
+def _ignoring(table: tables.Table, labels: Column, ignored: float | None) -> Column:
+    """With -1, which every criterion over labels skips, in place of the `ignored` label."""
+    if ignored is None:
+        return labels
+    depth = columns.element_of(table.rows.select(labels).schema[0].dataType)[1]
+    return values.each(labels, depth, lambda label: sql.when(label.cast("double") == ignored, -1).otherwise(label))
 
 
 def _weighty(df: DataFrame, settings: Settings) -> DataFrame:
@@ -140,7 +201,8 @@ def _summary(metrics: dict[str, Any], folder: ResultFolder | None) -> str:
     lines = [f"Loss      {metrics['loss']:.6g} over {metrics['rows']:,} rows, by {metrics['settings']['criterion']}"]
     if "accuracy" in metrics:
         labels = sum(own["count"] for own in metrics["classes"])
-        lines.append(f"Accuracy  {metrics['accuracy']:.1%} of {labels:,} labels, without padding and the label -1")
+        left_out = "weights, " * bool(metrics["settings"]["weight_col"]) + "padding and the label -1"
+        lines.append(f"Accuracy  {metrics['accuracy']:.1%} of {labels:,} labels, without {left_out}")
     steps = [f"{own['loss']:<10.4g}step {own['step']} ({own['count']:,.0f} targets)" for own in metrics["per_step"]]
     groups = [f"{own['loss']:<10.4g}{_printable(own['group'])} ({own['rows']:,} rows)" for own in metrics["groups"]]
     worst = [

@@ -16,6 +16,7 @@ from pyspark.sql import functions as sql
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import report, restoration
 from sparkdl_criteria.apps.data import tagged_text
+from sparkdl_criteria.apps.data.output import classes_column
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.apps.vocabulary import UNKNOWN_TAG, Vocabulary
 from sparkdl_criteria.runtime.files import local_path
@@ -50,6 +51,8 @@ class Settings(NamedTuple):
     model: Network = Network.CONVOLUTION
     words_col: str | None = None
     tags_col: str | None = None
+    sentence_col: str | None = None
+    encoding: str | None = None
 
 
 class Tagger:
@@ -79,7 +82,10 @@ class Tagger:
         return [self._vocabulary.tags[best] for best in self.model.forward(ids).argmax(axis=1)]
 
     def _transform(self, owner: str, df: DataFrame, words: Column, shows_words: bool, shows_scores: bool) -> DataFrame:
-        """`df` with `predicted_tags`, perhaps after `predicted_words` and before the logits as `prediction`."""
+        """`df` with `predicted_tags`, perhaps after `predicted_words` and before the logits as `prediction`.
+
+        The logits come with the order of their classes, which JSON and CSV would lose as a column's metadata.
+        """
         texts, tags = types.ArrayType(types.StringType()), self._vocabulary.tags
         logits = types.StructField("prediction", columns.nested(types.FloatType(), 2), metadata={"classes": tags})
         fields = [types.StructField("predicted_words", texts), types.StructField("predicted_tags", texts), logits]
@@ -95,7 +101,8 @@ class Tagger:
                 yield [pa.ListArray.from_arrays(offsets, own) for own in itertools.compress(inner, shown)]
                 done += count
 
-        return with_columns(owner, df, [words], list(itertools.compress(fields, shown)), tag_rows)
+        tagged = with_columns(owner, df, [words], list(itertools.compress(fields, shown)), tag_rows)
+        return tagged.withColumn(classes_column("prediction"), sql.lit(tags)) if shows_scores else tagged
 
     def _save(self, folder: Path) -> None:
         self.model.save(folder / _MODEL)
@@ -138,6 +145,7 @@ def run(
     batch_size = settings.batch_size or min(max(sentences // 80, 4), 128)
     pairs = count_pairs(training).cache()
     vocabulary = Vocabulary.build(_OWNER, pairs)
+    _check_tags(vocabulary.tags, held_out, train, valid)
     print(
         f"Training on {sentences:,} sentences with {vocabulary.size:,} word ids and {len(vocabulary.tags)} tags",
         flush=True,
@@ -188,7 +196,7 @@ def score(sentences: DataFrame, model: sdc.Layer, vocabulary: Vocabulary, criter
 def _sentences(
     spark: SparkSession, train: str | None, valid: str | None, settings: Settings
 ) -> tuple[DataFrame, DataFrame]:
-    names = settings.words_col, settings.tags_col
+    names = settings.words_col, settings.tags_col, settings.sentence_col, settings.encoding
     if train is None:
         print("No --train given: restoring capitals and punctuation in Python's documentation", flush=True)
         everything = spark.createDataFrame(
@@ -203,6 +211,20 @@ def _sentences(
     if everything.where(sql.size("words") > 0).select(chosen).distinct().count() < 2:
         raise ValueError(f"{_OWNER}: {train} has too few different sentences to hold out a tenth; pass --valid")
     return everything.where(~chosen), everything.where(chosen)
+
+
+def _check_tags(tags: list[str], held_out: DataFrame, train: str | None, valid: str | None) -> None:
+    """Either fault would give a figure that says nothing."""
+    if len(tags) < 2:
+        raise ValueError(
+            f"{_OWNER}: every word to train on in {train} has the tag {tags[0]!r:.60}, expected two or more tags; "
+            "choose their column with --tags-col"
+        )
+    if held_out.where(sql.arrays_overlap("tags", sql.lit(tags))).isEmpty():
+        raise ValueError(
+            f"{_OWNER}: {valid or 'the held-out tenth'} has none of the tags of training, such as {tags[:5]!r:.200}; "
+            "pass a --valid whose tags are in the same column and spelt alike"
+        )
 
 
 def _baseline(training: DataFrame, held_out: DataFrame, commonest: str) -> float:

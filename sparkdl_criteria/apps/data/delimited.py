@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, Row, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.data.sources import Source, shown
+from sparkdl_criteria.apps.data.sources import LONGEST_LINE_MIB, Source, set_unless_set, shown
 from sparkdl_criteria.spark.columns import quoted
 
 #: The header must be among so many first rows of each file.
@@ -45,11 +46,20 @@ def _cells(count: int) -> list[str]:
 
 def _rows(source: Source, names: list[str], **options: str) -> DataFrame:
     reader = source.reader.options(**options, ignoreLeadingWhiteSpace=True, ignoreTrailingWhiteSpace=True)
+    reader = reader.options(maxCharsPerColumn=LONGEST_LINE_MIB << 20, encoding=_charset(source))
     raw = reader.csv(source.path, ", ".join(f"{own} string" for own in _cells(len(names))), multiLine=True, escape='"')
     raw = raw.select("*", sql.col("_metadata.file_path").alias("_file"))
     schema = raw.select("*", sql.lit(0).cast("long").alias("_row"), sql.lit("").alias("_fault")).schema
     nullable = types.StructType([types.StructField(own.name, own.dataType) for own in schema])
     return raw.mapInArrow(functools.partial(_below_headers, names), nullable)
+
+
+def _charset(source: Source) -> str:
+    """Java's name for the encoding. It takes most of Python's, but means IBM's code page by cp932 and its kin."""
+    if source.encoding is None:
+        return "UTF-8"
+    set_unless_set(source.spark, "spark.sql.legacy.javaCharsets", True)
+    return re.sub(r"-(?=[lb]e$)|(?<=^mac)-", "", re.sub(r"^cp(?=874|932|949|950)", "ms", source.encoding))
 
 
 def _is_blank(count: int) -> Column:

@@ -17,6 +17,11 @@ _MICROSECONDS = {
 }
 
 
+def classes_column(scores: str) -> str:
+    """The column that has the classes in the order of the scores in another."""
+    return f"{scores}_classes"
+
+
 def check_free(spark: SparkSession, owner: str, path: str) -> None:
     """A folder without files will do, since a job that fails leaves one."""
     if not path or set(path) & set("*?[{"):

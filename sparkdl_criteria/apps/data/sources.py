@@ -1,5 +1,6 @@
 """Which of a user's files Spark reads and as what, and its complaints about reading and writing as one line."""
 
+import codecs
 import collections
 import contextlib
 import enum
@@ -12,14 +13,23 @@ from urllib.parse import unquote
 from py4j.protocol import Py4JJavaError
 from pyspark.sql import DataFrameReader, SparkSession
 
+from sparkdl_criteria.apps.data import binary
 from sparkdl_criteria.spark import tasks
 
 HIDDEN = "Spark skips files whose names start with _ or ."
-_SUFFIX = re.compile(r"(\.\w+)(\.(gz|bz2|snappy|lz4|zst|deflate))?$", re.IGNORECASE)
+LONGEST_LINE_MIB = 16
+TOO_LONG = (
+    f"has a line of more than {LONGEST_LINE_MIB} MiB; split a text into paragraphs, and save JSON as JSON Lines, "
+    "with one object on each line"
+)
+_COMPRESSION = r"\.(gz|bz2|snappy|lz4|zst|deflate)"
+COMPRESSED = re.compile(f"{_COMPRESSION}$", re.IGNORECASE)
+_SUFFIX = re.compile(rf"(\.\w+)({_COMPRESSION})?$", re.IGNORECASE)
 _PROSE = re.compile(r"/(?!readme|licen[cs]e|notice)[^/]*\.txt(\.\w+)?$", re.IGNORECASE)
 _PARTITIONS = re.compile(r"(.*?)((?:/[^/=]+=[^/]*)*)/[^/]*", re.DOTALL)
 _OUR_ERROR = re.compile(r"^\s*(?:ValueError|TypeError|OSError): (\w+: .*)", re.MULTILINE)
-
+# How the CSV parser reports a value beyond its maxCharsPerColumn.
+_OVERFLOW = "exceeds the maximum number of characters"
 _ADVICE = {
     "PARQUET_TYPE|Parquet type": "cast that column to a common type, such as float32 for float16, or drop it",
     "CANNOT_MERGE": "give each column one type in all files",
@@ -34,6 +44,7 @@ class Kind(enum.Enum):
     CONLLU = (".conllu",)
     JSON = ".jsonl", ".json", ".ndjson"
     CSV = ".csv", ".tsv"
+    COLUMNS = ".conll", ".conll03", ".conll2003", ".iob", ".iob2", ".bio"
     TEXT = ()
 
     @classmethod
@@ -52,9 +63,11 @@ class Source(NamedTuple):
     kind: Kind
     files: list[str]
     options: dict[str, str]
+    #: Python's name for it, or None for UTF-8.
+    encoding: str | None = None
 
     @classmethod
-    def find(cls, spark: SparkSession, owner: str, path: str, unnamed: Kind) -> "Source":
+    def find(cls, spark: SparkSession, owner: str, path: str, unnamed: Kind, encoding: str | None = None) -> "Source":
         """Files whose names tell no format are taken as `unnamed`, or skipped if there are some whose names do."""
         if not path:
             raise ValueError(f"{owner}: the path of the input is empty, expected a file, a folder or a glob")
@@ -68,8 +81,11 @@ class Source(NamedTuple):
             by_kind[Kind.of(file)].append(file)
         kind = next((kind for kind in Kind if kind in by_kind), None)
         chosen, others = by_kind.pop(kind), sorted(file for own in by_kind.values() for file in own)
+        for file in chosen if kind is None else ():
+            if description := binary.by_name(file):
+                raise ValueError(f"{owner}: {shown(file)} {description}")
         # Parquet and CoNLL-U come with notes and descriptions in the other formats. Among those, none is likelier.
-        rivals = [file for file in others if Kind.of(file) or _PROSE.search(file)]
+        rivals = [file for file in others if Kind.of(file) not in (None, Kind.COLUMNS) or _PROSE.search(file)]
         if rivals and kind in (Kind.JSON, Kind.CSV):
             raise ValueError(
                 f"{owner}: {path} holds files of two formats, such as {shown(chosen[0])} and {shown(rivals[0])}; "
@@ -82,12 +98,23 @@ class Source(NamedTuple):
         if others:
             print(f"Skipping {len(others):,} of {len(files):,} files in other formats, such as {shown(others[0])}")
             options["pathGlobFilter"] = f"*{{{','.join({own[0] for own in map(_SUFFIX.search, chosen) if own})}}}"
-        return cls(spark, owner, path, kind or unnamed, chosen, options)
+        return cls(spark, owner, path, kind or unnamed, chosen, options, codec(encoding))
 
     @property
     def reader(self) -> DataFrameReader:
         """Reads these files when it is given `path`."""
         return self.spark.read.options(**self.options)
+
+
+def codec(encoding: str | None) -> str | None:
+    """Python's own name for the `--encoding` of a user, or None for UTF-8."""
+    try:
+        "".encode(name := codecs.lookup(encoding or "utf-8").name)
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"--encoding is {encoding!r:.60}, expected the name of one, such as utf-8, windows-1252 or utf-16"
+        ) from None
+    return None if name.startswith("utf-8") else name
 
 
 def _partitioned_below(files: list[str]) -> str | None:
@@ -119,6 +146,11 @@ def reading(owner: str, path: str) -> Iterator[None]:
         if "PATH_NOT_FOUND" in cause(error):
             raise FileNotFoundError(
                 f"{owner}: Spark finds nothing at {path}; check the path, in which * ? [ and {{ make a glob"
+            ) from None
+        if _OVERFLOW in str(error):
+            file = re.search(r"reading file (\S+?)\.\s", str(error))
+            raise ValueError(
+                f"{owner}: {shown(file[1]) if file else path} {TOO_LONG}; in CSV, look for a quote that is not closed"
             ) from None
         advice = next((f"; {text}" for sign, text in _ADVICE.items() if re.search(sign, cause(error))), "")
         failure = restated(owner, error, f"Spark cannot read {path}")

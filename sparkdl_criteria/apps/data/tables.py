@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pyspark.sql import Column, DataFrame, Row, SparkSession, Window, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.data import conllu_files, delimited, lines
+from sparkdl_criteria.apps.data import column_files, delimited, lines, sentence_files
 from sparkdl_criteria.apps.data.sources import HIDDEN, Kind, Source, reading, set_unless_set, shown
 from sparkdl_criteria.spark import columns
 from sparkdl_criteria.training.samples import ROW_BITS
@@ -55,14 +55,14 @@ class Table(NamedTuple):
         """A value of `PLACE` in words."""
         return f"{_UNITS.get(self.source.kind, 'row')} {place.row} of {shown(place.file)}"
 
-    def refuse(self, fault: Column) -> None:
-        """Raise for the first row that has a `fault`, a text that follows "has" and is null for a sound row."""
+    def refuse(self, fault: Column, describe: Callable[[str], str] = str) -> None:
+        """Raise for the first row whose `fault` is not null. `describe` makes of it a text that follows "has"."""
         with reading(self.source.owner, self.source.path):
             if self.rows.where(fault.isNotNull()).isEmpty():
                 return
             faulty = self.placed.select(PLACE, fault.alias("fault")).where("fault is not null")
             place, text = faulty.orderBy(PLACE).take(1)[0]
-        raise ValueError(f"{self.source.owner}: {self.describe(place)} has {' '.join(text.split())}")
+        raise ValueError(f"{self.source.owner}: {self.describe(place)} has {' '.join(describe(text).split())}")
 
     @contextlib.contextmanager
     def naming_files(self) -> Iterator[None]:
@@ -80,30 +80,64 @@ class Table(NamedTuple):
             raise ValueError(_ORIGIN.sub(in_file, str(error))) from None
 
 
-def read(spark: SparkSession, owner: str, path: str, unnamed: Kind, wanted: Sequence[str]) -> Table:
+def read(
+    spark: SparkSession,
+    owner: str,
+    path: str,
+    unnamed: Kind,
+    wanted: Sequence[str],
+    encoding: str | None = None,
+    words: column_files.Choice | None = None,
+) -> Table:
     """The rows of a file, folder or glob. A CSV file's header is the line with the most of the `wanted` columns.
 
-    Plain text has the columns `file` and `text`, CoNLL-U has `words` and `tags`, and all those of CSV are strings.
+    Plain text has the columns `file` and `text`, a column file has `words` and `tags`, and all those of CSV are
+    strings. For a job that reads `words`, text or CSV that has a word to a line is a column file too.
     """
-    source = Source.find(spark, owner, path, unnamed)
+    source = Source.find(spark, owner, path, unnamed, encoding)
     with reading(owner, path):
         if source.kind == Kind.PARQUET:
             table = _parquet(source)
-        elif source.kind == Kind.CONLLU:
-            table = _with_places(source, conllu_files.read(source))
+        elif source.kind in (Kind.CONLLU, Kind.COLUMNS):
+            table = _sentences(source, words or column_files.Choice())
         else:
-            text = source.reader.text(source.path)
-            lines.check(owner, text, file := sql.col("_metadata.file_path"), sql.col("value"))
-            if source.kind == Kind.CSV:
-                table = _with_places(source, delimited.read(source, text, wanted))
-            elif source.kind == Kind.JSON:
-                table = _json(source, text)
-            else:
-                of_folders = [columns.quoted(own) for own in text.columns[1:] if own.lower() not in ("file", "text")]
-                table = _counted(source, text.select(file.alias("file"), sql.col("value").alias("text"), *of_folders))
+            table = _from_lines(source, wanted, words)
         if table.rows.isEmpty():
-            raise ValueError(f"{owner}: {path} holds no {_UNITS.get(source.kind, 'row')}s ({HIDDEN})")
+            raise ValueError(f"{owner}: {path} holds no {_UNITS.get(table.source.kind, 'row')}s ({HIDDEN})")
     return table
+
+
+def _sentences(source: Source, words: column_files.Choice) -> Table:
+    return _with_places(source._replace(kind=Kind.CONLLU), sentence_files.read(source, words))
+
+
+def _from_lines(source: Source, wanted: Sequence[str], words: column_files.Choice | None) -> Table:
+    as_text = source._replace(kind=Kind.TEXT)
+    if source.encoding:
+        text = _with_places(as_text, lines.read_encoded(source))
+        file = sql.col(PLACE)["file"]
+    else:
+        text = _counted(as_text, lines.read_utf8(source))
+        file = sql.col("_metadata.file_path")
+    if source.kind == Kind.JSON:
+        return _json(source, text)
+    if words and _is_column_file(source, text.rows, words):
+        return _sentences(source, words)
+    if source.kind == Kind.CSV:
+        return _with_places(source, delimited.read(source, text.rows, wanted))
+    of_folders = [columns.quoted(own) for own in text.rows.columns[1:] if own.lower() not in ("file", "text")]
+    line = sql.col("value").alias("text"), *of_folders
+    placed = text.placed.select(sql.col(PLACE)["file"].alias("file"), *line, PLACE)
+    return Table(source, (text.placed if source.encoding else text.rows).select(file.alias("file"), *line), placed)
+
+
+def _is_column_file(source: Source, text: DataFrame, words: column_files.Choice) -> bool:
+    head = column_files.Head(row[0] for row in text.select(sql.substring("value", 1, 1000)).take(column_files.HEAD))
+    if source.kind == Kind.CSV and not head.has_tabs:
+        return False
+    # A header's own names may be numbers, as those that pandas makes up are.
+    by_number = words.is_by_number and (source.kind == Kind.TEXT or head.has_sentences)
+    return by_number or head.is_column_file(words)
 
 
 def _parquet(source: Source) -> Table:
@@ -113,17 +147,24 @@ def _parquet(source: Source) -> Table:
     return _with_places(source, rows.select("*", "_metadata.file_path", sql.col("_metadata.row_index") + 1))
 
 
-def _json(source: Source, text: DataFrame) -> Table:
-    rows = source.reader.option("columnNameOfCorruptRecord", _CORRUPT).json(source.path)
-    if _CORRUPT in rows.columns:
+def _json(source: Source, text: Table) -> Table:
+    line = sql.col("value")
+    rows = None if source.encoding else source.reader.option("columnNameOfCorruptRecord", _CORRUPT).json(source.path)
+    if rows is None or _CORRUPT in rows.columns:
         # Spark answers no query for that column alone, so the lines are parsed again.
-        line = sql.col("value")
         parsed = sql.from_json(line, f"{_CORRUPT} string", {"columnNameOfCorruptRecord": _CORRUPT})
         fault = sql.format_string(
             "%.60s, expected JSON Lines: one whole object on each line, and no other text", parsed[_CORRUPT]
         )
-        _counted(source._replace(kind=Kind.TEXT), text).refuse(sql.when(parsed[_CORRUPT].isNotNull(), fault))
-    return _counted(source, rows)
+        text.refuse(sql.when(parsed[_CORRUPT].isNotNull(), fault))
+    if rows is not None:
+        return _counted(source, rows)
+    # Spark infers no types from a column of lines, so the values stay text, as those of CSV do.
+    objects = text.placed.withColumn("value", sql.from_json(line, "map<string, string>")).where(line.isNotNull())
+    keys = sorted(row[0] for row in objects.select(sql.explode(sql.map_keys(line))).distinct().collect())
+    of_folders = [columns.quoted(name) for name in text.rows.columns[1:] if name not in keys]
+    placed = objects.select(*(line[key].alias(key) for key in keys), *of_folders, PLACE)
+    return Table(source, placed.drop(PLACE), placed)
 
 
 def _with_places(source: Source, df: DataFrame) -> Table:

@@ -6,12 +6,22 @@ from typing import NamedTuple
 from pyspark.sql import Column, types
 from pyspark.sql import functions as sql
 
+from sparkdl_criteria.apps.data.numbers import Spelling, remedy_in_file
 from sparkdl_criteria.apps.data.tables import Field, Table
 from sparkdl_criteria.spark import columns
 
-_NUMBER = r"(?i)^\s*([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?|nan)\s*$"
 _LIST_OF_STRINGS, _LIST_OF_INTEGERS = r"""^\s*\[\s*(["']|\]\s*$)""", r"^\s*\[[\d\s,-]*\]\s*$"
 _SAMPLED_ROWS = 100
+_HAS_CALLS = r"^[\s\[]*(array\(|tensor\()|(^|[\[,]\s*)np\.\w+[(_]"
+_QUOTED = r"""'[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+\""""
+_KEYWORDS = r"(?:,\s*\w+=(?:\([^()]*\)|'[^']*'|[^,()]+))*"
+_CALLS = {
+    rf"np\.\w+\(({_QUOTED}|[^()]*)\)": "$1",  # np.float32(1.5), np.str_('a')
+    r"np\.(True|False)_": "$1",
+    rf"tensor\(([-+\w.]+){_KEYWORDS}\)": "$1",
+    r"(^|[\[,\s])(?:array|tensor)\((?=\[)": "$1",  # array([1., 2.], dtype=float32)
+    rf"\]{_KEYWORDS}\)(?=\s*(?:[,\]\[]|$))": "]",
+}
 
 
 class Strings(NamedTuple):
@@ -26,19 +36,25 @@ class Strings(NamedTuple):
         element, depth = columns.element_of(field.type)
         if depth or not isinstance(element, types.StringType):
             return cls(field.column.cast(columns.nested(types.StringType(), depth)), depth)
-        brackets = sql.regexp_replace(sql.regexp_extract(field.column, r"^[\s\[]*", 0), r"\s", "")
+        text = _without_calls(field.column)
+        brackets = sql.regexp_replace(sql.regexp_extract(text, r"^[\s\[]*", 0), r"\s", "")
         sample = table.rows.select(sql.length(brackets).alias("depth")).dropna().take(_SAMPLED_ROWS)
         if not (depth := min(max((row[0] for row in sample), default=0), 8)):
-            return cls(field.column, 0)
-        parsed = _parsed(field.column, depth)
-        table.refuse(sql.when(field.column.isNotNull() & parsed.isNull(), _bad(field, field.column, "a list")))
+            return cls(text, 0)
+        parsed = _parsed(text, depth)
+        table.refuse(
+            sql.when(field.column.isNotNull() & parsed.isNull(), field.column.substr(1, 2000)),
+            _no_list(field, "a list"),
+        )
         return cls(parsed, depth)
 
-    def converted(self, table: Table, field: Field, convert: Callable[[Column], Column], expected: str) -> Column:
-        """Each string after `convert`. If that makes a null of one, its row is refused."""
+    def converted(
+        self, table: Table, field: Field, convert: Callable[[Column], Column], expected: Callable[[str], str]
+    ) -> Column:
+        """Each string after `convert`. If that makes a null of one, its row is refused with what was `expected`."""
         first = sql.get(sql.filter(self.flat, lambda text: text.isNotNull() & convert(text).isNull()), 0)
-        table.refuse(sql.when(first.isNotNull(), _bad(field, first, expected)))
-        return _each(self.column, self.depth, convert)
+        table.refuse(first.substr(1, 60), lambda text: f"'{text}' in {field.name}, expected {expected(text)}")
+        return each(self.column, self.depth, convert)
 
     @property
     def flat(self) -> Column:
@@ -49,24 +65,26 @@ class Strings(NamedTuple):
         return flat
 
 
-def numbers(table: Table, field: Field, decimal_comma: bool = False, remedy: str = "") -> Column:
-    """The column itself unless it holds text. Nulls stay, for the job to name."""
+def numbers(table: Table, field: Field, spelling: Spelling | None = None, for_names: str = "") -> Column:
+    """The column itself unless it holds text. Nulls stay, for the job to name.
+
+    `spelling` is None for a job that has no flags for it. `for_names` is the remedy for a word.
+    """
     if not isinstance(columns.element_of(field.type)[0], types.StringType):
         return field.column
 
-    def number(text: Column) -> Column:
-        text = sql.translate(text, ",.", ".,") if decimal_comma else text
-        truth = sql.lower(sql.trim(text))
-        return sql.when(text.rlike(_NUMBER), text.cast("double")).when(truth == "true", 1).when(truth == "false", 0)
+    def expected(text: str) -> str:
+        example = "1234,5" if spelling and spelling.decimal_comma else "1234.5"
+        remedy = (spelling and spelling.remedy(text)) or remedy_in_file(text)
+        return f"a number such as {example}; {remedy or for_names or 'replace each word by a number, as yes by 1'}"
 
-    expected = "a number such as 1234,5" if decimal_comma else f"a number such as 1234.5{remedy}"
-    return Strings.of(table, field).converted(table, field, number, expected)
+    return Strings.of(table, field).converted(table, field, (spelling or Spelling()).read, expected)
 
 
-def joined_numbers(table: Table, flag: str, name: str, decimal_comma: bool = False, remedy: str = "") -> Column:
+def joined_numbers(table: Table, flag: str, name: str, spelling: Spelling, for_names: str = "") -> Column:
     """`numbers` of the column with that name, or one array from those of a list such as A,B,C."""
     if "," not in name or table.has(name):
-        return numbers(table, table.field(flag, name), decimal_comma, remedy)
+        return numbers(table, table.field(flag, name), spelling, for_names)
     fields = [table.field(flag, part.strip()) for part in name.split(",")]
     kinds = [columns.element_of(field.type) for field in fields]
     if any(depth or not isinstance(kind, types.AtomicType) for kind, depth in kinds):
@@ -74,27 +92,31 @@ def joined_numbers(table: Table, flag: str, name: str, decimal_comma: bool = Fal
     if not any(isinstance(kind, types.StringType) for kind, _ in kinds):
         return sql.array(*(field.column.cast("double") for field in fields))
     texts = sql.array(*(field.column.cast("string") for field in fields))
-    return numbers(table, Field(name, texts, types.ArrayType(types.StringType()), {}), decimal_comma, remedy)
+    return numbers(table, Field(name, texts, types.ArrayType(types.StringType()), {}), spelling, for_names)
 
 
-def labels(table: Table, field: Field, names: Sequence[str], first: int, padding: float | None) -> Column | None:
-    """The number of each name, counted from `first`. `padding` stays. None if the column has no name at all."""
+def labels(table: Table, field: Field, classes: dict[str, float], skipped: Sequence[float]) -> Column | None:
+    """The number of each name among `classes`. The `skipped` numbers stay. None if the column has no name at all."""
     if not isinstance(columns.element_of(field.type)[0], types.StringType | types.NumericType):
         return None
-    strings, known = Strings.of(table, field), sql.lit(list(names))
+    strings, names = Strings.of(table, field), list(classes)
+    # Letter case is free unless it tells two classes apart.
+    folds = len({name.lower() for name in names}) == len(names)
+    known, numbered = sql.lit([name.lower() for name in names] if folds else names), sql.lit([*classes.values()])
 
     def named(text: Column) -> Column:
-        spellings = sql.trim(text), sql.regexp_replace(sql.trim(text), r"^(-?\d+)\.0*$", "$1")
-        places = [sql.call_function("array_position", known, own) for own in spellings]
-        return sql.coalesce(*(sql.when(place > 0, place - 1.0 + first) for place in places))
+        text = sql.lower(text) if folds else text
+        spellings = text, sql.regexp_replace(sql.trim(text), r"^(-?\d+)\.0*$", "$1")
+        places = [sql.call_function("array_position", known, own).cast("int") for own in spellings]
+        return sql.coalesce(*(sql.get(numbered, place - 1) for place in places)).cast("double")
 
     def number(text: Column) -> Column:
-        is_padding = sql.when(text.rlike(_NUMBER), text.cast("double") == sql.lit(padding))
-        return sql.coalesce(named(text), sql.when(is_padding, sql.lit(padding)))
+        value = Spelling().read(text)
+        return sql.coalesce(named(text), sql.when(value.isin(list(skipped)), value))
 
     if table.rows.where(sql.exists(strings.flat, lambda text: named(text).isNotNull())).isEmpty():
         return None
-    return strings.converted(table, field, number, f"one of the classes {', '.join(names):.200}")
+    return strings.converted(table, field, number, lambda _: f"one of the classes {', '.join(names):.200}")
 
 
 def words(table: Table, field: Field, may_be_numbers: bool = False) -> Column:
@@ -107,15 +129,23 @@ def words(table: Table, field: Field, may_be_numbers: bool = False) -> Column:
             f"{table.source.owner}: the column {field.name} of {table.source.path} is {field.type.simpleString():.60}, "
             "expected an array of strings, or a text with spaces between them"
         )
-    text = field.column
+    text = _without_calls(field.column)
     listed, parsed = text.rlike(_LIST_OF_STRINGS + f"|{_LIST_OF_INTEGERS}" * may_be_numbers), _parsed(text, 1)
-    table.refuse(sql.when(listed & parsed.isNull(), _bad(field, text, "a whole list")))
+    table.refuse(sql.when(listed & parsed.isNull(), field.column.substr(1, 2000)), _no_list(field, "a whole list"))
     return sql.when(listed, parsed).otherwise(sql.regexp_extract_all(text, sql.lit(r"\S+"), 0))
+
+
+def _without_calls(text: Column) -> Column:
+    """A cell in which Python has printed NumPy's or PyTorch's objects, as if they were its own lists and numbers."""
+    bare = text
+    for call, replacement in _CALLS.items():
+        bare = sql.regexp_replace(bare, call, replacement)
+    return sql.when(text.rlike(_HAS_CALLS), bare).otherwise(text)
 
 
 def _parsed(text: Column, depth: int) -> Column:
     """Null unless it is JSON, or a list as Python or NumPy prints it."""
-    with_commas = sql.regexp_replace(text, r"""(?<=[\w.'"\]])\s+(?=[-\w'"\[])""", ",")
+    with_commas = sql.regexp_replace(text, r"""(?<=[\w.'"\]])\s+(?=[-\w.'"\[])""", ",")
     quoted = sql.regexp_replace(text, r"""(?<=['"])\s+(?=['"])""", ",")
     quoted = sql.regexp_replace(quoted, r"(?<!\\)\\x(?=\p{XDigit}{2})", r"\\u00")
     bare = sql.regexp_replace(with_commas, r"(?i)([-+\w.]+)", '"$1"')
@@ -125,9 +155,14 @@ def _parsed(text: Column, depth: int) -> Column:
     return sql.when(text.rlike(r"\]\s*$"), as_list)
 
 
-def _each(column: Column, depth: int, convert: Callable[[Column], Column]) -> Column:
-    return sql.transform(column, lambda inner: _each(inner, depth - 1, convert)) if depth else convert(column)
+def each(column: Column, depth: int, convert: Callable[[Column], Column]) -> Column:
+    """`convert` on every element inside so many levels of arrays."""
+    return sql.transform(column, lambda inner: each(inner, depth - 1, convert)) if depth else convert(column)
 
 
-def _bad(field: Field, value: Column, expected: str) -> Column:
-    return sql.format_string("'%.60s' in %s, expected %s", value, sql.lit(field.name), sql.lit(expected))
+def _no_list(field: Field, expected: str) -> Callable[[str], str]:
+    def describe(text: str) -> str:
+        remedy = remedy_in_file("...") if "..." in text else "check its brackets and quotes"
+        return f"'{text:.60}' in {field.name}, expected {expected}; {remedy}"
+
+    return describe

@@ -6,6 +6,7 @@ from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import lines, tables
+from sparkdl_criteria.apps.data.column_files import Choice
 from sparkdl_criteria.apps.data.sources import Kind, reading
 from sparkdl_criteria.spark import columns
 
@@ -31,9 +32,13 @@ def text_column(owner: str, df: DataFrame, name: str, argument: str) -> Column:
     return column
 
 
-def read(spark: SparkSession, owner: str, path: str, text_col: str) -> Corpus:
+def _choice(text_col: str) -> Choice:
+    return Choice(text_col if text_col.isdecimal() else None, words_flag="--text-col")
+
+
+def read(spark: SparkSession, owner: str, path: str, text_col: str, encoding: str | None = None) -> Corpus:
     """The checked rows of a file, folder or glob. Text files give the columns `file` and `text`."""
-    table = tables.read(spark, owner, path, Kind.TEXT, [text_col])
+    table = tables.read(spark, owner, path, Kind.TEXT, [text_col], encoding, _choice(text_col))
     if table.source.kind == Kind.CONLLU:
         return Corpus(table.rows.select(sql.array_join("words", " ").alias("text")), "text")
     if table.source.kind == Kind.TEXT:

@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     pretokenized: bool
     text_col: str
     seed: int
+    encoding: str | None = None
 
 
 def train(
@@ -55,13 +56,18 @@ def train(
 ) -> None:
     """Read, train, score and write. `folders` are the `checkpoint_dir` and `tensorboard_dir` of `fit`."""
     check_slots(spark, settings.workers)
-    training, held_out = _lines(spark, train, valid, settings.text_col)
+    training, held_out = _lines(spark, train, valid, settings)
     splitter = Splitter(settings.lowercase, settings.pretokenized)
     lexicon, counts = Lexicon.build(training, splitter, settings.max_words, settings.min_count)
     if not lexicon.words:
         raise ValueError(
             f"{_OWNER}: no word occurs {settings.min_count} times in the {counts[UNKNOWN - 1]:,} words to train on; "
             "give more text or lower --min-count"
+        )
+    if len(lexicon.words) + lexicon.rare_words < 2:
+        raise ValueError(
+            f"{_OWNER}: every word to train on in {train} is {lexicon.words[0]!r:.60}, expected a text; "
+            "choose its column with --text-col"
         )
     validation = lexicon.encode(held_out)
     held_out_counts = _count_ids(validation, lexicon.size)
@@ -110,11 +116,17 @@ def train(
 
 
 def score(
-    spark: SparkSession, model: LanguageModel, path: str, out: str, text_col: str, owner: str = "score_text"
+    spark: SparkSession,
+    model: LanguageModel,
+    path: str,
+    out: str,
+    text_col: str,
+    owner: str = "score_text",
+    encoding: str | None = None,
 ) -> None:
     """Write the rows of a corpus with their scores."""
     output.check_free(spark, owner, out)
-    rows, text_col = corpus.read(spark, owner, path, text_col)
+    rows, text_col = corpus.read(spark, owner, path, text_col, encoding)
     rows = rows.select("*", corpus.text_column(owner, rows, text_col, "--text-col").alias("--text"))
     scored = model.transform(output.with_room(rows, LineScore._fields), "--text").drop("--text")
     written = output.write(owner, scored, out)
@@ -129,14 +141,16 @@ def score(
     print(f"Result    {out}", flush=True)
 
 
-def _lines(spark: SparkSession, train: str | None, valid: str | None, text_col: str) -> tuple[DataFrame, DataFrame]:
+def _lines(
+    spark: SparkSession, train: str | None, valid: str | None, settings: Settings
+) -> tuple[DataFrame, DataFrame]:
     if train is None:
         print("No --train given: learning from Python's documentation", flush=True)
         everything = spark.createDataFrame([(text,) for text in restoration.prose()], "text string").cache()
     else:
-        everything = corpus.read(spark, _OWNER, train, text_col).lines
+        everything = corpus.read(spark, _OWNER, train, settings.text_col, settings.encoding).lines
     if valid is not None:
-        return everything, corpus.read(spark, _OWNER, valid, text_col).lines
+        return everything, corpus.read(spark, _OWNER, valid, settings.text_col, settings.encoding).lines
     # By content, so that a line that occurs twice is not on both sides.
     chosen = sql.pmod(sql.xxhash64("text"), sql.lit(10)) == 0
     return everything.where(~chosen), everything.where(chosen)

@@ -1,0 +1,185 @@
+"""Files with a word to a line and a blank line after each sentence, such as those of CoNLL-2003 or WNUT.
+
+They have no header as a rule, so the first lines must tell which column is which. docs/data.md gives the rules.
+"""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sparkdl_criteria.apps.data.whole_files import BadText
+
+#: The names that the columns of a table or a header usually have, the likeliest first.
+WORDS = "words", "tokens", "word", "token"
+TAGS = "tags", "labels", "ner_tags", "tag", "label", "ner_tag", "ner"
+SENTENCES = "sentence #", "sentence_id", "sentence_idx", "sentence_number", "sent_id", "sentence id", "sentence"
+#: So many lines decide the layout.
+HEAD = 1000
+_DOCUMENT = "-DOCSTART-"
+_SPAN_TAG = re.compile(r"O|[BIESLU][-_].+|[BI]")
+_WORD_NUMBER = re.compile(r"\d+(?:[-.]\d+)?")
+_PLACEHOLDERS = {"-", "_", ""}
+# The share of the first lines that must agree. The rest may be a title, or faults that are named later.
+_MOST = 0.75
+
+
+class Choice(NamedTuple):
+    """What the flags say: a number from 1, a name in the header, or None."""
+
+    words: str | None = None
+    tags: str | None = None
+    #: The flag that chooses the words.
+    words_flag: str = "--words-col"
+    #: The tags of a trained model, by which a column of them can be told from prose.
+    known_tags: Sequence[str] = ()
+
+    @property
+    def is_by_number(self) -> bool:
+        """Whether a column is chosen by its place, which no other format allows."""
+        return any(own and own.isdecimal() for own in (self.words, self.tags))
+
+
+class Head:
+    """The columns of a file's first lines."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        lines = list(lines)
+        filled = [line for line in lines if not _is_boundary(line) and not line.startswith("#")]
+        self.has_tabs = 2 * sum("\t" in line.strip(" \t") for line in filled) > len(filled)
+        self.has_documents = any(line.lstrip().startswith(_DOCUMENT) for line in lines)
+        self.has_sentences = any(map(_is_boundary, "\n".join(lines).strip().split("\n")))
+        rows = list(map(self.split, filled))
+        self.width = max(collections.Counter(map(len, rows)).items(), key=lambda own: own[::-1], default=(0, 0))[0]
+        fitting = [row for row in rows if len(row) == self.width]
+        self._agrees = len(fitting) >= _MOST * len(rows) > 0
+        #: The cells of the header in lower case, if there is one.
+        self.names = [cell.lower() for cell in fitting[0]] if fitting and _is_header(fitting[0]) else []
+        self.columns = list(zip(*fitting[bool(self.names) :], strict=True)) or [()] * self.width
+        self.is_numbered = self.width > 1 and _counts_words(self.columns[0])
+
+    def split(self, line: str) -> list[str]:
+        """The cells of a line. Other white space than blanks and tabs can be a word."""
+        line = line.strip(" \t")
+        return [cell.strip(" ") for cell in line.split("\t")] if self.has_tabs else re.split("[ \t]+", line)
+
+    def has_spans(self, column: int) -> bool:
+        """Whether it holds tags such as O and B-PER."""
+        return _mostly(map(_SPAN_TAG.fullmatch, self.columns[column]))
+
+    @property
+    def is_conllu(self) -> bool:
+        """Whether the fourth of its numbered columns has the tags, or it is CoNLL-U whose tabs became commas."""
+        if self.is_numbered and not self.names:
+            return self.width > 3 and not self.has_spans(2)
+        return not self.width or (self.width == 1 and _mostly(re.match(r"\d+[,;]", cell) for cell in self.columns[0]))
+
+    def is_column_file(self, choice: Choice) -> bool:
+        """For a file whose name does not say so, and which could as well be prose or a table."""
+        if self.width < 2 or not self._agrees or set(self.names) & set(SENTENCES):
+            return False
+        if not all(_mostly(" " not in cell for cell in column) for column in self.columns[:2]):
+            return False
+        if self.has_documents or (self.has_tabs and self.has_sentences):
+            return True
+        known = set(choice.known_tags)
+        return not self.names and any(
+            self.has_spans(k) or _mostly(cell in known for cell in self.columns[k]) for k in range(1, self.width)
+        )
+
+    def words_column(self, choice: Choice) -> int:
+        """Counted from 0. It is the first after the words' numbers, or after tags that stand in front."""
+        tags_first = self.width == 2 and self.has_spans(0) and not self.has_spans(1)
+        chosen = self._chosen(choice.words_flag, choice.words, WORDS)
+        return int(self.is_numbered or tags_first) if chosen is None else chosen
+
+    def tags_column(self, choice: Choice) -> int | None:
+        """Counted from 0, or None if there are no tags."""
+        if (chosen := self._chosen("--tags-col", choice.tags, TAGS)) is not None:
+            return chosen
+        if self.is_numbered and self.width > 3:
+            return 2 if self.has_spans(2) else 3
+        words = self.words_column(choice)
+        others = [k for k in range(self.is_numbered, self.width) if k != words]
+        return next((k for k in reversed(others) if set(self.columns[k]) - _PLACEHOLDERS), None)
+
+    def _chosen(self, flag: str, given: str | None, usual: Sequence[str]) -> int | None:
+        if given is None or given.lower() in usual:
+            names = [given.lower(), *usual] if given else usual
+            return next((self.names.index(name) for name in names if name in self.names), None)
+        if given.lower() in self.names:
+            return self.names.index(given.lower())
+        if not (given.isdecimal() and 1 <= int(given) <= self.width):
+            names = f", or one of {self.names}" if self.names else ""
+            raise BadText(
+                f" has {self.width} columns, but {flag} is {given!r}; pass a number in 1..{self.width}{names}"
+            )
+        return int(given) - 1
+
+
+def sentences(head: Head, choice: Choice, lines: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """The `words` and `tags` of each sentence. The first has the chosen columns in words, as `layout`."""
+    words, tags = head.words_column(choice), head.tags_column(choice)
+    of_tags = "no tags" if tags is None else f"tags in column {tags + 1}"
+    layout: str | None = f"words in column {words + 1} and {of_tags}"
+    for number, rows in enumerate(_rows(head, lines, words, tags), 1):
+        cells = {"words": [row[words] for row in rows], "tags": None if tags is None else [row[tags] for row in rows]}
+        yield cells | {"layout": layout, "_row": number}
+        layout = None
+
+
+def _rows(head: Head, lines: Iterable[str], words: int, tags: int | None) -> Iterator[list[list[str]]]:
+    sentence: list[list[str]] = []
+    has_spans, last = tags is not None and head.has_spans(tags), 0
+    for number, line in enumerate(lines, 1):
+        if _is_boundary(line):
+            yield from [sentence] if sentence else []
+            sentence = []
+            continue
+        row = head.split(line)
+        fits = len(row) == head.width
+        # A word may start with # too, as a hashtag does.
+        if line.startswith("#") and (head.is_numbered or not sentence):
+            is_tagged = fits and (not has_spans or _SPAN_TAG.fullmatch(row[tags or 0]))
+            if head.is_numbered or not is_tagged or re.match(r"# \S.*=" if head.width > 1 else "# ", line):
+                continue
+        if not sentence and head.names and [cell.lower() for cell in row] == head.names:
+            continue
+        if not fits or not row[words] or (tags is not None and not row[tags]):
+            between = "tabs" if head.has_tabs else "spaces"
+            raise BadText(
+                f", line {number}: {line!r:.80} has {sum(map(bool, row))} values, expected {head.width} between "
+                f"{between} like most lines; complete it, or put # before a title or a comment"
+            )
+        if head.is_numbered:
+            if not row[0].isdecimal():  # A range of words, or an empty node.
+                continue
+            if sentence and int(row[0]) <= last:
+                raise BadText(f", line {number}: word {row[0]} follows word {last}, so a blank line is missing")
+            last = int(row[0])
+        sentence.append(row)
+    yield from [sentence] if sentence else []
+
+
+def _is_boundary(line: str) -> bool:
+    return not line.strip(" \t\f") or line.lstrip().startswith(_DOCUMENT)
+
+
+def _counts_words(cells: Sequence[str]) -> bool:
+    """Whether they count up from 0 or 1, and start anew now and then."""
+    if not all(map(_WORD_NUMBER.fullmatch, cells)):
+        return False
+    numbers = [int(cell) for cell in cells if cell.isdecimal()]
+    return _mostly(number <= 1 or number == before + 1 for before, number in itertools.pairwise([-1, *numbers]))
+
+
+def _is_header(cells: list[str]) -> bool:
+    """A first word may well be "Word", but it has no tag such as O."""
+    names = {cell.lower() for cell in cells}
+    return len(cells) > 1 and bool(names & {*WORDS, "form"}) and (bool(names & {*TAGS, "pos", "upos", "xpos"}))
+
+
+def _mostly(truths: Iterable[object]) -> bool:
+    votes = list(map(bool, truths))
+    return sum(votes) >= _MOST * len(votes) > 0

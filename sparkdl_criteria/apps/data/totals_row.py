@@ -1,0 +1,41 @@
+"""Noticing the row of totals that spreadsheets put below the data."""
+
+from pyspark.sql import Column
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.apps.data.numbers import TOTALS
+from sparkdl_criteria.apps.data.sources import Kind, reading
+from sparkdl_criteria.apps.data.tables import PLACE, Table
+from sparkdl_criteria.spark.columns import quoted
+
+# A spreadsheet adds the numbers that it holds, and may show them rounded.
+_TOLERANCE = 1e-3
+
+
+def warn(table: Table, numbers: list[Column]) -> None:
+    """Print a warning if a CSV file's last row is called a total, or has the sums of these columns."""
+    if table.source.kind != Kind.CSV:
+        return
+    kinds = table.rows.select(*numbers).dtypes
+    single = [column.cast("double") for column, (_, kind) in zip(numbers, kinds, strict=True) if "array" not in kind]
+    texts = sql.array(*(sql.col(quoted(name)).cast("string") for name in dict.fromkeys(table.rows.columns)))
+    cells = sql.struct(PLACE, texts.alias("texts"), sql.array(*single).cast("array<double>").alias("numbers"))
+    files = table.placed.groupBy(sql.col(PLACE)["file"]).agg(
+        sql.max_by(cells, sql.col(PLACE)["row"]).alias("last"),
+        sql.array(*map(sql.sum, single)).cast("array<double>").alias("sums"),
+        sql.count("*").alias("rows"),
+    )
+    is_named = sql.exists("last.texts", lambda text: text.rlike(TOTALS))
+    # The sum of all rows holds the last one twice.
+    matches = sql.zip_with(
+        "last.numbers", "sums", lambda last, total: sql.abs(total - 2 * last) < _TOLERANCE * sql.abs(last)
+    )
+    is_sum = (sql.col("rows") > 2) & (sql.size(matches) > 0) & sql.forall(matches, lambda match: match)
+    with reading(table.source.owner, table.source.path):
+        found = files.where(is_named | is_sum).select(f"last.{PLACE}").orderBy(PLACE).take(1)
+    for (place,) in found:
+        print(
+            f"Warning: {table.describe(place)}, the last, looks like a row of totals, but is scored as data; "
+            "if it is one, delete it",
+            flush=True,
+        )

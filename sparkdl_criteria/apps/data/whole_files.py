@@ -1,0 +1,102 @@
+"""Text files that Python decodes and parses, each in one task: formats and encodings that Spark cannot read."""
+
+import bz2
+import functools
+import gzip
+import io
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, types
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import to_arrow_schema
+
+from sparkdl_criteria.apps.data import binary
+from sparkdl_criteria.apps.data.sources import LONGEST_LINE_MIB, TOO_LONG, Source, shown
+from sparkdl_criteria.spark.columns import quoted
+
+# A file reaches one task in one piece.
+LARGEST_FILE_MIB = 128
+_ROWS_PER_BATCH, _CHARACTERS_PER_BATCH = 2048, 1 << 22
+
+#: From a file's name and its lines to its rows, each with its number as `row`.
+Parser = Callable[[str, Iterator[str]], Iterator[dict[str, Any]]]
+
+
+class BadText(Exception):
+    """What is wrong with a file, in words that follow its name."""
+
+
+def parse(source: Source, parser: Parser, fields: dict[str, types.DataType], remedy: str) -> DataFrame:
+    """The checked and cached rows: the parser's `fields`, the columns of the folders, `_file` and `_row`.
+
+    `remedy` says what to do about a file that is too large.
+    """
+    files = source.reader.load(source.path, "binaryFile")
+    for file in files.where(sql.col("length") > LARGEST_FILE_MIB << 20).select("path").take(1):
+        raise ValueError(f"{source.owner}: {shown(file.path)} is larger than {LARGEST_FILE_MIB} MiB; {remedy}")
+    of_folders = [name for name in files.columns[4:] if name.lower() not in fields]
+    fields = fields | dict.fromkeys([*of_folders, "_file", "_fault"], types.StringType()) | {"_row": types.LongType()}
+    schema = types.StructType([types.StructField(name, kind) for name, kind in fields.items()])
+    given = files.select(
+        "content", sql.col("path").alias("_file"), *(sql.col(quoted(name)).cast("string") for name in of_folders)
+    )
+    rows = given.mapInArrow(functools.partial(_parse_files, parser, source.encoding, to_arrow_schema(schema)), schema)
+    if fault := rows.cache().agg(sql.min("_fault")).collect()[0][0]:
+        rows.unpersist()
+        raise ValueError(f"{source.owner}: {fault}")
+    return rows.drop("_fault")
+
+
+def _parse_files(
+    parser: Parser, encoding: str | None, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    for file in (file for batch in batches for k in range(len(batch)) for file in batch.slice(k, 1).to_pylist()):
+        text, rows = _Text(shown(file["_file"]), file.pop("content"), encoding), []
+        for row in text.parsed(parser):
+            rows.append(row | file)
+            if len(rows) == _ROWS_PER_BATCH or text.characters > _CHARACTERS_PER_BATCH:
+                yield pa.RecordBatch.from_pylist(rows, schema)
+                rows, text.characters = [], 0
+        if rows:
+            yield pa.RecordBatch.from_pylist(rows, schema)
+
+
+class _Text:
+    """The lines of one file. An endless one, which a small compressed file can hold, is refused."""
+
+    def __init__(self, name: str, content: bytes, encoding: str | None) -> None:
+        self._name, self._content, self._encoding = name, content, encoding
+        #: How many were read since the caller set it.
+        self.characters = 0
+
+    def parsed(self, parser: Parser) -> Iterator[dict[str, Any]]:
+        """At the first fault, its description as `_fault`, and no more."""
+        try:
+            yield from parser(self._name, self._lines())
+        except UnicodeError:
+            yield {"_fault": f"{self._name} {binary.not_text(self._open().readline(80), self._encoding)}"}
+        except (OSError, EOFError, zlib.error) as error:
+            kind, ending = ("gzip", ".gz") if self._name.lower().endswith(".gz") else ("bzip2", ".bz2")
+            advice = f"copy it again, or drop the {ending} from its name"
+            yield {"_fault": f"{self._name} is not a whole {kind} file ({error}); {advice}"}
+        except BadText as error:
+            yield {"_fault": f"{self._name}{error}"}
+
+    def _open(self) -> IO[bytes]:
+        openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open}
+        return openers.get(self._name.lower().rpartition(".")[2], lambda stream: stream)(io.BytesIO(self._content))
+
+    def _lines(self) -> Iterator[str]:
+        text, longest = io.TextIOWrapper(self._open(), self._encoding or "utf-8"), LONGEST_LINE_MIB << 20
+        lines = iter(functools.partial(text.readline, longest + 2), "")
+        for line in itertools.chain((first.removeprefix("\ufeff") for first in itertools.islice(lines, 1)), lines):
+            if "\0" in line:  # UTF-16 without its byte-order mark is valid in most other encodings.
+                raise UnicodeError
+            self.characters += len(line)
+            yield (line := line.removesuffix("\n"))
+            if len(line) > longest:
+                raise BadText(f" {TOO_LONG}")
