@@ -74,7 +74,7 @@ def train_segmenter(
         str | None,
         typer.Option(
             metavar="PATH",
-            help=f"A folder of NIfTI images and labels, or {flags.TABLES} with nested arrays. "
+            help=f"A folder of NIfTI or PNG images and labels, or {flags.TABLES} with nested arrays. "
             "Without it, the job learns the tissues of the MNI152 brain that comes with nilearn.",
         ),
     ] = None,
@@ -98,6 +98,12 @@ def train_segmenter(
     classes: Annotated[
         str | None, typer.Option(metavar="A,B,...", help="Names for the labels, from the lowest to the highest.")
     ] = None,
+    ignore_label: Annotated[
+        int | None,
+        typer.Option(
+            min=-1, max=2**31 - 1, metavar="N", help="A label that is neither learnt nor scored, such as 255."
+        ),
+    ] = None,
     image_col: Annotated[str | None, typer.Option(metavar="NAME", help="Their column; image or features.")] = None,
     label_col: Annotated[str | None, typer.Option(metavar="NAME", help="Their column; label or mask.")] = None,
     seed: flags.Seed = 0,
@@ -113,7 +119,7 @@ def train_segmenter(
 
     folder = _result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
     settings = segmenter.Settings(
-        epochs, workers, batch_size, patch, width, seed, scale_each, _names(classes), image_col, label_col
+        epochs, workers, batch_size, patch, width, seed, scale_each, _names(classes), image_col, label_col, ignore_label
     )
     with _session(context) as spark:
         segmenter.run(

@@ -1,6 +1,6 @@
 """Images with their labels, wherever they come from. Only executors ever hold one."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -71,11 +71,22 @@ class Reader(NamedTuple):
 
     decode: Callable[[pa.RecordBatch], Iterable[Case]]
     parts: Callable[[Case], list[Case]] = _whole
+    #: Labels that mean the same as none.
+    ignored: frozenset[int] = frozenset()
 
     def __call__(self, batches: Iterable[pa.RecordBatch], scaling: Scaling | None = None) -> Iterator[Case]:
         for batch in batches:
             for case in self.decode(batch):
+                for label in self.ignored:
+                    case.label[case.label == label] = UNLABELLED
                 yield from self.parts(case if scaling is None else case._replace(image=scaling.apply(case.image)))
+
+
+class PixelFormat(NamedTuple):
+    """The channels of a case in all, and the bits per value in each of its files, if they are known."""
+
+    channels: int
+    bits: list[int]
 
 
 class Cases(NamedTuple):
@@ -85,6 +96,14 @@ class Cases(NamedTuple):
     reader: Reader
     #: What the names of a case's image files end with, in the order of its channels.
     channel_files: tuple[str, ...] = ()
+    #: What the data set calls its labels.
+    names: Mapping[int, str] = {}
+    #: Only for PNG and its like: what the images are converted to.
+    pixel_format: PixelFormat | None = None
+
+    def ignoring(self, labels: Iterable[int]) -> "Cases":
+        """With these labels, too, neither trained on nor scored."""
+        return self._replace(reader=self.reader._replace(ignored=self.reader.ignored.union(labels)))
 
     def split(self) -> tuple["Cases", "Cases"]:
         """Training and held-out data: a fifth of the cases, or if there are fewer than five, a slab of each."""

@@ -2,8 +2,8 @@
 
 import io
 import math
-import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,20 @@ from pyspark.sql import SparkSession
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.data.sources import reading
 from sparkdl_criteria.apps.results import ResultFolder
-from sparkdl_criteria.apps.segmenter import brain, network, nifti, patches, picture, scores, table_rows
-from sparkdl_criteria.apps.segmenter.cases import OWNER, Cases
+from sparkdl_criteria.apps.segmenter import (
+    brain,
+    dataset_json,
+    folders,
+    masks,
+    network,
+    nifti,
+    patches,
+    picture,
+    png,
+    scores,
+    table_rows,
+)
+from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases, PixelFormat
 from sparkdl_criteria.spark import fit
 from sparkdl_criteria.spark.slots import check_slots
 
@@ -38,6 +50,12 @@ class Settings(NamedTuple):
     classes: list[str] | None = None
     image_col: str | None = None
     label_col: str | None = None
+    ignore_label: int | None = None
+
+    @property
+    def ignored(self) -> list[int]:
+        """What `ignore_label` adds to the labels that a data set says to ignore."""
+        return [] if self.ignore_label is None else [self.ignore_label]
 
 
 def run(
@@ -46,33 +64,40 @@ def run(
     valid: str | None,
     folder: ResultFolder,
     settings: Settings,
-    **folders: Any,
+    **directories: Any,
 ) -> None:
-    """All data is checked before the training starts. `folders` are those of `fit` for checkpoints and logs."""
+    """All data is checked before the training starts. `directories` are those of `fit` for checkpoints and logs."""
     check_slots(spark, settings.workers)
     if train is None:
         print("No --train given: telling grey and white matter apart in the MNI152 brain", flush=True)
         settings = settings._replace(classes=settings.classes or brain.CLASSES)
     source = train or "the example"
     with reading(OWNER, source):
-        training = brain.read(spark) if train is None else read(spark, train, settings)
+        training = brain.read(spark) if train is None else read(spark, train, settings, valid=valid)
         if train is not None:
             _announce(train, training)
-        if valid is None:
-            training, held_out = training.split()
+    held_out = None
+    if valid is not None:
+        with reading(OWNER, valid):
+            _announce(valid, held_out := read(spark, valid, settings, training=training))
+        ours, theirs = training.channel_files, held_out.channel_files
+        if len(ours) == len(theirs) > 1 and ours != theirs:
+            raise ValueError(
+                f"{OWNER}: the channels are {ours} in {train} but {theirs} in {valid}; name the files alike"
+            )
+    with reading(OWNER, source):
+        palette, void = masks.check(list(filter(None, [training, held_out])), settings.classes, settings.ignore_label)
+        training = training.ignoring(void + settings.ignored)
+        training, held_out = training.split() if held_out is None else (training, held_out.ignoring(void))
+        if ignored := sorted((training.reader.ignored | held_out.reader.ignored) - {UNLABELLED}):
+            print(f"Ignoring the cells with label {', '.join(map(str, ignored))} in training and in the scores")
         found = patches.survey(training, settings.patch, source)
     with reading(OWNER, valid or source):
-        if valid is not None:
-            _announce(valid, held_out := read(spark, valid, settings))
-            ours, theirs = training.channel_files, held_out.channel_files
-            if len(ours) == len(theirs) > 1 and ours != theirs:
-                raise ValueError(
-                    f"{OWNER}: the channels are {ours} in {train} but {theirs} in {valid}; name the files alike"
-                )
         everything = found + patches.survey(held_out, settings.patch, valid or f"the held-out part of {source}")
     if len(found.labels) < 2:
         raise ValueError(f"{OWNER}: the only label to train on in {source} is {found.labels[0]}, expected two or more")
-    names, steps = _names(everything.labels, settings.classes), math.ceil(found.patches / settings.batch_size)
+    names = _names(everything.labels, settings.classes, {**held_out.names, **training.names})
+    steps = math.ceil(found.patches / settings.batch_size)
     epochs, side = (
         settings.epochs or max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS),
         settings.patch or patches.SIDES[found.rank],
@@ -95,10 +120,13 @@ def run(
         epochs=epochs,
         num_workers=settings.workers,
         seed=settings.seed,
-        **folders,
+        **directories,
     )
     seconds, classes = time.perf_counter() - started, {label: names[label] for label in found.labels}
-    segmenter = network.Segmenter(trained.model, classes, found.rank, found.shape[0], scaling, training.channel_files)
+    png_format = training.pixel_format and network.PngFormat(palette=palette, bits=training.pixel_format.bits)
+    segmenter = network.Segmenter(
+        trained.model, classes, found.rank, found.shape[0], scaling, training.channel_files, png_format
+    )
     metrics: dict[str, Any] = scores.score(held_out, segmenter, names) | {
         "cells_per_second": trained.history[-1]["targets_per_second"],
         "fit_seconds": seconds,
@@ -119,15 +147,35 @@ def run(
     print("\n".join([*lines, f"Accuracy  {metrics['accuracy']:.1%}", f"Result    {folder.path}"]), flush=True)
 
 
-def read(spark: SparkSession, path: str, settings: Settings) -> Cases:
-    """A folder that holds NIfTI files is read as such, and anything else as a table."""
-    local = Path(path.removeprefix("file://")).expanduser()
-    if files := nifti.files_in(local) if local.is_dir() else []:
-        return nifti.read(spark, local, files)
-    names = spark.read.load(os.path.expanduser(path), "binaryFile", recursiveFileLookup=True).inputFiles()
-    if any(map(nifti.SUFFIX.search, names)):
-        raise ValueError(f"{OWNER}: {path} leads to NIfTI files; pass their folder, on a disk that all machines mount")
-    return table_rows.read(spark, path, settings.image_col, settings.label_col)
+def read(
+    spark: SparkSession, path: str, settings: Settings, *, valid: str | None = None, training: Cases | None = None
+) -> Cases:
+    """Training data goes without a folder `valid` inside it, and held-out data is read as the `training` data was."""
+    cases = _read_files(spark, path, settings, valid, training.pixel_format if training else None)
+    if cases is None:
+        table_rows.refuse_image_files(spark, path)
+        cases = table_rows.read(spark, path, settings.image_col, settings.label_col)
+    named = {**(training.names if training else {}), **cases.names}
+    ignored = [label for label, name in named.items() if name == dataset_json.IGNORE]
+    return cases.ignoring(ignored + settings.ignored)
+
+
+def _read_files(
+    spark: SparkSession, path: str, settings: Settings, valid: str | None, wanted: PixelFormat | None
+) -> Cases | None:
+    """NIfTI goes before a table, and a table before PNG, since both often come with previews."""
+    if not (local := folders.local(path)).is_dir():
+        return None
+    parts, held_out = folders.with_labels(local), folders.with_labels(folders.local(valid)) if valid else []
+    root, files = local.parent if len(parts) > 1 else local, [file for part in parts for file in folders.walk(part)]
+    images, reason = png.among(files), "which is --valid"
+    if nifti.among(files):
+        folders.announce_skipped(images, "NIfTI")
+        volumes = [file for part in parts for file in nifti.files_in(part)]
+        return nifti.read(spark, root, folders.without(volumes, held_out, reason))
+    if not images or table_rows.is_table(spark, path, files, settings.image_col):
+        return None
+    return png.read(spark, root, folders.without(folders.for_training(images), held_out, reason), wanted)
 
 
 def _announce(path: str, cases: Cases) -> None:
@@ -136,7 +184,9 @@ def _announce(path: str, cases: Cases) -> None:
     print(f"Found {cases.rows.count():,} labelled images in {path}{channels}", flush=True)
 
 
-def _names(labels: list[int], given: list[str] | None) -> dict[int, str]:
+def _names(labels: list[int], given: list[str] | None, declared: Mapping[int, str]) -> dict[int, str]:
+    """From --classes, or else from dataset.json, as long as that tells the labels apart."""
     if given is not None and not len(given) == len(set(given) - {""}) == len(labels):
         raise ValueError(f"{OWNER}: --classes is {given}, expected a different name for each of the labels {labels}")
-    return dict(zip(labels, given or map(str, labels), strict=True))
+    names = given or [declared.get(label) or str(label) for label in labels]
+    return dict(zip(labels, names if len(set(names)) == len(labels) else map(str, labels), strict=True))

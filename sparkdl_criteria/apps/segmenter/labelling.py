@@ -1,7 +1,7 @@
 """Applying a stored segmenter to new images."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,11 @@ from pyspark.sql import SparkSession, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import output, tables
-from sparkdl_criteria.apps.segmenter import nifti, table_rows
+from sparkdl_criteria.apps.segmenter import folders, nifti, pairing, png, table_rows
 from sparkdl_criteria.apps.segmenter.cases import OWNER as TRAINING
-from sparkdl_criteria.apps.segmenter.cases import space_of
-from sparkdl_criteria.apps.segmenter.network import Segmenter
-from sparkdl_criteria.runtime.files import local_path
+from sparkdl_criteria.apps.segmenter.cases import PixelFormat, space_of
+from sparkdl_criteria.apps.segmenter.network import PngFormat, Segmenter
+from sparkdl_criteria.runtime.files import local_path, write_atomically
 from sparkdl_criteria.spark import arrow, columns, tasks
 from sparkdl_criteria.spark.append import with_columns
 
@@ -22,40 +22,79 @@ _OWNER, _IMAGE = "predict", "--input-col"
 
 
 def run(spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None) -> None:
-    """NIfTI files give a folder of NIfTI labels, and a table gains the column `prediction`."""
-    local = Path(path.removeprefix("file://")).expanduser()
-    files = nifti.files_in(local) if local.is_dir() else [local] * bool(nifti.SUFFIX.search(path) and local.is_file())
+    """Image files give a folder of masks, and a table gains the column `prediction`."""
+    if not path:  # It would mean the current folder.
+        raise ValueError(f"{_OWNER}: the path of the input is empty, expected a file, a folder or a glob")
+    local = folders.local(path)
+    folder, files = (local, folders.walk(local)) if local.is_dir() else (local.parent, [local] * local.is_file())
     try:
-        if files:
-            _label_files(spark, segmenter, local if local.is_dir() else local.parent, files, out)
+        if volumes := nifti.among(files):
+            folders.announce_skipped(png.among(files), "NIfTI")
+            _label_nifti(spark, segmenter, folder, volumes, out)
+        elif (images := png.among(files)) and not table_rows.is_table(spark, path, files, image_col):
+            _label_png(spark, segmenter, folder, images, out)
         else:
             _label_rows(spark, segmenter, path, out, image_col)
     except (ValueError, OSError) as error:  # The readers are those of training.
         raise type(error)(str(error).replace(f"{TRAINING}: ", f"{_OWNER}: ", 1)) from None
 
 
-def _label_files(spark: SparkSession, segmenter: Segmenter, folder: Path, files: list[Path], out: str) -> None:
-    target = local_path(_OWNER, out).absolute()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileExistsError(f"{_OWNER}: {out} exists; choose an --out that does not")
-    cases = nifti.unlabelled(folder, files, segmenter._channel_files)
-    names = [nifti.SUFFIX.sub("", str(images[0].relative_to(folder))) + "_seg.nii.gz" for images in cases]
-    for name, count in collections.Counter(names).most_common(1):
-        if count > 1:
-            raise ValueError(f"{_OWNER}: two images would both be labelled in {name}; keep one")
+def _label_nifti(spark: SparkSession, segmenter: Segmenter, folder: Path, files: list[Path], out: str) -> None:
+    cases = pairing.unlabelled(folder, files, segmenter._channel_files)
     for images in cases:
         nifti.check_images(images)
 
+    def mask(images: list[str]) -> bytes:
+        labels = _segmented(segmenter, nifti.channels_of(images), images[0])
+        return nifti.encode_labels(labels.astype(np.uint8 if max(segmenter.classes) < 256 else np.int32), images[0])
+
+    _write_masks(spark, folder, cases, mask, nifti.LABEL_SUFFIX, out)
+
+
+def _label_png(spark: SparkSession, segmenter: Segmenter, folder: Path, files: list[Path], out: str) -> None:
+    if segmenter._rank != 2:
+        raise ValueError(f"{_OWNER}: {files[0]} is a 2-D image, but the model was trained on volumes; pass NIfTI files")
+    if (highest := max(segmenter.classes)) > png.HIGHEST_LABEL:
+        raise ValueError(f"{_OWNER}: the model has the label {highest}, too high for a PNG; pass NIfTI or a table")
+    cases = pairing.unlabelled(folder, files, segmenter._channel_files)
+    stored = segmenter._png or PngFormat(palette=[], bits=[])
+    wanted = PixelFormat(segmenter._channels, stored["bits"])
+    png.announce_conversions(png.check_images(cases), wanted)
+
+    def mask(images: list[str]) -> bytes:
+        labels = _segmented(segmenter, png.channels_of(images, wanted), images[0])
+        return png.encode_labels(labels.astype(np.min_scalar_type(highest)), stored["palette"])
+
+    _write_masks(spark, folder, cases, mask, png.LABEL_SUFFIX, out)
+
+
+def _write_masks(
+    spark: SparkSession,
+    folder: Path,
+    cases: list[list[Path]],
+    mask: Callable[[list[str]], bytes],
+    suffix: str,
+    out: str,
+) -> None:
+    """Executors make the `mask` of each case. A file appears whole or not at all."""
+    target = local_path(_OWNER, out).absolute()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{_OWNER}: {out} exists; choose an --out that does not")
+    names = [pairing.stem(str(images[0].relative_to(folder))) + suffix for images in cases]
+    for name, count in collections.Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"{_OWNER}: two images would both be labelled in {name}; keep one")
+
     def label(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         for row in (row for batch in batches for row in batch.to_pylist()):
-            labels = _segmented(segmenter, nifti.channels_of(row["images"]), row["images"][0])
-            kind = np.uint8 if max(segmenter.classes) < 256 else np.int32
-            nifti.save_labels(labels.astype(kind), row["images"][0], target / row["name"])
+            data, file = mask(row["images"]), target / row["name"]
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, data)
         yield b""
 
     rows = [(name, [str(own.absolute()) for own in images]) for name, images in zip(names, cases, strict=True)]
     table = spark.createDataFrame(rows, "name string, images array<string>")
-    tasks.collect(_OWNER, table.repartition(min(len(rows), nifti.MOST_TASKS)), label)
+    tasks.collect(_OWNER, table.repartition(min(len(rows), folders.MOST_TASKS)), label)
     if not (target / names[0]).exists():
         raise OSError(
             f"{_OWNER}: the executors wrote {out} on their own disks; choose a folder that all machines mount"
@@ -65,6 +104,7 @@ def _label_files(spark: SparkSession, segmenter: Segmenter, folder: Path, files:
 
 def _label_rows(spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None) -> None:
     output.check_free(spark, _OWNER, out)
+    table_rows.refuse_image_files(spark, path)
     table = table_rows.open_table(spark, path, image_col, None)
     image, depth = table_rows.column(table, "image", image_col, "--input-col")
     if depth < 2:

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -55,6 +55,13 @@ class Scaling(NamedTuple):
         return result
 
 
+class PngFormat(TypedDict):
+    """Of the files that were trained on: the palette of the masks, if any, and the bits per value of the images."""
+
+    palette: list[int]
+    bits: list[int]
+
+
 class Segmenter:
     """`Segmenter.load(folder).segment(image)` uses what the job wrote, and starts no Spark."""
 
@@ -66,12 +73,13 @@ class Segmenter:
         channels: int,
         scaling: Scaling,
         channel_files: Sequence[str] = (),
+        png: PngFormat | None = None,
     ) -> None:
         self.model = model
         #: The name of each label, in the order of the model's output channels.
         self.classes = classes
         self._rank, self._channels, self._scaling = rank, channels, scaling
-        self._channel_files = list(channel_files)
+        self._channel_files, self._png = list(channel_files), png
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Segmenter":
@@ -82,7 +90,8 @@ class Segmenter:
         try:
             classes = dict(zip(stored["labels"], stored["names"], strict=True))
             scaling = Scaling(stored["means"], stored["deviations"])
-            return cls(model, classes, stored["rank"], stored["channels"], scaling, stored.get("channel_files", ()))
+            files = stored.get("channel_files", ()), stored.get("png")
+            return cls(model, classes, stored["rank"], stored["channels"], scaling, *files)
         except (ValueError, TypeError, KeyError):
             raise checksums.damaged("Segmenter", file, "train_segmenter") from None
 
@@ -114,6 +123,6 @@ class Segmenter:
     def _save(self, folder: Path) -> None:
         self.model.save(folder / _MODEL)
         description: dict[str, Any] = {"format_version": FORMAT_VERSION, "rank": self._rank, "channels": self._channels}
-        description["channel_files"] = self._channel_files
+        description["channel_files"], description["png"] = self._channel_files, self._png
         classes = {"labels": list(self.classes), "names": list(self.classes.values())}
         checksums.write_json(folder / _DESCRIPTION, description | classes | self._scaling._asdict())

@@ -1,14 +1,12 @@
 """Cases from a folder of NIfTI files. The driver pairs their names and checks their headers; executors read them."""
 
-import collections
 import contextlib
 import gzip
 import itertools
 import math
-import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +16,31 @@ import pyarrow as pa
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from pyspark.sql import SparkSession
-from pyspark.sql import functions as sql
 
+from sparkdl_criteria.apps.segmenter import dataset_json, folders
 from sparkdl_criteria.apps.segmenter.cases import LARGEST_IMAGE, OWNER, Case, Cases, Reader, checked_case, space_of
-from sparkdl_criteria.runtime.files import write_atomically
+from sparkdl_criteria.apps.segmenter.pairing import pair
 
 SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
-_LABEL_WORD = re.compile(r"(label|lbl|mask|d?seg|segmentation|gt|truth|groundtruth)s?(tr|ts)?")
-_IMAGE_WORD = re.compile(r"(image|img|imaging|volume|vol|scan)s?(tr|ts)?")
-_NAMING = "name them as in images/a.nii.gz with labels/a.nii.gz, or a.nii.gz with a_label.nii.gz"
-MOST_TASKS = 256
+LABEL_SUFFIX = "_seg.nii.gz"
+# All that places the voxels. The qform takes its voxel sizes and its handedness from pixdim.
+_GEOMETRY = (
+    *("pixdim", "xyzt_units", "dim_info"),
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z"),
+)
 # In voxels. Affines are kept in float32, and tools round them differently.
 _FARTHEST = 0.5
 
 
+def among(files: list[Path]) -> list[Path]:
+    """The NIfTI files."""
+    return [file for file in files if SUFFIX.search(file.name)]
+
+
 def files_in(folder: Path) -> list[Path]:
-    """The NIfTI files at any depth, without hidden ones such as those that macOS adds to archives."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        # The Decathlon's test images come without labels.
-        unlabelled = "imagesTs" if "imagesTr" in folders and "labelsTs" not in folders else None
-        above = {own.resolve() for own in (Path(parent), *Path(parent).parents)}
-        folders[:] = [
-            name
-            for name in folders
-            if name[0] != "." and name != unlabelled and Path(parent, name).resolve() not in above
-        ]
-        found += [Path(parent, name) for name in names if name[0] != "." and SUFFIX.search(name)]
-    return sorted(found)
+    """The NIfTI files to train on."""
+    return folders.for_training(among(folders.walk(folder)))
 
 
 def read(spark: SparkSession, folder: Path, files: list[Path]) -> Cases:
@@ -58,89 +53,7 @@ def read(spark: SparkSession, folder: Path, files: list[Path]) -> Cases:
             "They are matched voxel by voxel; if that is wrong, resample them first",
             flush=True,
         )
-    rows = [
-        (str(label.relative_to(folder)), str(label.absolute()), [str(own.absolute()) for own in images])
-        for label, images in pairs.items()
-    ]
-    table = spark.createDataFrame(rows, "name string, label string, images array<string>")
-    table = table.repartition(min(len(rows), MOST_TASKS)).withColumn("key", sql.xxhash64("name"))
-    return Cases(table, Reader(_decode), channel_files)
-
-
-def pair(folder: Path, files: list[Path]) -> tuple[dict[Path, list[Path]], tuple[str, ...]]:
-    """The images of each label, which are its channels, and the words that tell those apart.
-
-    Words such as "label" and "image" are dropped from each path. An image then belongs to the label whose remaining
-    words start its own, so that a_t1 and a_t2 both go with a_seg. Failing that, its top folder counts as its last
-    words, so that t1/a and t2/a do too.
-    """
-    labels: dict[tuple[str, ...], Path] = {}
-    images: list[Path] = []
-    for file in files:
-        key = _key(name := str(file.relative_to(folder)))
-        if not any(map(_LABEL_WORD.fullmatch, _words(name))):
-            images.append(file)
-        elif labels.setdefault(key, file) != file:
-            raise ValueError(f"{OWNER}: {labels[key]} and {file} both look like the label of one image; keep one")
-    channels: dict[Path, dict[tuple[str, ...], Path]] = collections.defaultdict(dict)
-    for file in images:
-        keys = _keys(folder, file)
-        matches = ((own[:n], own[n:]) for own in keys for n in range(len(own), -1, -1) if own[:n] in labels)
-        if (match := next(matches, None)) is None:
-            raise ValueError(f"{OWNER}: {file} has no label; move it out of the folder, or {_NAMING}")
-        if (other := channels[labels[match[0]]].setdefault(match[1], file)) != file:
-            raise ValueError(f"{OWNER}: {other} and {file} look like the same image; keep one")
-    first = next(iter(labels.values()))
-    for label in labels.values():
-        if not channels[label]:
-            raise ValueError(f"{OWNER}: {label} has no image; move it out of the folder, or {_NAMING}")
-        if channels[label].keys() != channels[first].keys():
-            names = [", ".join(file.name for file in channels[own].values()) for own in (first, label)]
-            raise ValueError(
-                f"{OWNER}: {first} goes with {names[0]} but {label} with {names[1]}, expected like channels"
-            )
-    order = sorted(channels[first])
-    return {label: [own[key] for key in order] for label, own in channels.items()}, tuple(map("".join, order))
-
-
-def unlabelled(folder: Path, files: list[Path], channel_files: Sequence[str]) -> list[list[Path]]:
-    """The images of each case, in the order of the channels that `pair` found in training. Labels are left out."""
-    images = [file for file in files if not any(map(_LABEL_WORD.fullmatch, _words(str(file.relative_to(folder)))))]
-    if not images:
-        raise ValueError(f"{OWNER}: {folder} holds only files that are named as labels, such as {files[0].name}")
-    if len(images) < len(files):
-        print(f"Skipping {len(files) - len(images):,} files that are named as labels", flush=True)
-    if len(channel_files) < 2:
-        return [[file] for file in images]
-    cases: dict[tuple[str, ...], dict[str, Path]] = collections.defaultdict(dict)
-    for file in images:
-        splits = ((own[:n], "".join(own[n:])) for own in _keys(folder, file) for n in range(len(own) + 1))
-        # A channel without a word of its own fits any name, so it is tried last.
-        case, channel = max(
-            (own for own in splits if own[1] in channel_files), key=lambda own: len(own[1]), default=((), None)
-        )
-        if channel is None or cases[case].setdefault(channel, file) != file:
-            raise ValueError(
-                f"{OWNER}: {file} is not one of the channels {list(channel_files)}; name it as in training"
-            )
-    for found in cases.values():
-        if lacking := [channel for channel in channel_files if channel not in found]:
-            raise ValueError(f"{OWNER}: {min(found.values())} has no file for the channel {lacking[0]!r}; add it")
-    return [[found[channel] for channel in channel_files] for found in cases.values()]
-
-
-def _keys(folder: Path, file: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The words of an image's path, and the same with its top folder last."""
-    key, top = _key(str(file.relative_to(folder))), len(_key(file.relative_to(folder).parts[0]))
-    return key, key[top:] + key[:top]
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"\d+|[^\W\d_]+", SUFFIX.sub("", name).lower())
-
-
-def _key(name: str) -> tuple[str, ...]:
-    return tuple(word for word in _words(name) if not (_LABEL_WORD.fullmatch(word) or _IMAGE_WORD.fullmatch(word)))
+    return Cases(folders.rows(spark, folder, pairs), Reader(_decode), channel_files, dataset_json.names(folder, pairs))
 
 
 @contextlib.contextmanager
@@ -223,13 +136,16 @@ def channels_of(files: list[str]) -> np.ndarray:
     return np.concatenate([np.moveaxis(own.reshape(*space_of(own.shape[:3]), -1), -1, 0) for own in arrays])
 
 
-def save_labels(labels: np.ndarray, image: str, file: Path) -> None:
-    """Write labels that lie where their image does. The file appears whole or not at all."""
+def encode_labels(labels: np.ndarray, image: str) -> bytes:
+    """A .nii.gz that lies where the image does, by whichever transform a viewer goes.
+
+    The header is a new one, since the image's scaling, display range, intent and extensions do not hold for labels.
+    """
     with _opened(image) as original:
-        labelled = nibabel.Nifti1Image(labels.reshape(original.shape[:3]), original.affine)
-    labelled.header.set_xyzt_units(original.header.get_xyzt_units()[0])
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, gzip.compress(labelled.to_bytes(), 1))
+        labelled = type(original)(labels.reshape(original.shape[:3]), None)
+    for field in _GEOMETRY:
+        labelled.header[field] = original.header[field]
+    return gzip.compress(labelled.to_bytes(), 1)
 
 
 def _decode(batch: pa.RecordBatch) -> Iterator[Case]:

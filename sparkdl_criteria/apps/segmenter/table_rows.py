@@ -1,6 +1,10 @@
 """Cases from a table, each a row with two columns of nested arrays."""
 
+import contextlib
+import io
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +12,8 @@ from pyspark.sql import Column, SparkSession, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import tables, values
-from sparkdl_criteria.apps.data.sources import Kind, set_unless_set
+from sparkdl_criteria.apps.data.sources import Kind, reading, set_unless_set
+from sparkdl_criteria.apps.segmenter import dataset_json, nifti, png
 from sparkdl_criteria.apps.segmenter.cases import OWNER, Case, Cases, Reader, checked_case, space_of
 from sparkdl_criteria.spark import columns
 
@@ -28,6 +33,30 @@ def read(spark: SparkSession, path: str, image_col: str | None, label_col: str |
         )
     rows = table.placed.select(sql.xxhash64(image[0]), row_name(), image[0], label[0])
     return Cases(rows.toDF("key", "name", "image", "label"), Reader(_decode))
+
+
+def is_table(spark: SparkSession, path: str, files: list[Path], image_col: str | None) -> bool:
+    """Whether a folder's images are in a table. Image files often come with JSON or CSV that only describes them."""
+    kinds = {Kind.of(file.name) for file in files if file.name != dataset_json.FILE}
+    if kinds.isdisjoint({Kind.JSON, Kind.CSV}) or Kind.PARQUET in kinds:
+        return Kind.PARQUET in kinds
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # It would announce that the image files are skipped.
+            return column(open_table(spark, path, image_col), "image", image_col, "--image-col")[1] >= 2
+    except (ValueError, TypeError, OSError):
+        return False
+
+
+def refuse_image_files(spark: SparkSession, path: str) -> None:
+    """Behind a glob or a URI they would be taken for damaged Parquet."""
+    with reading(OWNER, path):
+        names = spark.read.load(os.path.expanduser(path), "binaryFile", recursiveFileLookup=True).inputFiles()
+    are_nifti = any(map(nifti.SUFFIX.search, names))
+    if are_nifti or (any(map(png.SUFFIX.search, names)) and not any(map(Kind.of, names))):
+        raise ValueError(
+            f"{OWNER}: {path} leads to {'NIfTI' if are_nifti else 'image'} files; "
+            "pass their folder, on a disk that all machines mount"
+        )
 
 
 def open_table(spark: SparkSession, path: str, *names: str | None) -> tables.Table:
