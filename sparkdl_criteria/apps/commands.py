@@ -106,6 +106,7 @@ def train_segmenter(
     ] = None,
     image_col: Annotated[str | None, typer.Option(metavar="NAME", help="Their column; image or features.")] = None,
     label_col: Annotated[str | None, typer.Option(metavar="NAME", help="Their column; label or mask.")] = None,
+    encoding: flags.Encoding = None,
     seed: flags.Seed = 0,
     checkpoint_dir: flags.Checkpoints = None,
     tensorboard_dir: flags.TensorBoard = None,
@@ -119,7 +120,18 @@ def train_segmenter(
 
     folder = _result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
     settings = segmenter.Settings(
-        epochs, workers, batch_size, patch, width, seed, scale_each, _names(classes), image_col, label_col, ignore_label
+        epochs,
+        workers,
+        batch_size,
+        patch,
+        width,
+        seed,
+        scale_each,
+        _names(classes),
+        image_col,
+        label_col,
+        ignore_label,
+        encoding,
     )
     with _session(context) as spark:
         segmenter.run(

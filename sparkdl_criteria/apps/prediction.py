@@ -61,7 +61,7 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
         from sparkdl_criteria.apps.segmenter import Segmenter, labelling  # Only this needs nibabel.
 
         segmenter = Segmenter.load(path)
-        return lambda spark: labelling.run(spark, segmenter, settings.input, settings.out, settings.input_col)
+        return lambda spark: labelling.run(spark, segmenter, *settings[:3], settings.encoding)
     if not path.is_file():
         raise FileNotFoundError(
             f"{OWNER}: {model} holds no model; pass the --out of a training job, or a file from model.save"

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.runtime.sequences import Sequences
-from sparkdl_criteria.runtime.tables import leaves
+from sparkdl_criteria.runtime.tables import is_table, leaves
 
 USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
 IGNORE_LABEL = "replace {} by -1, which is skipped"
@@ -16,10 +16,10 @@ POOL_STEPS = "for one target per sequence, pool over the steps in the model, as 
 
 def has_one_target_per_sequence(input: Any, target: Any) -> bool:
     """Whether the input has a vector for each step, and the target has no axis for the steps."""
-    x, y = leaves(input)[0], next(iter(leaves(target)), None)
-    if not isinstance(y, np.ndarray) or y.shape[:1] != (len(x) if _has_steps(x) else -1,):
+    x, y = leaves(input)[0], leaves(target)[0] if is_table(target) else target
+    if not _has_steps(x) or isinstance(y, Sequences) or (shape := np.shape(y))[:1] != (len(x),):
         return False
-    return y.shape[1:2] != (x.lengths.max(initial=0) if isinstance(x, Sequences) else x.shape[1],)
+    return shape[1:2] != (x.lengths.max(initial=0) if isinstance(x, Sequences) else x.shape[1],)
 
 
 def for_sequences(input: Any, target: Any) -> str:

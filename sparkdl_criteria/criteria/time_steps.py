@@ -69,13 +69,15 @@ class TimeSteps:
         elif (isinstance(batch, Sequences) or batch.ndim > 1) and len(batch) == len(self.lengths):
             sequences = as_sequences(batch)
             uneven = np.flatnonzero(sequences.lengths != self.lengths)
-            if len(uneven):
+            if not len(uneven):
+                return sequences.values
+            # An array in the shape of one step is no sequence of the wrong length.
+            if isinstance(batch, Sequences) or batch.shape[1:] != self._sequences.values.shape[1:]:
                 row = int(uneven[0])
                 expected = f"{self.lengths[row]} like the input"
                 raise checks.BadElement(self._owner, "the length of target", (row,), sequences.lengths[row], expected)
-            return sequences.values
         pools = self._axis == 1 and has_one_target_per_sequence(self.input, batch)
-        raise self.bad_shapes("the same batch and time axes", f"{POOL_STEPS}, and use the inner criterion" * pools)
+        raise self.bad_shapes("the same batch and time axes", f"{POOL_STEPS}, and use no criterion over time" * pools)
 
     def unfold_into(self, gradient: Any, folded: Any) -> None:
         """Finish writing a gradient whose `fold` was a copy."""

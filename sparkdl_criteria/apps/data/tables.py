@@ -126,7 +126,7 @@ def _from_lines(source: Source, wanted: Sequence[str], words: column_files.Choic
     if source.kind == Kind.CSV:
         return _with_places(source, delimited.read(source, text.rows, wanted))
     of_folders = [columns.quoted(own) for own in text.rows.columns[1:] if own.lower() not in ("file", "text")]
-    line = sql.col("value").alias("text"), *of_folders
+    line: list[Column | str] = [sql.col("value").alias("text"), *of_folders]
     placed = text.placed.select(sql.col(PLACE)["file"].alias("file"), *line, PLACE)
     return Table(source, (text.placed if source.encoding else text.rows).select(file.alias("file"), *line), placed)
 

@@ -15,13 +15,14 @@ _SAMPLED_ROWS = 100
 _HAS_CALLS = r"^[\s\[]*(array\(|tensor\()|(^|[\[,]\s*)np\.\w+[(_]"
 _QUOTED = r"""'[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+\""""
 _KEYWORDS = r"(?:,\s*\w+=(?:\([^()]*\)|'[^']*'|[^,()]+))*"
-_CALLS = {
-    rf"np\.\w+\(({_QUOTED}|[^()]*)\)": "$1",  # np.float32(1.5), np.str_('a')
-    r"np\.(True|False)_": "$1",
-    rf"tensor\(([-+\w.]+){_KEYWORDS}\)": "$1",
-    r"(^|[\[,\s])(?:array|tensor)\((?=\[)": "$1",  # array([1., 2.], dtype=float32)
-    rf"\]{_KEYWORDS}\)(?=\s*(?:[,\]\[]|$))": "]",
-}
+#: What to replace by its one group, outside quotes.
+_CALLS = (
+    rf"np\.\w+\(({_QUOTED}|[^()]*)\)",  # np.float32(1.5), np.str_('a')
+    r"np\.(True|False)_",
+    rf"tensor\(([-+\w.]+){_KEYWORDS}\)",
+    r"\b(?:array|tensor)\((\[)",  # The start and the end of array([1., 2.], dtype=float32)
+    rf"(\]){_KEYWORDS}\)",
+)
 
 
 class Strings(NamedTuple):
@@ -138,8 +139,8 @@ def words(table: Table, field: Field, may_be_numbers: bool = False) -> Column:
 def _without_calls(text: Column) -> Column:
     """A cell in which Python has printed NumPy's or PyTorch's objects, as if they were its own lists and numbers."""
     bare = text
-    for call, replacement in _CALLS.items():
-        bare = sql.regexp_replace(bare, call, replacement)
+    for call in _CALLS:
+        bare = sql.regexp_replace(bare, f"({_QUOTED})|{call}", "$1$2")
     return sql.when(text.rlike(_HAS_CALLS), bare).otherwise(text)
 
 

@@ -51,6 +51,7 @@ class Settings(NamedTuple):
     image_col: str | None = None
     label_col: str | None = None
     ignore_label: int | None = None
+    encoding: str | None = None
 
     @property
     def ignored(self) -> list[int]:
@@ -154,7 +155,7 @@ def read(
     cases = _read_files(spark, path, settings, valid, training.pixel_format if training else None)
     if cases is None:
         table_rows.refuse_image_files(spark, path)
-        cases = table_rows.read(spark, path, settings.image_col, settings.label_col)
+        cases = table_rows.read(spark, path, settings.image_col, settings.label_col, settings.encoding)
     named = {**(training.names if training else {}), **cases.names}
     ignored = [label for label, name in named.items() if name == dataset_json.IGNORE]
     return cases.ignoring(ignored + settings.ignored)
@@ -173,7 +174,7 @@ def _read_files(
         folders.announce_skipped(images, "NIfTI")
         volumes = [file for part in parts for file in nifti.files_in(part)]
         return nifti.read(spark, root, folders.without(volumes, held_out, reason))
-    if not images or table_rows.is_table(spark, path, files, settings.image_col):
+    if not images or table_rows.is_table(spark, path, files, settings.image_col, settings.encoding):
         return None
     return png.read(spark, root, folders.without(folders.for_training(images), held_out, reason), wanted)
 

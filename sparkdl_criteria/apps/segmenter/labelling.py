@@ -21,7 +21,9 @@ from sparkdl_criteria.spark.append import with_columns
 _OWNER, _IMAGE = "predict", "--input-col"
 
 
-def run(spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None) -> None:
+def run(
+    spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None, encoding: str | None
+) -> None:
     """Image files give a folder of masks, and a table gains the column `prediction`."""
     if not path:  # It would mean the current folder.
         raise ValueError(f"{_OWNER}: the path of the input is empty, expected a file, a folder or a glob")
@@ -31,10 +33,10 @@ def run(spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_co
         if volumes := nifti.among(files):
             folders.announce_skipped(png.among(files), "NIfTI")
             _label_nifti(spark, segmenter, folder, volumes, out)
-        elif (images := png.among(files)) and not table_rows.is_table(spark, path, files, image_col):
+        elif (images := png.among(files)) and not table_rows.is_table(spark, path, files, image_col, encoding):
             _label_png(spark, segmenter, folder, images, out)
         else:
-            _label_rows(spark, segmenter, path, out, image_col)
+            _label_rows(spark, segmenter, path, out, image_col, encoding)
     except (ValueError, OSError) as error:  # The readers are those of training.
         raise type(error)(str(error).replace(f"{TRAINING}: ", f"{_OWNER}: ", 1)) from None
 
@@ -102,10 +104,12 @@ def _write_masks(
     print(f"Images    {len(names):,}, such as {names[0]}\nResult    {out}", flush=True)
 
 
-def _label_rows(spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None) -> None:
+def _label_rows(
+    spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None, encoding: str | None
+) -> None:
     output.check_free(spark, _OWNER, out)
     table_rows.refuse_image_files(spark, path)
-    table = table_rows.open_table(spark, path, image_col, None)
+    table = table_rows.open_table(spark, path, image_col, encoding=encoding)
     image, depth = table_rows.column(table, "image", image_col, "--input-col")
     if depth < 2:
         raise ValueError(f"{_OWNER}: in {path} the image has {depth} levels of arrays, expected two or more")

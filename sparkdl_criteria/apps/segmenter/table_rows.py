@@ -22,9 +22,11 @@ _USUAL_NAMES = {"image": ("image", "features", "volume"), "label": ("label", "la
 _READER_BATCH = "spark.sql.parquet.columnarReaderBatchSize"
 
 
-def read(spark: SparkSession, path: str, image_col: str | None, label_col: str | None) -> Cases:
+def read(
+    spark: SparkSession, path: str, image_col: str | None, label_col: str | None, encoding: str | None = None
+) -> Cases:
     """The rows of a file, folder or glob."""
-    table = open_table(spark, path, image_col, label_col)
+    table = open_table(spark, path, image_col, label_col, encoding=encoding)
     image, label = column(table, "image", image_col, "--image-col"), column(table, "label", label_col, "--label-col")
     if not {label[1], image[1]} <= {2, 3, 4}:
         raise ValueError(
@@ -35,14 +37,15 @@ def read(spark: SparkSession, path: str, image_col: str | None, label_col: str |
     return Cases(rows.toDF("key", "name", "image", "label"), Reader(_decode))
 
 
-def is_table(spark: SparkSession, path: str, files: list[Path], image_col: str | None) -> bool:
+def is_table(spark: SparkSession, path: str, files: list[Path], image_col: str | None, encoding: str | None) -> bool:
     """Whether a folder's images are in a table. Image files often come with JSON or CSV that only describes them."""
     kinds = {Kind.of(file.name) for file in files if file.name != dataset_json.FILE}
     if kinds.isdisjoint({Kind.JSON, Kind.CSV}) or Kind.PARQUET in kinds:
         return Kind.PARQUET in kinds
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # It would announce that the image files are skipped.
-            return column(open_table(spark, path, image_col), "image", image_col, "--image-col")[1] >= 2
+            table = open_table(spark, path, image_col, encoding=encoding)
+            return column(table, "image", image_col, "--image-col")[1] >= 2
     except (ValueError, TypeError, OSError):
         return False
 
@@ -59,11 +62,11 @@ def refuse_image_files(spark: SparkSession, path: str) -> None:
         )
 
 
-def open_table(spark: SparkSession, path: str, *names: str | None) -> tables.Table:
+def open_table(spark: SparkSession, path: str, *names: str | None, encoding: str | None = None) -> tables.Table:
     """Whose rows may be large."""
     set_unless_set(spark, _READER_BATCH, 4)
     wanted = [*filter(None, names), *_USUAL_NAMES["image"], *_USUAL_NAMES["label"]]
-    return tables.read(spark, OWNER, path, Kind.PARQUET, wanted)
+    return tables.read(spark, OWNER, path, Kind.PARQUET, wanted, encoding)
 
 
 def column(table: tables.Table, role: str, name: str | None, flag: str) -> tuple[Column, int]:
