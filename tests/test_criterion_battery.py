@@ -3,12 +3,13 @@
 import pickle
 import re
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from criterion_records import RECORDS
+from criterion_records import LABELS, REAL, RECORDS
 
 import sparkdl_criteria as sdc
 
@@ -164,15 +165,57 @@ def test_arrays_of_different_batches_are_refused(record, rng):
             record.criterion.forward(*each(lambda array, short=short: array[:6] if array is short else array, batch))
 
 
-@pytest.mark.parametrize("label", [99, -7, 1.5, np.nan, 2.0**40])
-@pytest.mark.parametrize("name", [name for name, record in RECORDS.items() if record.labelled])
-def test_a_bad_label_is_named_with_its_place(name, label, rng):
-    x, y = RECORDS[name].sample(rng, 4)
-    y = each(lambda array: array.astype(np.float64), y)
-    place = (2, *[0] * (arrays(y)[0].ndim - 1))
-    arrays(y)[0][place] = label
-    with pytest.raises(ValueError, match=rf"^\w+: target{re.escape(str(list(place)))} is \S+, expected"):
-        RECORDS[name].criterion.backward(x, y)
+def with_target(record, rng, value, samples=4, dtype=np.float64):
+    """A batch whose last sample has this target, a criterion that has not yet warned, and the target's place."""
+    x, y = each(lambda array: array.astype(dtype), list(record.sample(rng, samples)))
+    place = (samples - 1, *[0] * (arrays(y)[0].ndim - 1)) if arrays(y) else ()
+    for array in arrays(y)[:1]:
+        array[place] = value
+    return pickle.loads(pickle.dumps(record.criterion)), x, y, place
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_target_in_the_domain_passes_in_silence(record, rng, dtype):
+    for value in record.domain.legal:
+        criterion, x, y, _ = with_target(record, rng, value, dtype=dtype)
+        assert np.isfinite(criterion.forward_backward(x, y)[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", [name for name, record in RECORDS.items() if record.domain.refused])
+def test_a_bad_label_is_named_with_its_place(name, rng, dtype):
+    for label in RECORDS[name].domain.refused:
+        criterion, x, y, place = with_target(RECORDS[name], rng, label, 700, dtype)
+        for call in (criterion.forward, criterion.backward, criterion.sample_losses):
+            with pytest.raises(ValueError, match=rf"^\w+: target{re.escape(str(list(place)))} is \S+, expected"):
+                call(x, y)
+
+
+@pytest.mark.parametrize("name", [name for name, record in RECORDS.items() if record.domain.warned])
+def test_a_doubtful_label_warns_once_at_the_callers_line(name, rng):
+    for label, first in zip(RECORDS[name].domain.warned * 3, ["forward", "backward", "totals"] * 4, strict=False):
+        criterion, x, y, _ = with_target(RECORDS[name], rng, label, 70_000)
+        with pytest.warns(UserWarning, match=f"^{type(criterion).__name__}: ") as caught:
+            getattr(criterion, first)(x, y)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            criterion.forward_backward(x, y), criterion.totals(x, y)
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "clones"])
+@pytest.mark.parametrize("name", [name for name, own in RECORDS.items() if own.domain not in (REAL, LABELS)])
+def test_a_target_outside_the_domain_may_be_padding_or_absent(name, rng, fused):
+    domain = RECORDS[name].domain
+    for value in domain.refused + domain.warned:
+        criterion, x, y, _ = with_target(RECORDS[name], rng, domain.legal[0])
+        expected, y[-1] = criterion.forward(*take([x, y], slice(3))), value
+        assert criterion.totals(x, y, sample_weights=[1, 1, 1, 0]).loss == pytest.approx(expected, rel=1e-12)
+        masked = sdc.TimeDistributedMaskCriterion(criterion, value, fused=fused)
+        steps = each(lambda array: array[None], [x, y])
+        assert masked.forward(*steps) == pytest.approx(masked.forward(*take(steps, np.s_[:, :3])), rel=1e-12)
 
 
 def test_sample_losses_are_the_losses_of_each_sample_alone(record, rng):

@@ -65,6 +65,8 @@ RECORDS = {
     "table": (lambda: sdc.LookupTable(9, 40, index_base=0), (99, 101), F.embedding),
     "time": (lambda: sdc.TimeDistributed(sdc.Linear(4, 3)), (2, 5, 4), F.linear),
     "shared": (twice, (3, 4), lambda x, w: F.linear(F.linear(x, w).tanh(), w).tanh()),
+    "mean-over-time": (lambda: sdc.Mean(2), (2, 5, 4), lambda x: x.mean(1)),
+    "mean-of-features": (lambda: sdc.Mean(2, 2, False), (2, 5, 4), lambda x: x.mean(2, keepdim=True)),
     "identity": (sdc.Identity, (3, 2), lambda x: 1 * x),
     "reshape": (lambda: sdc.Reshape([3, 4]), (2, 2, 6), lambda x: x.reshape(2, 3, 4)),
     "residual": (

@@ -1,6 +1,10 @@
+import itertools
 import json
+import os
 import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +12,10 @@ import pytest
 import safetensors.numpy
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.apps.language_model import LanguageModel
+from sparkdl_criteria.apps.segmenter import Segmenter
+from sparkdl_criteria.apps.tagger import Tagger
+from sparkdl_criteria.training import recipes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -60,6 +68,77 @@ def test_a_header_that_does_not_fit_is_refused(saved, old, new, message):
     )
     with pytest.raises(ValueError, match=message):
         sdc.load(saved)
+
+
+def test_no_overwritten_byte_changes_a_model_unnoticed(saved):
+    data, expected, refused = saved.read_bytes(), sdc.load(saved), set()
+    for place, bit in itertools.product(range(len(data)), (1, 4, 64)):
+        saved.write_bytes(data[:place] + bytes([data[place] ^ bit]) + data[place + 1 :])
+        try:
+            model = sdc.load(saved)
+        except ValueError as error:
+            refused.add(str(error).startswith(f"load: {saved} ") and "damaged" in str(error))
+        else:
+            np.testing.assert_equal((repr(model), model.get_weights()), (repr(expected), expected.get_weights()))
+    assert refused == {True}
+
+
+def test_a_checkpoint_that_is_opened_as_a_model_is_checked_too(tmp_path):
+    data = next((FIXTURES / "checkpoint-1").iterdir()).read_bytes()
+    (tmp_path / "a").write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    with pytest.raises(ValueError, match="a is damaged .*checksum of its weights"):
+        sdc.load(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "fixture", "file", "key"),
+    [
+        (Tagger, "tagger-1", "vocabulary.json", "words"),
+        (LanguageModel, "language-model-1", "vocabulary.json", "words"),
+        (Segmenter, "segmenter-1", "segmenter.json", "labels"),
+    ],
+)
+def test_a_changed_vocabulary_or_description_is_refused_until_its_checksum_goes(tmp_path, kind, fixture, file, key):
+    kind.load(FIXTURES / fixture)._save(tmp_path)
+    stored = json.loads((tmp_path / file).read_text("utf-8"))
+    (tmp_path / file).write_text(json.dumps(stored, indent=2, sort_keys=True))
+    kind.load(tmp_path)
+    stored[key].reverse()
+    (tmp_path / file).write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=f'{file} is damaged, .* remove its entry "checksum"'):
+        kind.load(tmp_path)
+    del stored["checksum"]
+    (tmp_path / file).write_text(json.dumps(stored))
+    assert isinstance(kind.load(tmp_path), kind)
+
+
+def test_a_file_that_claims_more_than_the_memory_gets_an_error(tmp_path):
+    """Its weights are a hole, and take no room on the disk. The smaller one can be mapped, but not copied."""
+    program = """
+import resource, sys, psutil, sparkdl_criteria as sdc
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (3 << 29), -1))
+for path in sys.argv[1:]:
+    try:
+        sdc.load(path)
+    except ValueError as error:
+        print(error)
+"""
+    for rows in (2**28, 2**34):
+        layers = [{"class": "LookupTable", "settings": {"n_index": rows, "n_output": 1}}]
+        metadata = {"sparkdl_criteria": json.dumps({"format_version": 1, "kind": "model", "layers": layers})}
+        weight = {"dtype": "F32", "shape": [rows, 1], "data_offsets": [0, 4 * rows]}
+        header = json.dumps({"__metadata__": metadata, "0.weight": weight}).encode()
+        (tmp_path / str(rows)).write_bytes(len(header).to_bytes(8, "little") + header)
+        os.truncate(tmp_path / str(rows), 8 + len(header) + 4 * rows)
+    run = subprocess.run([sys.executable, "-c", program, *tmp_path.iterdir()], capture_output=True, text=True)
+    assert (run.stdout.count("more memory than this process can get"), run.stderr) == (2, "")
+
+
+def test_a_recipe_makes_no_weights_of_its_own():
+    recipe, arrays = recipes.describe(sdc.LinearCrossEntropyCriterion(2, 3))
+    recipe["settings"] |= {"n_classes": 2**31 - 1, "input_size": 2**20, "init_weight": None}
+    with pytest.raises(ValueError, match="weights of its LinearCrossEntropyCriterion are missing"):
+        recipes.build(recipe, arrays)
 
 
 def test_a_failed_save_leaves_the_earlier_file(saved):

@@ -147,7 +147,16 @@ def test_large_weights_are_stored_in_parts(spark, tmp_path, monkeypatch):
     )
     with pytest.raises(ValueError, match="holds a NetworkModel and no NetworkEstimator"):
         NetworkEstimator.load(tmp_path / "model")
-    next((tmp_path / "model" / "data" / "32").glob("*.parquet")).unlink()
+    for checksum in (tmp_path / "model").rglob("*.crc"):  # Hadoop's own, which object stores and most copies lack.
+        checksum.unlink()
+    (metadata,), (part,) = (tmp_path.glob(f"model/{folder}/part-*") for folder in ("metadata", "data/32"))
+    for file, old, new in ((metadata, b'"b"', b'"c"'), (part, model.weight[-1, -1:].tobytes(), bytes(4))):
+        data = file.read_bytes()
+        file.write_bytes(data.replace(old, new))
+        with pytest.raises(ValueError, match="holds no whole NetworkModel .*checksum"):
+            NetworkModel.load(tmp_path / "model")
+        file.write_bytes(data)
+    part.unlink()
     with pytest.raises(ValueError, match="holds no whole NetworkModel"):
         NetworkModel.load(tmp_path / "model")
 

@@ -1,0 +1,72 @@
+"""No batch outlives its step, also with Python's collector of cycles switched off."""
+
+import contextlib
+import gc
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from criterion_records import RECORDS
+from replica import Listener, new_plan, train
+
+import sparkdl_criteria as sdc
+from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.runtime.tables import leaves, map_leaves
+from sparkdl_criteria.spark import arrow, survey
+from sparkdl_criteria.spark._evaluate import _Tally
+from sparkdl_criteria.spark.append import NewColumns
+from sparkdl_criteria.training.loop import SCORING
+from sparkdl_criteria.training.samples import Roles, Samples
+from sparkdl_criteria.training.store import Store
+
+
+def cycles_left_by(call):
+    """The first call compiles, which leaves cycles of its own."""
+    call()
+    gc.collect()
+    gc.disable()
+    try:
+        call()
+        return gc.collect()
+    finally:
+        gc.enable()
+
+
+def test_training_and_validation_leave_no_more_cycles_in_a_longer_run(tmp_path_factory):
+    def cycles(epochs):
+        return cycles_left_by(lambda: train(new_plan(tmp_path_factory.mktemp("run"), 0, epochs), None, Listener()))
+
+    assert cycles(6) == cycles(1)
+
+
+def test_scoring_and_predicting_a_batch_leave_no_cycles(rng):
+    model = new_plan().model.evaluate()
+    masked = sdc.TimeDistributedMaskCriterion(sdc.MSECriterion(), fused=False)
+    criteria = {name: (record.criterion, record.sample(rng, 4)) for name, record in RECORDS.items()}
+    criteria["default padding"] = masked, (np.ones((4, 3)), np.ones((4, 3)))
+    predictions = NewColumns("y", Kind(3, np.dtype(float)), lambda samples: model._call(samples.input, SCORING)[0])
+
+    def run():
+        for criterion, batch in criteria.values():
+            names = iter("abcde")
+            roles = Roles(*map_leaves(lambda _: next(names), batch))  # noqa: B023
+            samples = arrow.to_samples("job", roles, list(map(arrow.to_arrow, leaves(batch))), np.arange(4), print)
+            _Tally("key").score(samples, criterion, pa.array([1, 2, 1, 2]), None)
+            _Tally(None).score(samples, criterion, None, None)
+            survey.of_targets(criterion).add(samples)
+            survey.of_scores(criterion, roles.input).add(samples)
+        for piece in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).pieces():
+            predictions.of(piece)
+
+    assert cycles_left_by(run) == 0
+
+
+@pytest.mark.parametrize("step", [(), (3,)])
+def test_long_rows_are_read_and_never_mapped(rng, step):
+    rows = [rng.standard_normal((length, *step)) for length in (5000, 0, 1, 3000)]
+    with contextlib.closing(Store("fit", roles := Roles("x"))) as store:
+        store.append(Samples(roles, [sdc.Sequences.from_list(rows)], np.arange(4)), np.arange(4))
+        store.number()
+        order = np.array([3, 1, 0, 2])
+        np.testing.assert_equal(list(store.take(order).columns[0]), [rows[k] for k in order])
+        assert store._values[0]._mapped is None
