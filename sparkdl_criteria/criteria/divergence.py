@@ -59,7 +59,7 @@ class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
 
     @staticmethod
     def _is_suspect(x: Any, y: Any) -> Any:
-        return (x < -ROUNDING) | (x > ONE + ROUNDING) | (y < -ROUNDING) | (y > ONE + ROUNDING)
+        return (abs(x - HALF) > HALF + ROUNDING) | (abs(y - HALF) > HALF + ROUNDING)
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:

@@ -43,7 +43,7 @@ def is_no_probability(value: Any) -> Any:
 
 def has_no_sign(x: Any, y: Any) -> Any:
     """Whether the label is a number other than 1 and -1. An `_is_suspect` for `PointwiseCriterion`."""
-    return (y != ONE) & (y != -ONE) & (y == y)
+    return (abs(y) < ONE) | (abs(y) > ONE)
 
 
 def not_a_probability(name: str, array: np.ndarray, remedy: str) -> Fault:

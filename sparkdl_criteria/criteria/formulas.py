@@ -57,7 +57,7 @@ class FormulaCriterion(BuiltInCriterion):
         return [] if self._target_counts == (0,) else [RealTarget(leaves(target)[0], self.elementwise)]
 
     def _compiled(
-        self, loop: Callable[[Kernel, type], Kernel], operands: int, name: str = "formula"
+        self, loop: Callable[[Kernel, Any], Kernel], operands: int, name: str = "formula"
     ) -> tuple[Kernel, list[Any]]:
         """The kernel that `loop` makes of the formula and the class that defines it, and the settings' values."""
         home = defining_class(type(self), name)

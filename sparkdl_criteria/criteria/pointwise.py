@@ -37,8 +37,8 @@ def _count_unpadded(first: int, divisors: Any, counts: Any, target: np.ndarray, 
     return -1
 
 
-def _loop(formula: Kernel, home: type) -> Kernel:
-    is_suspect: Any = helper(home._is_suspect) if "_is_suspect" in vars(home) else None  # type: ignore[attr-defined]
+def _loop(formula: Kernel, home: type["PointwiseCriterion"]) -> Kernel:
+    is_suspect: Any = helper(home._is_suspect) if "_is_suspect" in vars(home) else None
 
     @helper
     @made_from(formula)
@@ -57,32 +57,32 @@ def _loop(formula: Kernel, home: type) -> Kernel:
         found: Any,
     ) -> None:
         operands, y, masked = inputs + targets, mask[first:], len(mask) > 0
-        suspect, unseen = False, as_type_of(padding, losses)
+        suspect, rounded_padding = False, as_type_of(padding, losses)
         if weights is not None:
             factors = weights[first % period :]
         # Two loops, so that the forward one computes no derivative.
         if len(gradients[0]):
             for k in range(len(losses)):
                 values = elements(operands, first + k, losses)
+                if found is not None:
+                    suspect |= is_suspect(values[0], values[-1]) & (values[-1] != rounded_padding)
                 result, scale = formula(*(values + settings)), scales[k]
                 loss, skipped = result[0], masked and is_padding(y[k], padding)
                 if weights is not None:
                     factor = as_type_of(factors[k], losses)
                     loss, scale, skipped = loss * factor, scale * factor, skipped | (factor == ZERO)
-                if found is not None:
-                    suspect |= is_suspect(values[0], values[-1]) & (values[-1] != unseen)
                 losses[k] = ZERO if skipped else loss
                 store_scaled(gradients, first + k, result[1:], scale, skipped)
                 interleave()
         else:
             for k in range(len(losses)):
                 values = elements(operands, first + k, losses)
+                if found is not None:
+                    suspect |= is_suspect(values[0], values[-1]) & (values[-1] != rounded_padding)
                 loss, skipped = formula(*(values + settings))[0], masked and is_padding(y[k], padding)
                 if weights is not None:
                     factor = as_type_of(factors[k], losses)
                     loss, skipped = loss * factor, skipped | (factor == ZERO)
-                if found is not None:
-                    suspect |= is_suspect(values[0], values[-1]) & (values[-1] != unseen)
                 losses[k] = ZERO if skipped else loss
                 interleave()
         if found is not None:  # noqa: SIM102
@@ -103,7 +103,7 @@ class PointwiseCriterion(FormulaCriterion):
     #: For a criterion that is not `elementwise`, and so averages and masks by sample: whether a vector is one sample.
     _vector_is_sample: ClassVar[bool] = False
     #: Beside a formula, a static method of (x, y) may tell values that give a number but are almost surely a mistake.
-    #: It runs in the kernel's loop and on NumPy arrays, and such a value gets the `_warning`.
+    #: It runs in the kernel and on NumPy arrays, and such a value gets the `_warning`.
     _is_suspect: ClassVar[Callable[..., Any]]
     _warning: ClassVar[str]
     _warn_once = WarnOnce()  # For a subclass that does not call this constructor.
@@ -192,7 +192,7 @@ class PointwiseCriterion(FormulaCriterion):
         return np.zeros(1, np.bool_) if "_is_suspect" in vars(defining_class(type(self), "formula")) else None
 
     def _warn_if_found(self, found: np.ndarray, x: np.ndarray, y: np.ndarray, frame: Frame, samples: int) -> None:
-        """The kernel's loop does not know which samples have the weight 0."""
+        """The kernel's check does not know which samples have the weight 0."""
         if found[0] and self._warn_once.is_due:
             suspects = type(self)._is_suspect(x.reshape(samples, -1), y.reshape(samples, -1))
             if self._counted(suspects, [y], frame).any():

@@ -10,8 +10,9 @@ from sparkdl_criteria.criteria.margin import hinge
 from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.rowwise import RowCriterion
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of
+from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, to_bits
 from sparkdl_criteria.runtime.jit import helper
+from sparkdl_criteria.runtime.vector_math import ONE, ZERO
 
 # Added to each squared length, so that a row of zeros has a cosine of 0.
 _GUARD = 1e-12
@@ -98,6 +99,12 @@ class DotProductCriterion(PointwiseCriterion):
         return x * y, y
 
 
+@helper
+def _bits(value: Any) -> Any:
+    """Above those of 1 for all outside [0, 1]. Their maximum is one instruction; comparing slows Dice by half."""
+    return np.uint32(to_bits(np.float32(value)))
+
+
 class DiceCoefficientCriterion(RowCriterion):
     """1 - (2 sum(x y) + epsilon) / (sum(x) + sum(y) + epsilon) of each sample, averaged. A vector is one sample.
 
@@ -110,9 +117,12 @@ class DiceCoefficientCriterion(RowCriterion):
 
     @staticmethod
     def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float, epsilon: float) -> float:
-        overlap, size, outside = 0.0, 0.0, False
+        overlap, size, highest = 0.0, 0.0, _bits(ZERO)
         for c in range(len(x)):
             overlap, size = accumulate(overlap, np.float64(x[c]) * y[c]), accumulate(size, np.float64(x[c]) + y[c])
+            highest = max(highest, _bits(x[c]), _bits(y[c]))
+        outside = False
+        for c in range(len(x) if highest > _bits(ONE) else 0):
             outside |= is_no_probability(x[c]) | is_no_probability(as_type_of(y[c], x))
         dice, factor = (2 * overlap + epsilon) / (size + epsilon), scale / (size + epsilon)
         for c in range(len(slopes)):

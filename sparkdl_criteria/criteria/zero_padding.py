@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparkdl_criteria.criteria.work import Frame
-from sparkdl_criteria.runtime.jit import kernel
+from sparkdl_criteria.runtime.jit import helper, kernel
 
 WARNING = (
     "TimeDistributedMaskCriterion: targets that are 0 but do not look like padding are left out of the loss, since "
@@ -29,7 +29,7 @@ class RealTarget(NamedTuple):
     def masks_inner(self, sequences: int) -> bool:
         """Whether it drops a target within or between the real steps of so many sequences of one length."""
         kept = self._kept()
-        return bool(kept.size) and _has_gap(kept.reshape(sequences, -1), math.prod(kept.shape[1:]))
+        return bool(kept.size) and _has_gap(kept.ravel(), kept.size // sequences, math.prod(kept.shape[1:]))
 
     def _kept(self) -> np.ndarray:
         """Not 0 where a target counts."""
@@ -37,14 +37,21 @@ class RealTarget(NamedTuple):
 
 
 @kernel
-def _has_gap(rows: np.ndarray, step_size: int) -> bool:
+def _has_gap(values: np.ndarray, row_size: int, step_size: int) -> bool:
     """Whether the numbers other than 0 in some row are not one run of whole steps."""
-    for row in rows:
-        runs = filled = np.int64(row[0] != 0)
-        before, after = row[:-1], row[1:]
-        for k in range(len(after)):
-            runs += (after[k] != 0) & (before[k] == 0)
-            filled += after[k] != 0
-        if runs > 1 or filled % step_size:
+    for start in range(0, len(values), row_size):
+        row = values[start : start + row_size]
+        filled, first = _count_nonzero(row), 0
+        while filled and row[first] == 0:
+            first += 1
+        if filled % step_size or _count_nonzero(row[first : first + filled]) < filled:
             return True
     return False
+
+
+@helper
+def _count_nonzero(values: np.ndarray) -> int:
+    count = 0
+    for k in range(len(values)):
+        count += values[k] != 0
+    return count
