@@ -125,7 +125,7 @@ FLAT: list[tuple[Any, ...]] = [
      lambda x, y: -(y * jnp.log(x) + (1 - y) * jnp.log1p(-x)).mean()),
     (sdc.BCEWithLogitsCriterion(), normal, unit, F.binary_cross_entropy_with_logits, logistic),
     (sdc.SoftMarginCriterion(), normal, signs, F.soft_margin_loss, lambda x, y: jax.nn.softplus(-x * y).mean()),
-    (sdc.DistKLDivCriterion(False), normal, unit,
+    (sdc.DistKLDivCriterion(False), lambda *shape: np.log(unit(*shape)), unit,
      lambda x, y: F.kl_div(x, y, reduction="sum"), lambda x, y: (y * (jnp.log(y) - x)).sum()),
     (sdc.KullbackLeiblerDivergenceCriterion(), unit, unit, *both(lambda x, y, xp: (y * xp.log(y / x)).sum() / len(x))),
     (sdc.PGCriterion(), unit, unit, *both(lambda x, y, xp: -(y * xp.log(x)).sum())),
