@@ -35,6 +35,12 @@ def test_format_1_opens_whole():
     assert not model.is_training()
 
 
+def test_files_of_format_1_with_checksums_open():
+    folder = FIXTURES / "checksums-1"
+    assert all(b'"checksum"' in file.read_bytes() for file in folder.iterdir())
+    assert Tagger.load(folder).tag(["été", "a"]) == ["X", "Y"]
+
+
 @pytest.fixture
 def saved(tmp_path):
     sdc.Sequential().add(sdc.Linear(3, 2)).save(tmp_path / "new folder" / "model")
