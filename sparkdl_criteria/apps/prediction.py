@@ -9,7 +9,7 @@ from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.data import output, tables, tagged_text, values, word_rows
-from sparkdl_criteria.apps.data.column_files import WORDS, Choice
+from sparkdl_criteria.apps.data.column_files import SENTENCES, WORDS, Choice
 from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.data.sources import Kind
 from sparkdl_criteria.apps.language_model import LanguageModel
@@ -56,12 +56,16 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
         return lambda spark: _tag(spark, tagger, settings)
     if words.is_file():
         language, column = LanguageModel.load(path), settings.input_col or "text"
-        return lambda spark: language_job.score(spark, language, *settings[:2], column, OWNER, settings.encoding)
+        return lambda spark: language_job.score(
+            spark, language, settings.input, settings.out, column, OWNER, settings.encoding
+        )
     if (path / "segmenter.json").is_file():
         from sparkdl_criteria.apps.segmenter import Segmenter, labelling  # Only this needs nibabel.
 
         segmenter = Segmenter.load(path)
-        return lambda spark: labelling.run(spark, segmenter, *settings[:3], settings.encoding)
+        return lambda spark: labelling.run(
+            spark, segmenter, settings.input, settings.out, settings.input_col, settings.encoding
+        )
     if not path.is_file():
         raise FileNotFoundError(
             f"{OWNER}: {model} holds no model; pass the --out of a training job, or a file from model.save"
@@ -77,7 +81,8 @@ def _read_words(spark: SparkSession, tagger: Tagger, settings: Settings) -> tupl
     table = tables.read(spark, OWNER, settings.input, Kind.TEXT, [name] if name else usual, settings.encoding, choice)
     name = None if table.source.kind in (Kind.TEXT, Kind.CONLLU) else name
     field = table.field(_INPUT, name, *usual)
-    if field.name.lower() != "text" or settings.sentence_col:
+    # Short texts, such as queries, may all be single words.
+    if not _is_prose(field) or settings.sentence_col or any(map(table.has, set(SENTENCES) - {field.name.lower()})):
         table = word_rows.as_sentences(table, field, settings.sentence_col)
     return table, table.field(_INPUT, name, *usual)
 
