@@ -83,16 +83,23 @@ def test_a_folder_that_others_can_write_to_is_not_trusted(tmp_path):
 
 
 def test_the_pool_survives_a_fork(tmp_path):
+    """A caller without helpers does all the work itself, so the right loss alone would prove nothing."""
     program = """
-import os, numpy as np, sparkdl_criteria as sdc
+import os, threading, numpy as np, sparkdl_criteria as sdc
+from sparkdl_criteria.runtime import threads
 sdc.set_num_threads(2)
-run = lambda: print(sdc.MSECriterion().forward(np.full(2**20, 2.0), np.zeros(2**20)), flush=True)
+
+def run():
+    loss = sdc.MSECriterion().forward(np.full(2**20, 2.0), np.zeros(2**20))
+    alive, barrier = threading.active_count(), threading.Barrier(2, timeout=30)
+    print(loss, alive, sorted(threads.run_all(lambda _: barrier.wait(), range(2))), flush=True)
+
 run()
 if os.fork():
     os.wait()
 run()
 """
-    assert finish(start(tmp_path, program)).split() == ["4.0"] * 3
+    assert finish(start(tmp_path, program)).splitlines() == ["4.0 2 [0, 1]"] * 3
 
 
 def test_masks_and_streams_on_the_plainest_processor():
