@@ -33,7 +33,7 @@ SIGNS = Domain((1, -1), (0, 2, 0.5, 99, -7, 1.5, np.nan, 2.0**40))
 LENIENT_SIGNS = Domain((1, -1), warned=(0, 2, 0.5, 255))
 #: These criteria state what they make of other targets.
 NOT_NEGATIVE = Domain((0, 0.5, 255), warned=(-0.5, -100))
-CLIPPED = Domain((0, 0.5, 1), warned=(-0.5, 2, 255))
+LENIENT_PROBABILITIES = Domain((0, 0.5, 1), warned=(-0.5, 2, 255))
 NOT_ZERO = Domain((-1, 0.5, 255), warned=(0,))
 
 
@@ -290,13 +290,16 @@ RECORDS = {
     ),
     "soft-margin": Record(sdc.SoftMarginCriterion(), signs(5), F.soft_margin_loss, LENIENT_SIGNS),
     "dist-kl": Record(
-        sdc.DistKLDivCriterion(False), log_probabilities, lambda x, y: F.kl_div(x, y, reduction="sum"), NOT_NEGATIVE
+        sdc.DistKLDivCriterion(False),
+        log_probabilities,
+        lambda x, y: F.kl_div(x, y, reduction="sum"),
+        LENIENT_PROBABILITIES,
     ),
     "kullback-leibler": by_sample(
         sdc.KullbackLeiblerDivergenceCriterion(),
         uniform(0.01, 0.99, 5),
         lambda x, y: F.kl_div(x.log(), y, reduction="batchmean"),
-        CLIPPED,
+        LENIENT_PROBABILITIES,
     ),
     "policy": by_sample(sdc.PGCriterion(True), uniform(0.01, 1, 5), lambda x, y: -(y * x.log()).sum() / len(x), REAL),
     "kld": by_sample(

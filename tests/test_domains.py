@@ -60,9 +60,9 @@ def test_other_meaningless_values(criterion, x, y, message):
         criterion.forward(x, y)
 
 
-@pytest.mark.parametrize("criterion", [sdc.DistKLDivCriterion, sdc.KullbackLeiblerDivergenceCriterion])
+@pytest.mark.parametrize("criterion", [sdc.DistKLDivCriterion, sdc.KullbackLeiblerDivergenceCriterion, sdc.PGCriterion])
 def test_logits_for_a_divergence_warn(criterion):
-    assert len(warnings_of(criterion(), [[1.5, -1.0]], [[0.5, 0.5]])) == 1
+    assert len(warnings_of(criterion(), [[1.5, 0.5]], [[0.5, 0.5]])) == 1
 
 
 def test_the_clones_of_all_steps_warn_once_together():
@@ -143,7 +143,7 @@ def test_the_label_that_pytorch_ignores(rng):
     ],
 )
 def test_one_target_per_sequence_needs_pooling(x, inner, y):
-    with pytest.raises(ValueError, match=r"pool over the steps .*Mean\(2\)") as error:
+    with pytest.raises(ValueError, match=r"pool over the steps: add Mean\(2\)") as error:
         inner.totals(x, y)
     assert "Mask" not in str(error.value)
     assert inner.forward(sdc.Mean(2).forward(x), y) == inner.forward(np.full((2, 3), 0.5), y)
@@ -168,6 +168,40 @@ def test_padding_is_no_part_of_a_mean(rng, pooling):
     for ids in (ragged([1], []), [[1, 2], [0, 0]]):
         with pytest.raises(ValueError, match=r"^Mean: the length of input\[1\] is 0, .*filter such rows out"):
             model.forward(ids)
+
+
+def test_padding_is_cut_off_before_layers_that_shorten_and_warned_of_elsewhere():
+    table = sdc.LookupTable(3, 1, mask_zero=True, init_weight=[[1], [2], [3]])
+    window = sdc.TemporalConvolution(1, 1, 2, init_weight=[[1, 1]], init_bias=[0])
+    assert chain(table, chain(window), sdc.TemporalMaxPooling(1), sdc.Mean(2)).forward([[1, 2, 3, 0, 0]]) == 4
+    for first in (table, chain(table)):
+        with pytest.warns(UserWarning, match="^Mean: the zeros of a LookupTable's padding count"):
+            chain(sdc.Identity(), first, sdc.Mean(2)).forward([[1, 2, 3, 0, 0]])
+    assert chain(sdc.Identity(), table, sdc.Mean(2)).forward(ragged([1, 2, 3])) == 2
+
+
+@pytest.mark.parametrize(
+    ("criterion", "x", "y"),
+    [
+        (Masked(sdc.CrossEntropyCriterion()), (2, 4, 3), (2, 5)),
+        (sdc.CrossEntropyCriterion(), (2, 3, 5), (2, 5)),
+        (sdc.MSECriterion(), (2, 4, 3), (2, 5, 3)),
+        (sdc.DiceCoefficientCriterion(), (2, 4, 4), (2, 5, 5)),
+    ],
+)
+def test_pooling_is_not_advised_where_it_would_not_help(criterion, x, y):
+    with pytest.raises(ValueError, match="has shape") as error:
+        criterion.forward(np.ones(x), np.ones(y))
+    assert "pool" not in str(error.value)
+
+
+def test_each_criterion_names_its_own_way_to_ignore():
+    with pytest.raises(ValueError, match="set both input and target to 0 there"):
+        sdc.DiceCoefficientCriterion().forward([0.9, 0.2, 0.3], [1, 255, 0])
+    assert sdc.DiceCoefficientCriterion().forward([0.9, 0, 0.3], [1, 0, 0]) == pytest.approx(1 - 2.8 / 3.2)
+    with pytest.raises(ValueError, match="pass ignore_label=-100"):
+        sdc.SoftmaxWithCriterion().forward(np.zeros((2, 2)), [1, -100])
+    assert sdc.SoftmaxWithCriterion(-100).forward(np.zeros((2, 2)), [1, -100]) == pytest.approx(math.log(2))
 
 
 def test_a_layer_is_blamed_for_its_own_output():

@@ -66,6 +66,13 @@ def test_a_row_of_weight_2_is_that_row_twice_in_a_tables_frequencies(spark, work
     np.testing.assert_allclose(run.model.get_weights()[0].ravel(), [1 + (8 + 8 + 6) / 9, 2 + 3 / 3, 3 + 6 / 3])
 
 
+def test_small_row_weights_do_not_enlarge_a_tables_step(spark):
+    table = sdc.LookupTable(1, 1, should_scale_grad_by_freq=True, init_weight=[[0.0]])
+    df = spark.range(0, 1, 1, 1).selectExpr("1 features", "1 label", "0.001d w")
+    run = fit(df, table, sdc.MSECriterion(), optimizer=sdc.SGD(0.25), epochs=1, weight_col="w")
+    assert run.model.weight == pytest.approx(0.5)
+
+
 def test_a_warning_from_all_workers_arrives_once(spark):
     class Noisy(Quartic):
         def forward(self, input, target):
@@ -73,10 +80,12 @@ def test_a_warning_from_all_workers_arrives_once(spark):
             return super().forward(input, target)
 
     df, margin = spark.range(0, 40, 1, 3).selectExpr("array(id / 40) features", "id % 2 label"), sdc.MarginCriterion()
+    inflating = sdc.Linear(1, 2, init_bias=[5, 5])
     for call, start in [
         (lambda: fit(df, sdc.Linear(1, 1), margin, num_workers=2, batch_size=8), "MarginCriterion: the target has"),
         (lambda: evaluate(df, margin, "features"), "MarginCriterion: the target has"),
         (lambda: with_loss(df, margin, "features").collect(), "MarginCriterion: the target has"),
+        (lambda: fit(df, inflating, sdc.ClassNLLCriterion(index_base=0)), "ClassNLLCriterion: the loss is negative"),
         (lambda: evaluate(df, Noisy(), "features", "features"), "from the user's code"),
     ]:
         assert [message[: len(start)] for message in warnings_of(call)] == [start]
@@ -89,7 +98,11 @@ def test_zeros_in_a_ragged_column_warn_though_each_batch_looks_padded(spark):
 
     ragged, criterion = table("id + 1"), Masked(sdc.MSECriterion())
     model, roles = sdc.LookupTable(3, 1, index_base=0), ("prediction", "label")
-    for call in (lambda: evaluate(ragged, criterion), lambda: fit(ragged, model, criterion, *roles, batch_size=1)):
+    for call in (
+        lambda: evaluate(ragged, sdc.MultiCriterion().add(criterion)),
+        lambda: with_loss(ragged.coalesce(1), criterion).collect(),
+        lambda: fit(table(2), model, criterion, *roles, batch_size=1, validation=ragged),
+    ):
         assert ["padding_value=float('nan')" in message for message in warnings_of(call)] == [True]
     assert warnings_of(lambda: evaluate(table(2), criterion)) == []
 
@@ -99,6 +112,8 @@ def test_null_targets_point_to_nan_padding_which_takes_them(spark):
     df = spark.createDataFrame([([*map(float, x)], y) for x, y in rows], "prediction array<double>, label array<int>")
     with pytest.raises(ValueError, match=r"label\[1\] is null, .*padding_value=float\('nan'\)"):
         evaluate(df, sdc.MSECriterion())
+    with pytest.raises(ValueError, match=r"label\[1\] is null, .*filter such rows out \(row"):
+        evaluate(df, sdc.CosineDistanceCriterion())
     criterion = Masked(sdc.MSECriterion(), NAN)
     assert evaluate(df, criterion).loss == pytest.approx(5 / 3)
     assert [row.loss for row in with_loss(df, criterion).collect()] == [2, 1]

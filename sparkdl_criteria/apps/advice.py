@@ -8,6 +8,7 @@ from sparkdl_criteria.spark.survey import READ_PROBABILITIES
 _FLAGS = {
     advice.USE_TIME_DISTRIBUTED: "for sequences, pass --per-step",
     advice.IGNORE_LABEL: r"pass --ignore-label \1",
+    "pass ignore_label={}": r"pass --ignore-label \1",
     advice.MASK_LABEL: r"pass --padding-value \1",
     advice.NAN_PADDING: "leave such targets out by NaN padding: pass --padding-value nan",
     domains.MASK_IT: "if it marks cells to leave out, pass it as --padding-value",

@@ -94,6 +94,14 @@ class Criterion(Trainable, abc.ABC):
         arrays = leaves(target)[:1]
         return [RealTarget(array, self.elementwise) for array in arrays if self.elementwise or array.dtype.kind == "f"]
 
+    def _masks_single_targets(self) -> bool:
+        """Whether a mask can drop any one number of the target, and not only whole steps."""
+        return self.elementwise
+
+    def _doubt_about(self, loss: float) -> str | None:
+        """What a loss of this size says is wrong with the input, if anything."""
+        return None
+
     def _masks_nan(self) -> bool:
         """Whether a NaN anywhere in the target is padding."""
         return False

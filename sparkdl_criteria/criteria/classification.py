@@ -29,6 +29,10 @@ from sparkdl_criteria.runtime.tuples import rows_of
 from sparkdl_criteria.runtime.vector_math import ZERO, log
 
 _LEAST_PROBABILITY = 1e-8
+_NEGATIVE = (
+    "the loss is negative, so the input is no log-probabilities and training only inflates it; "
+    "use a cross entropy criterion, which takes raw scores, or end the model with LogSoftMax"
+)
 
 
 @helper
@@ -116,6 +120,9 @@ class ClassNLLCriterion(LabelCriterion):
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
         return _negative_log_likelihood, (self.logProbAsInput,)
 
+    def _doubt_about(self, loss: float) -> str | None:
+        return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
+
 
 class SpatialClassNLLCriterion(LabelCriterion):
     """`ClassNLLCriterion` at each pixel: input is [batch, classes, height, width] and target [batch, height, width].
@@ -131,6 +138,9 @@ class SpatialClassNLLCriterion(LabelCriterion):
 
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
         return _spatial_log_likelihood, (plane,)
+
+    def _doubt_about(self, loss: float) -> str | None:
+        return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
 
 
 class _Softmax(LabelCriterion):
@@ -230,6 +240,9 @@ class SoftmaxWithCriterion(_Softmax):
             None if ignore_label is None else checks.whole_number(owner, "ignore_label", ignore_label, -(2**31))
         )
         self.label_smoothing = checks.real_number(owner, "label_smoothing", label_smoothing, "[0, 1]")
+
+    def _way_to_ignore(self) -> str:
+        return "pass ignore_label={}" if self.ignore_label is None else super()._way_to_ignore()
 
     def _ignored(self) -> int:
         return SKIPPED if self.ignore_label is None else self.ignore_label

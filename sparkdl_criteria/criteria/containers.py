@@ -68,6 +68,9 @@ class WeightedSum(BuiltInCriterion):
         pairs = zip(self._parts, self._part_targets(target), strict=False)
         return [real for (part, _), part_target in pairs for real in part._real_targets(part_target)]
 
+    def _masks_single_targets(self) -> bool:
+        return all(part._masks_single_targets() for part, _ in self._parts)
+
     def _masks_nan(self) -> bool:
         return all(part._masks_nan() for part, _ in self._parts)
 

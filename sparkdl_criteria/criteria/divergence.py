@@ -28,13 +28,13 @@ class DistKLDivCriterion(PointwiseCriterion):
     """y (log y - x) for log-probabilities x, and 0 where y <= 0, averaged over all elements (not over samples)."""
 
     _warning = (
-        "the input has positive values or the target negative ones, expected log-probabilities as input and "
-        "probabilities as target; end the model with LogSoftMax, and take the exponential of a target in logarithms"
+        "the input has positive values or the target some outside [0, 1], expected log-probabilities as input and "
+        "probabilities as target; end the model with LogSoftMax, and make each row of the target sum to 1"
     )
 
     @staticmethod
     def _is_suspect(x: Any, y: Any) -> Any:
-        return (x > ROUNDING) | (y < -ROUNDING)
+        return (x > ROUNDING) | (abs(y - HALF) > HALF + ROUNDING)
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
@@ -77,8 +77,14 @@ class PGCriterion(PointwiseCriterion):
 
     elementwise, _vector_is_sample = False, True
 
+    _warning = "the input has values above 1, expected probabilities; end the model with a layer that gives them"
+
     def __init__(self, sizeAverage: bool = False) -> None:
         super().__init__(sizeAverage)
+
+    @staticmethod
+    def _is_suspect(x: Any, y: Any) -> Any:
+        return x > ONE + ROUNDING
 
     @property
     def sizeAverage(self) -> bool:

@@ -52,11 +52,11 @@ def not_a_probability(name: str, array: np.ndarray, remedy: str) -> Fault:
     return Fault(name, array, wrong, f"a probability in [0, 1]; {remedy}")
 
 
-def not_binary(targets: np.ndarray) -> Fault:
+def not_binary(targets: np.ndarray, way_to_mask: str = MASK_IT) -> Fault:
     """The fault of targets that must be 0, 1 or in between."""
     remedy = (
         "divide a mask of 0 and 255 by 255, subtract 1 from labels of 1 and 2, and turn labels of -1 and 1 into "
-        f"(y + 1) / 2; {MASK_IT}"
+        f"(y + 1) / 2; {way_to_mask}"
     )
     return not_a_probability("target", targets, remedy)
 

@@ -113,6 +113,9 @@ class LabelReader(BuiltInCriterion):
         """A subclass that redefines `forward` is taken to average as its parent does, over the labels' weights."""
         return self._bind(input, target, WHOLE).totals.total_weight
 
+    def _way_to_ignore(self) -> str:
+        return IGNORE_LABEL
+
     def _ignored(self) -> int:
         return SKIPPED
 
@@ -172,16 +175,19 @@ class LabelReader(BuiltInCriterion):
     def _bad_shapes(self, input: Any, target: Any, perhaps_sequences: bool) -> checks.BadShapes:
         rest = ", ..." if self._plane_axes is None else "".join(f", {axis}" for axis in self._plane_axes)
         expected = f"[batch, {self._class_axis}{rest}] and [batch{rest}]"
-        advice = for_sequences(input, target) if perhaps_sequences else for_steps(input, target)
+        advice = (for_sequences if perhaps_sequences else for_steps)(input, target, takes_vectors=False)
         return checks.BadShapes(self._name, shapes_of(input), shapes_of(target), expected, advice)
 
     def _bad_label(self, target: np.ndarray, flat_index: int, classes: int, frame: Frame) -> checks.BadElement:
         """The complaint about a label out of range, with the way to ignore it if it looks meant for that."""
         error = checks.bad_index(self._name, "target", target, flat_index, "a label", self.index_base, classes)
         if error.value < SKIPPED or error.value == _VOID:
-            remedy = IGNORE_LABEL if frame.padding is None else MASK_LABEL
+            remedy = self._way_to_ignore() if frame.padding is None else MASK_LABEL
             error.expected += f"; if it marks targets to ignore, {remedy.format(f'{float(error.value):g}')}"
         return error
+
+    def _masks_single_targets(self) -> bool:
+        return True
 
     def _real_targets(self, target: Any) -> list[RealTarget]:
         return []

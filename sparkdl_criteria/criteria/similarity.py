@@ -130,4 +130,8 @@ class DiceCoefficientCriterion(RowCriterion):
         return np.nan if outside else 1 - dice
 
     def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
-        return [not_binary(targets[0]), not_a_probability("input", inputs[0], "end the model with Sigmoid")]
+        way_to_mask = "if it marks cells to leave out, set both input and target to 0 there"
+        return [
+            not_binary(targets[0], way_to_mask),
+            not_a_probability("input", inputs[0], "end the model with Sigmoid"),
+        ]

@@ -117,6 +117,12 @@ class _TimeDistributed(BuiltInCriterion):
         yield self
         yield from self.criterion._members()
 
+    def _masks_single_targets(self) -> bool:
+        return self.criterion._masks_single_targets()
+
+    def _doubt_about(self, loss: float) -> str | None:
+        return self.criterion._doubt_about(loss)
+
     def _require_additive(self, owner: str) -> None:
         if not self._built_in:
             raise ValueError(

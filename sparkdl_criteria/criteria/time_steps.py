@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.advice import POOL_STEPS, has_one_target_per_sequence
+from sparkdl_criteria.criteria.advice import for_steps
 from sparkdl_criteria.criteria.work import Frame
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, offsets_of
@@ -76,8 +76,8 @@ class TimeSteps:
                 row = int(uneven[0])
                 expected = f"{self.lengths[row]} like the input"
                 raise checks.BadElement(self._owner, "the length of target", (row,), sequences.lengths[row], expected)
-        pools = self._axis == 1 and has_one_target_per_sequence(self.input, batch)
-        raise self.bad_shapes("the same batch and time axes", f"{POOL_STEPS}, and use no criterion over time" * pools)
+        pooling = for_steps(self.input, batch, not self.is_rectangular) if self._axis == 1 else ""
+        raise self.bad_shapes("the same batch and time axes", pooling and f"{pooling}, and use no criterion over time")
 
     def unfold_into(self, gradient: Any, folded: Any) -> None:
         """Finish writing a gradient whose `fold` was a copy."""

@@ -19,6 +19,8 @@ from sparkdl_criteria.runtime.tables import converted, is_table, leaves, map_arr
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
 _INITIAL_ARRAYS = ("init_weight", "init_bias", "init_grad")
 _NOTHING = bytes(16)
+#: The note of a layer whose output has zeros that stand for padding.
+PADDED = object()
 
 
 class Context(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparkdl_criteria.layers.base import Context, Kind, Layer, checked_layer
+from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer, checked_layer
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.hashing import derive
@@ -93,7 +93,7 @@ class Container(Layer):
 class Sequential(Container):
     """Layers applied one after another.
 
-    If the first is a `LookupTable` with `mask_zero` and all keep the length of a sequence, or do until a `Mean` over
+    If the first is a `LookupTable` with `mask_zero`, and all keep the length of a sequence or one is a `Mean` over
     time, padding at either end of a row of ids is cut off before any work is done, and its output is 0. So no amount
     of padding changes a result.
     """
@@ -104,7 +104,8 @@ class Sequential(Container):
 
     @property
     def _pools_steps(self) -> bool:  # type: ignore[override]
-        return next((layer._pools_steps for layer in self._layers if not layer._keeps_steps), False)
+        others = (layer for layer in self._layers if not _gives_steps(layer))
+        return next((layer._pools_steps for layer in others), False)
 
     def _kind_after(self, kind: Any) -> Any:
         for layer in self._layers:
@@ -128,6 +129,7 @@ class Sequential(Container):
             raise
         if packing is not None and self._keeps_steps:
             y = map_leaves(lambda own: packing.unpack(own, x), y)
+            context.notes[self] = PADDED
         return y, (packing, tape)
 
     def _last_weighted(self, number: int) -> str | None:
@@ -192,6 +194,13 @@ class TimeDistributed(Layer):
 
     def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
         return _unfolded(self.model._backward(_folded(x), memo, _folded(gradient), wanted), x)
+
+
+def _gives_steps(layer: Layer) -> bool:
+    """Whether it makes sequences of sequences, perhaps shorter ones."""
+    if isinstance(layer, Container):
+        return all(map(_gives_steps, layer.layers))
+    return layer._keeps_steps or layer._mixes_steps
 
 
 def _folded(tree: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.layers.base import Context, Kind, Layer
+from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer
 from sparkdl_criteria.layers.parameters import Parameter, RowGradient, TableParameter, fetch_row, standard_normal
 from sparkdl_criteria.layers.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.runtime import checks, threads
@@ -135,7 +135,9 @@ class LookupTable(Layer):
         if context.replicated and self.max_norm < _NO_LIMIT:
             y = self._shrunk(y)
         if self.mask_zero:
-            y[rows == self._padding_row] = 0
+            y[padded := rows == self._padding_row] = 0
+            if padded.any():
+                context.notes[self] = PADDED
         counts = _id_weights(x, context.weights) if self.should_scale_grad_by_freq else None
         return like(x, y.reshape(*values_of(x).shape, self.n_output)), (rows, counts, context.replicated)
 
@@ -160,7 +162,8 @@ class LookupTable(Layer):
         if replicated:
             self._constrain(gradient.rows)
             if self.should_scale_grad_by_freq:
-                gradient.values[...] /= gradient._counts[:, None]
+                # Rows of data whose weights add up to less than 1 must not enlarge the step.
+                gradient.values[...] /= np.maximum(gradient._counts, 1)[:, None]
         elif (own := self._uncounted) is not None:
             gradient._add(own.rows, own.values / own._counts[:, None])
             own._clear()

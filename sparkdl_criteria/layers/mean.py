@@ -4,17 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.layers.base import Context, Kind, Layer, float_type, float_values
+from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer, float_type, float_values
 from sparkdl_criteria.layers.linear import quietly
 from sparkdl_criteria.runtime import checks
 from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape, like, values_of
+from sparkdl_criteria.runtime.warn import WarnOnce
+
+_COUNTS_PADDING = (
+    "Mean: the zeros of a LookupTable's padding count in this mean, so padding changes it; pass ids without padding, "
+    "as Sequences or ragged rows, or start a Sequential with that table and put its Mean(2) in it"
+)
 
 
 class Mean(Layer):
     """The mean over one axis. `Mean(2)` turns [batch, time, ...] or `Sequences` into [batch, ...].
 
-    It then averages each sequence's own steps, without the padding of a `LookupTable` with `mask_zero` at the start of
-    the same `Sequential`. A sequence without steps has no mean, and is refused.
+    It then averages each sequence's own steps. If a `LookupTable` with `mask_zero` starts the same `Sequential`,
+    padding at either end of a row is left out; any other padding of such a table counts, with a warning. A sequence
+    without steps has no mean, and is refused.
 
     Args:
         dimension: The axis, counted from 1, or from the end if negative. `Sequences` have batch and time as two axes.
@@ -32,6 +39,7 @@ class Mean(Layer):
         self.squeeze = checks.flag(self._name, "squeeze", squeeze)
         if self.dimension == 0:
             raise ValueError(f"{self._name}: dimension is 0, expected an axis counted from 1, or -1 for the last")
+        self._warn_once = WarnOnce()
         # For the [batch, time, features] that follow a lookup table.
         self._keeps_steps, self._pools_steps = self._axis(3) > 1, self._axis(3) == 1
 
@@ -50,6 +58,8 @@ class Mean(Layer):
         if axis == 0 and (context.batched or ragged):
             expected = "a dimension other than that of the samples; Mean(2) averages over time"
             raise checks.BadShape(self._name, describe_shape(x), expected)
+        if axis < values.ndim + ragged - 1 and any(note is PADDED for note in context.notes.values()):
+            self._warn_once(_COUNTS_PADDING)
         if isinstance(x, Sequences) and axis == 1:
             self._require_steps(x.lengths)
             with quietly():

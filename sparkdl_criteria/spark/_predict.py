@@ -11,7 +11,8 @@ from sparkdl_criteria.criteria.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.linear import last_layer
 from sparkdl_criteria.layers.base import Kind, Layer, checked_layer
 from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.spark import columns, relay
+from sparkdl_criteria.runtime.warn import warn
+from sparkdl_criteria.spark import columns, relay, survey
 from sparkdl_criteria.spark.append import NewColumns, append
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples
@@ -38,7 +39,9 @@ def predict(
     model = copy.deepcopy(checked_layer("predict", "model", model)).evaluate()
     roles, sources = columns.select_roles("predict", df, input_col, None, None)
     kinds = model._output_kind(columns.input_kinds(roles, sources))
-    output = NewColumns(output_col, kinds, lambda samples: model._call(samples.input, SCORING)[0])
+    output = NewColumns(
+        output_col, kinds, lambda samples: model._call(samples.input, SCORING)[0], keeps_empty=not model._pools_steps
+    )
     if criterion is not None:
         output = _ranked(output, checked_criterion("predict", criterion), 1 if top_k is None else top_k, score_col)
     elif top_k is not None or score_col is not None:
@@ -64,7 +67,7 @@ def _ranked(hidden: NewColumns, criterion: Criterion, top_k: int, score_col: str
             error.source = "model"
             raise
 
-    return NewColumns(names[:count], kinds[:count], rank)
+    return NewColumns(names[:count], kinds[:count], rank, keeps_empty=hidden.keeps_empty)
 
 
 def with_loss(
@@ -78,13 +81,16 @@ def with_loss(
     columns.checked_frame("with_loss", "df", df)
     checked_criterion("with_loss", criterion)
     roles, sources = columns.select_roles("with_loss", df, input_col, target_col, None)
-    forwarding = relay.lazy_forwarding(df.sparkSession)
+    forwarding, check = relay.lazy_forwarding(df.sparkSession), survey.of_targets(criterion)
 
     def losses(samples: Samples) -> np.ndarray:
         rows = len(samples.origins)
         with forwarding():
             work = samples.bind(criterion, samples.input, np.arange(rows))
             work.run()
+            check.add(samples)
+            if warning := check.warning():
+                warn(warning)
         return work.totals._group_losses(work.group_offsets())
 
     return append("with_loss", df, roles, sources, NewColumns(output_col, Kind(1, checks.FLOAT64), losses, criterion))

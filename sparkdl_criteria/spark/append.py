@@ -27,6 +27,8 @@ class NewColumns(NamedTuple):
     compute: Callable[[Samples], Any]
     #: The criterion that reads the targets, if there are any.
     criterion: Criterion | None = None
+    #: Whether an empty sequence gives an empty result, as it does unless a model pools its steps.
+    keeps_empty: bool = True
 
     def fields(self, owner: str, taken: list[str]) -> list[types.StructField]:
         """The checked names with their types."""
@@ -48,7 +50,7 @@ class NewColumns(NamedTuple):
     def of(self, samples: Samples) -> list[pa.Array]:
         """The values for some rows. Rows without any number get an empty array, or 0."""
         kinds = [_arrow_type(kind) for kind in leaves(self.kinds)]
-        if samples.is_blank:
+        if samples.is_blank and self.keeps_empty:
             return [pa.repeat(pa.scalar([] if own.num_fields else 0, own), len(samples.origins)) for own in kinds]
         with samples.naming_rows():
             return [arrow.to_arrow(y).cast(own) for y, own in zip(leaves(self.compute(samples)), kinds, strict=True)]

@@ -34,12 +34,13 @@ def to_samples(
     padding is NaN, a null inside a target's array is padding too, since pandas hands its NaN to Spark as a null.
     """
     targets = range(len(leaves(roles.input)), len(leaves(roles[:2])))
+    maskable = criterion is not None and criterion._masks_single_targets()
     masks_nan = criterion is not None and criterion._masks_nan()
 
     def convert(rows: slice, expected: Callable[[int], str] | None) -> Samples:
         arrays = []
         for k, (name, column) in enumerate(zip(roles.names, columns, strict=True)):
-            has_steps = k in targets and pa.types.is_nested(column.type)
+            has_steps = maskable and k in targets and pa.types.is_nested(column.type)
             padded = has_steps and masks_nan
             batch = _to_batch(owner, name, column[rows], row_origins[rows], None if padded else expected, has_steps)
             # Nulls make floats of integers, and all batches must have one type.

@@ -115,7 +115,9 @@ class NetworkModel(Model, NetworkParams):
             y = model._call(samples.input, SCORING)[0]
             return [own.compute(y) for own in outputs]
 
-        new = NewColumns([own.name for own in outputs], [own.kind for own in outputs], compute)
+        new = NewColumns(
+            [own.name for own in outputs], [own.kind for own in outputs], compute, keeps_empty=not model._pools_steps
+        )
         vectors = [own.name for own in outputs if own.kind.rank == 2 and own.is_vector]
         scored = append("NetworkModel", df, roles, sources, new)
         if self._label_names and (name := self.getPredictionCol()):  # For IndexToString.

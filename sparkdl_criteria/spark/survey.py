@@ -3,13 +3,18 @@
 Each check keeps a few numbers whose maximum over batches and workers decides, whatever the partitions.
 """
 
+from typing import Any
+
 import numpy as np
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.criteria import zero_padding
+from sparkdl_criteria.criteria.containers import WeightedSum
 from sparkdl_criteria.runtime.sequences import as_sequences, values_of
 from sparkdl_criteria.runtime.tables import leaves, map_leaves
+from sparkdl_criteria.runtime.warn import warn
 from sparkdl_criteria.spark.decisions import Reading, skipped_labels
+from sparkdl_criteria.training.group import Group
 from sparkdl_criteria.training.samples import Samples
 
 READ_PROBABILITIES = "ClassNLLCriterion(logProbAsInput=False)"
@@ -34,25 +39,44 @@ class Check:
         """Once all is merged."""
         return None
 
+    def warn_with(self, group: Group) -> None:
+        """Merge what all workers of `fit` have seen, and warn if that is due."""
+        for message in group.all_gather({"maxima": self.maxima}):
+            self.merge(message["maxima"])
+        if warning := self.warning():
+            warn(warning)
+
 
 class _RaggedZeros(Check):
     """A column whose rows differ in length is not padded, though each batch of it may look so."""
 
-    def __init__(self, criterion: sdc.TimeDistributedMaskCriterion) -> None:
-        super().__init__(3)
+    def __init__(self, criterion: sdc.Criterion) -> None:
+        super().__init__(3 * sum(isinstance(own, sdc.TimeDistributedMaskCriterion) for own in criterion._members()))
         self._criterion = criterion
 
     def add(self, samples: Samples) -> None:
-        targets = leaves(samples.target)
-        if targets and all(isinstance(column, sdc.Sequences) or column.ndim > 1 for column in targets):
-            steps = map_leaves(lambda column: as_sequences(column).values, samples.target)
-            if reals := self._criterion._masked_by_default(steps):
-                lengths = as_sequences(targets[0]).lengths
-                self.merge([lengths.max(), -lengths.min(), any(real.masks_any() for real in reals)])
+        masks = _masks(self._criterion, samples.target) if len(self.maxima) else []
+        for maxima, (mask, target) in zip(self.maxima.reshape(-1, 3), masks, strict=False):
+            columns = leaves(target)
+            if not columns or not all(isinstance(column, sdc.Sequences) or column.ndim > 1 for column in columns):
+                continue
+            if reals := mask._masked_by_default(map_leaves(lambda column: as_sequences(column).values, target)):
+                lengths = as_sequences(columns[0]).lengths
+                found = lengths.max(), -lengths.min(), any(real.masks_any() for real in reals)
+                np.maximum(maxima, found, out=maxima)
 
     def warning(self) -> str | None:
-        longest, minus_shortest, has_zeros = self.maxima
-        return zero_padding.WARNING if has_zeros > 0 and longest > -minus_shortest else None
+        longest, minus_shortest, has_zeros = self.maxima.reshape(-1, 3).T
+        return zero_padding.WARNING if ((has_zeros > 0) & (longest > -minus_shortest)).any() else None
+
+
+def _masks(criterion: sdc.Criterion, target: Any) -> list[tuple[sdc.TimeDistributedMaskCriterion, Any]]:
+    """Each mask in a criterion, with its part of the target."""
+    if isinstance(criterion, WeightedSum):
+        targets = criterion._part_targets(target)
+        pairs = zip(criterion._parts, targets if isinstance(targets, list) else [], strict=False)
+        return [found for (part, _), part_target in pairs for found in _masks(part, part_target)]
+    return [(criterion, target)] if isinstance(criterion, sdc.TimeDistributedMaskCriterion) else []
 
 
 class _ClassScores(Check):
@@ -115,7 +139,7 @@ class _BinaryScores(Check):
 
 def of_targets(criterion: sdc.Criterion) -> Check:
     """The check of the targets for this criterion."""
-    return _RaggedZeros(criterion) if isinstance(criterion, sdc.TimeDistributedMaskCriterion) else Check()
+    return _RaggedZeros(criterion)
 
 
 def of_scores(criterion: sdc.Criterion, column: object) -> Check:

@@ -14,7 +14,6 @@ import pyarrow as pa
 import zmq
 from pyspark import BarrierTaskContext
 
-from sparkdl_criteria.runtime.warn import warn
 from sparkdl_criteria.spark import arrow, relay, survey, tasks
 from sparkdl_criteria.spark.peers import Peers, Stopped, Timeouts
 from sparkdl_criteria.spark.reports import Address, Reporter
@@ -56,13 +55,11 @@ class Job(NamedTuple):
             cleanup.callback(reporter.close)
             cleanup.enter_context(relay.forwarding(reporter.warned, pass_on=True))
             with self._meeting(context, keys, rank) as (group, meet), contextlib.ExitStack() as stores:
-                check = survey.of_targets(self.plan.criterion)
-                store, validation = self._load(batches, stores, check)
+                checks = [survey.of_targets(self.plan.criterion) for _ in range(1 + self.validates)]
+                store, validation = self._load(batches, stores, checks)
                 meet()
-                for message in group.all_gather({"maxima": check.maxima}):
-                    check.merge(message["maxima"])
-                if warning := check.warning():
-                    warn(warning)
+                for check in checks:
+                    check.warn_with(group)
                 outcome = Replica(self.plan, group, store, validation).train(reporter)
             if rank == 0:
                 yield json.dumps(outcome).encode()
@@ -109,7 +106,7 @@ class Job(NamedTuple):
         peers.leave()
 
     def _load(
-        self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, check: survey.Check
+        self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, checks: list[survey.Check]
     ) -> tuple[Store, Store | None]:
         folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
         folder, width = folders[tasks.context().partitionId() % len(folders)] or None, len(self.roles.names)
@@ -122,8 +119,8 @@ class Job(NamedTuple):
                     data, (origins, hashes) = part.columns[3 + k * width :][:width], map(np.asarray, part.columns[1:3])
                     samples = arrow.to_samples(owners[k], self.roles, data, origins, plan.scoring, plan.criterion)
                     store.append(samples, hashes)
-                    if k == 0 and not samples.is_blank:
-                        check.add(samples)
+                    if not samples.is_blank:
+                        checks[k].add(samples)
         for store in stores:
             store.number()
         return stores[0], stores[1] if self.validates else None

@@ -44,9 +44,10 @@ def find(trained: tuple[Layer, Criterion], samples: Samples, context: Context) -
         return f"{value} in {origin}; {fill}"
     if value := _not_finite([MODEL_OUTPUT] * len(leaves(output)), output, row):
         return f"{value} for {origin}, whose inputs are finite; {_DIVERGED}"
-    if value := _not_finite(leaves(samples.roles.target), samples.target, row, criterion._masks_nan()):
-        in_array = all(np.ndim(column[row]) for column in leaves(samples.target))
-        return f"{value} in {origin}; {fill}" + f", or {NAN_PADDING}" * (in_array and not criterion._masks_nan())
+    masks_nan = criterion._masks_nan() and criterion._masks_single_targets()
+    if value := _not_finite(leaves(samples.roles.target), samples.target, row, masks_nan):
+        in_array = criterion._masks_single_targets() and all(np.ndim(own[row]) for own in leaves(samples.target))
+        return f"{value} in {origin}; {fill}" + f", or {NAN_PADDING}" * (in_array and not masks_nan)
     return f"so is that of {origin} alone, though its values and the model's output are finite; {_DIVERGED}"
 
 

@@ -13,6 +13,7 @@ from sparkdl_criteria.criteria.work import Work
 from sparkdl_criteria.layers.base import Context, Layer
 from sparkdl_criteria.layers.parameters import Parameter
 from sparkdl_criteria.layers.trainable import parameters_of
+from sparkdl_criteria.runtime.warn import warn
 from sparkdl_criteria.training import diagnosis
 from sparkdl_criteria.training.batching import Schedule
 from sparkdl_criteria.training.checkpoints import ROWS, Checkpointing, Checkpoints, Position
@@ -188,6 +189,8 @@ class Replica:
     def _finish_epoch(self, at: Position, state: Progress) -> dict[str, float]:
         if at.totals._counts_nothing():
             raise ValueError(f"fit: no target of the DataFrame counts, so nothing is learnt; {NOTHING_COUNTS}")
+        if doubt := self._plan.criterion._doubt_about(state.loss):
+            warn(doubt)
         record = {"epoch": state.epoch, "step": at.step, "loss": state.loss, "rows": self._schedule.rows}
         record |= {"targets": at.totals.count, "seconds": at.seconds, "targets_per_second": state.targets_per_second}
         record["learning_rate"] = self._plan.optimizer._rate(at.step - 1)
