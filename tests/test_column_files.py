@@ -50,6 +50,10 @@ LAYOUTS = {
     "placeholders last": written("{word}\t{tag}\t_\t-"),
     "aligned": written("  {word:9} {tag:7}", between="  \n\n"),
     "header": "Tag\tWord\tPOS\n" + written("{tag}\t{word}\tNN\t"),
+    "numbered conll-2003": written("{k} {word} NNP B-NP {tag}"),
+    "offsets last": written("{word}\t{tag}\t{k}0\t9"),
+    "ids first": written("doc1\t{k}\t{word}\t{tag}"),
+    "another header": "Token\tNE\n" + written("{word}\t{tag}"),
     "conll-u": written("{k}\t{word}\t_\t{tag}" + "\t_" * 6, before="# text = a\n"),
 }
 
@@ -76,6 +80,11 @@ def test_columns_by_number_and_files_without_tags():
     words = [own for own, _ in SENTENCES]
     assert parsed(LAYOUTS["conll-2003"], tags="2") == [(own, ["NNP"] * len(own)) for own in words]
     assert parsed(LAYOUTS["conll-u"], "a.conllu", words="4", tags="2") == [own[::-1] for own in SENTENCES]
+    assert parsed("# sentence\nwe PRP\n# #\n\n#a NN\nb NN") == [
+        (["we", "#"], ["PRP", "#"]),
+        (["#a", "b"], ["NN", "NN"]),
+    ]
+    assert parsed("0 we we PRON\n1 go go VERB") == [(["we", "go"], ["PRON", "VERB"])]
     assert parsed("Ada\nran\n\nwe") == parsed("1\tAda\n2\tran\n\n1\twe") == [(["Ada", "ran"], None), (["we"], None)]
 
 
@@ -83,13 +92,16 @@ def test_columns_by_number_and_files_without_tags():
     ("text", "choice", "message"),
     [
         ("My own corpus\n" + LAYOUTS["wnut"], {}, "line 1: 'My own corpus' has 1 values, expected 2 .*put # before"),
+        ("My corpus\n" + written("{word} {tag}"), {}, "line 1: 'My corpus' has no tag like the others"),
+        (LAYOUTS["wnut"].replace("\n", "\n\n"), {}, "a blank line after every word"),
+        (LAYOUTS["wnut"], {"sentences": "id"}, "if it is a table, end its name in .tsv"),
         (LAYOUTS["wnut"].replace("met\tO", "met"), {}, "line 3: 'met' has 1 values"),
         (written("{k}\t{word}\t{tag}", between=""), {}, "line 5: word 1 follows word 4"),
         (LAYOUTS["wnut"], {"tags": "3"}, r"has 2 columns, but --tags-col is '3'; pass a number in 1\.\.2"),
-        (LAYOUTS["conll-u"], {"tags": "xpos"}, "choose them by number"),
+        ("1\twe\t_\tPRON", {"tags": "xpos"}, "choose them by number"),
         ("a O\n" * 300_000, {}, "no blank line"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_bad_column_file(text, choice, message):
     with pytest.raises(BadText, match=message):
@@ -97,7 +109,15 @@ def test_a_bad_column_file(text, choice, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["the can\n\nwe can", "1 cup\n2 eggs", "a\tthe cat sat\n\nb\ton a mat", "Go\n\nO no", ""]
+    "text",
+    [
+        "the can\n\nwe can",
+        "1 cup\n2 eggs",
+        "a\tthe cat sat\n\nb\ton a mat",
+        "Go\n\nO no",
+        "Hi.\tHallo.\n\nNo.\tNein.",
+        "",
+    ],
 )
 def test_prose_is_no_column_file(text):
     assert not Head(text.split("\n")).is_column_file(Choice(known_tags=["DET", "NOUN"]))
@@ -111,6 +131,7 @@ def test_column_files_as_people_save_them(spark, tmp_path, capsys):
     files = {
         "a/eng.train": LAYOUTS["conll-2003"].replace("\n", "\r\n").encode("utf-8-sig"),
         "a/train.txt.gz": gzip.compress(LAYOUTS["conll-2000"].replace("\n", "\r").encode()),
+        "a/README.md": b"# A corpus\n\nIt has two parts, of which\none is small.",
         "b/a.IOB2": LAYOUTS["iob2"].encode("utf-16"),
         "c/a.tsv": LAYOUTS["wnut"].encode("cp1252"),
     }
@@ -124,6 +145,21 @@ def test_column_files_as_people_save_them(spark, tmp_path, capsys):
     assert [row.text for row in lines] == [" ".join(words) for words, _ in SENTENCES]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "label\ttext\n0\t猫\n\n1\t犬\n0\t鳥\n1\t魚",
+        "sid\tword\ttag\n1\tAda\tB-PER\n\n1\tran\tO",
+        'tokens\tner_tags\n["we","can"]\t[1,0]\n\n["go"]\t[0]',
+        "Sentence #\tWord\tPOS\tTag\nSentence: 1\tAda\tNNP\tB-PER\n" + "\tran\tVBD\tO\n" * 9,
+    ],
+    ids=range(4),
+)
+def test_a_table_with_tabs_is_no_column_file_for_an_empty_row(text):
+    assert Head(text.split("\n")).is_table(["text", "word", "tokens"])
+    assert not Head(LAYOUTS["header"].split("\n")).is_table(["text", "word", "tokens"])
+
+
 def test_tables_with_a_word_to_a_row(spark, tmp_path):
     rows = [(number, k, *pair) for number, own in enumerate(SENTENCES) for k, pair in enumerate(zip(*own, strict=True))]
     table = pd.DataFrame(rows, columns=["s", "k", "Word", "Tag"])
@@ -134,6 +170,8 @@ def test_tables_with_a_word_to_a_row(spark, tmp_path):
     words, tags = zip(*SENTENCES, strict=True)
     pd.DataFrame({"tokens": words, "pos_tags": words, "ner_tags": tags}).to_parquet(tmp_path / "hub.parquet")
     assert read(spark, tmp_path / "kaggle.csv") == read(spark, tmp_path / "hub.parquet") == SENTENCES
+    lines = corpus.read(spark, "job", str(tmp_path / "kaggle.csv"), "Word").lines.collect()
+    assert [row.text for row in lines] == list(map(" ".join, words))
     with pytest.raises(ValueError, match="one word to a row in word; pass --sentence-col"):
         read(spark, tmp_path / "a.parquet")
     assert read(spark, tmp_path / "a.parquet", sentence_col="s") == SENTENCES
@@ -145,7 +183,7 @@ def test_tables_with_a_word_to_a_row(spark, tmp_path):
 @pytest.mark.parametrize(
     ("job", "train", "valid", "message"),
     [
-        ("train-tagger", "a\tO\n", "a\tO\n", "has the tag 'O', expected two or more tags"),
+        ("train-tagger", "a\tO\nb\t-100\n", "a\tO\n", "has the tag 'O', expected two or more tags"),
         ("train-tagger", "a\tO\nb\tB-X\n", "a\tNN\n", "has none of the tags of training"),
         ("train-language-model", "a a\n", "a\n", "every word to train on in .* is 'a'"),
     ],

@@ -45,6 +45,9 @@ def scored(command, tmp_path):
             6250,
         ),
         ("prediction,label\n90%,Yes\n20 %,no\n", "bce --classes no,yes", r"if it is 0\.9, pass (--percent)", LOG_LOSS),
+        ("prediction;label\n1.200;1.100\n950;900\n", "mse", "^Warning: .*pass (--decimal-comma --thousands)", 6250),
+        ("prediction;label\n[0,5 1,5];[1,0 2,0]\n", "mse", r"if it is 0\.5, pass (--decimal-comma)", 0.25),
+        ("prediction,label\n0.9,1\n0.5,-100\n0.2,0\n", "bce", "is -100, .*pass it as (--padding-value)", LOG_LOSS),
         ("prediction,label\n2,yes\n0.5,no\n", "margin", "as in (--classes no,yes)", 0.75),
         ("Prüfung\nprediction;label\n1;3\n".encode("cp1252"), "mse", "as in (--encoding windows-1252)", 4),
         (
@@ -59,7 +62,7 @@ def scored(command, tmp_path):
             "pass (--padding-value -100)",
             math.log(2),
         ),
-        ('prediction,label\n"[1, 2, 3]","[1, null, 0]"\n', "mse", "pass (--padding-value nan)", 4.5),
+        ('prediction,label\n"[1, 2, 3]","[1, None, 0]"\n', "mse", "pass (--padding-value nan)", 4.5),
         (
             PROBABILITIES,
             "cross-entropy",
@@ -71,6 +74,7 @@ def scored(command, tmp_path):
 )
 def test_following_the_advice_gives_the_right_loss(scored, content, criterion, advice, loss):
     flags = re.search(advice, scored(content, criterion)[1])[1]
+    flags += " -100" * flags.endswith("--padding-value")
     result, printed = scored(content, f"{criterion} {flags}")
     assert (result, "Warning" in printed) == (pytest.approx(loss, rel=1e-5), False)
 

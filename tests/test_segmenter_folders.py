@@ -25,6 +25,7 @@ def paths(pattern, names=NAMES):
         (["images/{}.jpg"], "masks/{}.PNG", (*NAMES, "liver", "liver_seg")),
         (["images/{}.png"], "masks/{}_mask.png", NAMES),
         (["train_images/{}.png"], "train_masks/{}.png", NAMES),
+        (["TrainImages/{}.png"], "TrainMasks/{}.png", NAMES),
         (["JPEGImages/{}.jpg"], "SegmentationClass/{}.png", NAMES),
         (["images/training/{}.jpg"], "annotations/training/{}.png", NAMES),
         (["{}.nii"], "{}_seg.nii", ("Seg_01", "Mask_01", "BraTS-SEG-01", "a")),
@@ -150,6 +151,14 @@ def test_the_ignore_label_is_neither_learnt_nor_scored(command, tmp_path):
     assert "Ignoring the cells with label 2" in command("train-segmenter", *flags, "--epochs", 1)
     assert job.network.Segmenter.load(tmp_path / "out").classes == {0: "background", 1: "liver"}
     assert json.loads((tmp_path / "out/metrics.json").read_text())["valid_cells"] == {"background": 7, "liver": 7}
+
+
+def test_a_negative_label_names_the_flag_that_ignores_it(spark, tmp_path):
+    save(tmp_path / "a.nii", IMAGE)
+    save(tmp_path / "a_seg.nii", np.where(LABEL == 2, -100.0, LABEL))
+    with pytest.raises(ValueError, match="is -100, .*pass --ignore-label -100"):
+        read(spark, tmp_path)
+    np.testing.assert_equal(read(spark, tmp_path, ignore_label=-100)[0].label, np.where(LABEL == 2, -1, LABEL))
 
 
 def test_a_split_inside_the_training_folder_is_held_out(spark, tmp_path, capsys):

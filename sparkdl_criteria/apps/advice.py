@@ -11,7 +11,7 @@ _FLAGS = {
     "pass ignore_label={}": r"pass --ignore-label \1",
     advice.MASK_LABEL: r"pass --padding-value \1",
     advice.NAN_PADDING: "leave such targets out by NaN padding: pass --padding-value nan",
-    domains.MASK_IT: "if it marks cells to leave out, pass it as --padding-value",
+    domains.MASK_IT: "if it marks no target, pass it as --padding-value",
     f"use {READ_PROBABILITIES}": "pass --criterion ClassNLL --option logProbAsInput=false",
     "pass index_base={}": r"pass --option index_base=\1",
 }

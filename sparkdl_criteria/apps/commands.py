@@ -101,7 +101,7 @@ def train_segmenter(
     ignore_label: Annotated[
         int | None,
         typer.Option(
-            min=-1, max=2**31 - 1, metavar="N", help="A label that is neither learnt nor scored, such as 255."
+            min=-(2**31), max=2**31 - 1, metavar="N", help="A label that is neither learnt nor scored, such as 255."
         ),
     ] = None,
     image_col: Annotated[str | None, typer.Option(metavar="NAME", help="Their column; image or features.")] = None,
@@ -283,7 +283,8 @@ def evaluate(
         bool, typer.Option("--per-step", help="Rows are sequences: apply the criterion at each time step.")
     ] = False,
     padding_value: Annotated[
-        float | None, typer.Option(metavar="X", help="The label that marks padding. It implies --per-step.")
+        float | None,
+        typer.Option(metavar="X", help="The label that marks padding. With arrays of labels it implies --per-step."),
     ] = None,
     ignore_label: Annotated[
         float | None, typer.Option(metavar="X", help="A class label that is skipped, as -1 always is; such as -100.")

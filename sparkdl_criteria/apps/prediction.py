@@ -9,7 +9,7 @@ from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.data import output, tables, tagged_text, values, word_rows
-from sparkdl_criteria.apps.data.column_files import SENTENCES, WORDS, Choice
+from sparkdl_criteria.apps.data.column_files import WORDS, Choice
 from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.data.sources import Kind
 from sparkdl_criteria.apps.language_model import LanguageModel
@@ -77,12 +77,16 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
 def _read_words(spark: SparkSession, tagger: Tagger, settings: Settings) -> tuple[tables.Table, tables.Field]:
     """A table with a sentence to a row, and its column of words or of prose."""
     name, usual = settings.input_col, (*WORDS[:2], "text", *WORDS[2:])
-    choice = None if name == "text" else Choice(name, settings.tags_col, _INPUT, tagger._vocabulary.tags)
+    choice = (
+        None
+        if name == "text"
+        else Choice(name, settings.tags_col, _INPUT, tagger._vocabulary.tags, settings.sentence_col)
+    )
     table = tables.read(spark, OWNER, settings.input, Kind.TEXT, [name] if name else usual, settings.encoding, choice)
     name = None if table.source.kind in (Kind.TEXT, Kind.CONLLU) else name
     field = table.field(_INPUT, name, *usual)
     # Short texts, such as queries, may all be single words.
-    if not _is_prose(field) or settings.sentence_col or any(map(table.has, set(SENTENCES) - {field.name.lower()})):
+    if not _is_prose(field) or settings.sentence_col or word_rows.usual_column(table, field):
         table = word_rows.as_sentences(table, field, settings.sentence_col)
     return table, table.field(_INPUT, name, *usual)
 

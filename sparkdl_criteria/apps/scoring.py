@@ -73,6 +73,8 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     table = tables.read(spark, _OWNER, settings.input, Kind.CSV, wanted, settings.encoding)
     chosen, names = _columns(table, settings, Reading.of(criterion))
     totals_row.warn(table, chosen)
+    if is_flat := _masks_whole_rows(table.rows.select(*chosen), settings):
+        chosen = _as_one_step(table.rows.select(*chosen).columns, chosen, settings.weight_col)
     roles = _role(settings.prediction_col), _role(targets)
     by = settings.by and f"--by {settings.by}"
     key = [columns.key(_OWNER, table.rows, "--by", settings.by).alias(by)] if by else []
@@ -96,7 +98,7 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     metrics = {
         "loss": result.loss,
         "rows": result.rows,
-        "per_step": report.step_records(result.per_step),
+        "per_step": report.step_records([] if is_flat else result.per_step),
         "groups": [{"group": key, "loss": own.loss, "rows": own.rows} for key, own in result.groups.items()],
         "classes": [{"class": names.get(label, label), **own.figures()} for label, own in counts.items()],
         "worst_rows": worst,
@@ -108,6 +110,18 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
         folder.write(lambda _: None, metrics)
     print(_summary(metrics, folder), flush=True)
     return metrics
+
+
+def _masks_whole_rows(df: DataFrame, settings: Settings) -> bool:
+    """Whether there is a padding value for labels that are single numbers."""
+    kinds = [kind for name, kind in df.dtypes if name in settings.label_col]
+    is_masked = settings.padding_value is not None and not settings.per_step
+    return is_masked and bool(kinds) and not any("array" in kind for kind in kinds)
+
+
+def _as_one_step(names: list[str], chosen: list[Column], weight_col: str | None) -> list[Column]:
+    pairs = zip(names, chosen, strict=True)
+    return [column if name == weight_col else sql.array(column).alias(name) for name, column in pairs]
 
 
 def _role(names: Sequence[str]) -> Any:

@@ -18,7 +18,7 @@ from sparkdl_criteria.apps import report, restoration
 from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.apps.data.output import classes_column
 from sparkdl_criteria.apps.results import ResultFolder
-from sparkdl_criteria.apps.vocabulary import UNKNOWN_TAG, Vocabulary
+from sparkdl_criteria.apps.vocabulary import NO_TAG, UNKNOWN_TAG, Vocabulary
 from sparkdl_criteria.runtime.files import local_path
 from sparkdl_criteria.spark import arrow, columns, evaluate, fit, predict
 from sparkdl_criteria.spark.append import with_columns
@@ -182,7 +182,7 @@ def score(sentences: DataFrame, model: sdc.Layer, vocabulary: Vocabulary, criter
     """Accuracy and loss. A tag that training never saw counts as wrong, and has no loss."""
     scored = predict(vocabulary.encode(sentences), model)
     result, counts = evaluate(scored, criterion), count_classes(scored, criterion, "prediction", "label")
-    total = sentences.agg(sql.sum(sql.size("words"))).collect()[0][0]
+    total = sentences.agg(sql.sum(sql.size(sql.array_remove("tags", NO_TAG)))).collect()[0][0]
     return {
         "accuracy": sum(own.right for own in counts.values()) / total,
         "loss": result.loss,
@@ -217,8 +217,8 @@ def _check_tags(tags: list[str], held_out: DataFrame, train: str | None, valid: 
     """Either fault would give a figure that says nothing."""
     if len(tags) < 2:
         raise ValueError(
-            f"{_OWNER}: every word to train on in {train} has the tag {tags[0]!r:.60}, expected two or more tags; "
-            "choose their column with --tags-col"
+            f"{_OWNER}: every word to train on in {train} has the tag {[*tags, NO_TAG][0]!r:.60}, "
+            "expected two or more tags; choose their column with --tags-col"
         )
     if held_out.where(sql.arrays_overlap("tags", sql.lit(tags))).isEmpty():
         raise ValueError(
@@ -229,6 +229,7 @@ def _check_tags(tags: list[str], held_out: DataFrame, train: str | None, valid: 
 
 def _baseline(training: DataFrame, held_out: DataFrame, commonest: str) -> float:
     """The accuracy of giving each word its commonest tag in training, and an unseen word the commonest of all."""
+    training, held_out = (pairs.where(pairs.tag != NO_TAG) for pairs in (training, held_out))
     guesses = training.groupBy("word").agg(sql.max(sql.struct("count", "tag"))["tag"].alias("guess"))
     right = sql.coalesce("guess", sql.lit(commonest)) == sql.col("tag")
     accuracy = sql.sum(sql.when(right, sql.col("count")).otherwise(0)) / sql.sum("count")

@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 MOST_WORDS, MOST_SHAPES, MOST_TAGS = 1_000_000, 100_000, 10_000
 #: The id of a tag that training never saw. It is also the criterion's padding.
 UNKNOWN_TAG = 0
+#: What Hugging Face's data sets give to a word without a tag. It is neither learnt nor scored.
+NO_TAG = "-100"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Vocabulary:
     @classmethod
     def build(cls, owner: str, pairs: DataFrame) -> "Vocabulary":
         """From the `count` of each `word` and `tag`. Words seen once teach the model their shape, for unseen ones."""
-        tags = _commonest(pairs, "tag", MOST_TAGS + 1)
+        tags = _commonest(pairs.where(pairs.tag != NO_TAG), "tag", MOST_TAGS + 1)
         if len(tags) > MOST_TAGS:
             raise ValueError(f"{owner}: there are more than {MOST_TAGS:,} different tags; are words and tags swapped?")
         counts = pairs.groupBy("word").agg(sql.sum("count").alias("count"))

@@ -13,7 +13,7 @@ from sparkdl_criteria.runtime.vector_math import ONE
 
 #: Interpolating a mask or mixing two labels can round a few float32 steps beyond 0 or 1.
 ROUNDING = np.float32(2**-20)
-MASK_IT = "if it marks cells to leave out, make it the padding_value of a TimeDistributedMaskCriterion"
+MASK_IT = "if it marks no target, drop such rows or make it the padding_value of a TimeDistributedMaskCriterion"
 SIGNS_EXPECTED = (
     "the target has labels other than 1 and -1, which this criterion expects; a label of 0 gets no gradient, and 2 "
     "counts as the class of 1. Turn labels of 0 and 1 into 2 * y - 1, and those of 1 and 2 into 2 * y - 3"

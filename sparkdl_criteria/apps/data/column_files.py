@@ -6,7 +6,7 @@ They have no header as a rule, so the first lines must tell which column is whic
 import collections
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sparkdl_criteria.apps.data.whole_files import BadText
@@ -17,9 +17,11 @@ TAGS = "tags", "labels", "ner_tags", "tag", "label", "ner_tag", "ner"
 SENTENCES = "sentence #", "sentence_id", "sentence_idx", "sentence_number", "sent_id", "sentence id", "sentence"
 #: So many lines decide the layout.
 HEAD = 1000
+_OTHER_NAMES = {"form", "text", "id", "lemma", "pos", "upos", "xpos", "chunk", "ne", "entity"}
 _DOCUMENT = "-DOCSTART-"
 _SPAN_TAG = re.compile(r"O|[BIESLU][-_].+|[BI]")
 _WORD_NUMBER = re.compile(r"\d+(?:[-.]\d+)?")
+_SETTING = re.compile(r"# \S.*=")
 _PLACEHOLDERS = {"-", "_", ""}
 # The share of the first lines that must agree. The rest may be a title, or faults that are named later.
 _MOST = 0.75
@@ -34,6 +36,8 @@ class Choice(NamedTuple):
     words_flag: str = "--words-col"
     #: The tags of a trained model, by which a column of them can be told from prose.
     known_tags: Sequence[str] = ()
+    #: The column that tells sentences apart, which only a table has.
+    sentences: str | None = None
 
     @property
     def is_by_number(self) -> bool:
@@ -49,60 +53,93 @@ class Head:
         filled = [line for line in lines if not _is_boundary(line) and not line.startswith("#")]
         self.has_tabs = 2 * sum("\t" in line.strip(" \t") for line in filled) > len(filled)
         self.has_documents = any(line.lstrip().startswith(_DOCUMENT) for line in lines)
-        self.has_sentences = any(map(_is_boundary, "\n".join(lines).strip().split("\n")))
+        #: The number of lines in each run between blank ones.
+        self.lengths = [len(list(run)) for blank, run in itertools.groupby(lines, _is_boundary) if not blank]
         rows = list(map(self.split, filled))
         self.width = max(collections.Counter(map(len, rows)).items(), key=lambda own: own[::-1], default=(0, 0))[0]
         fitting = [row for row in rows if len(row) == self.width]
         self._agrees = len(fitting) >= _MOST * len(rows) > 0
-        #: The cells of the header in lower case, if there is one.
-        self.names = [cell.lower() for cell in fitting[0]] if fitting and _is_header(fitting[0]) else []
+        #: The first row in lower case, unless it has a tag such as O. It may be a header.
+        self.first = [cell.lower() for row in fitting[:1] if not any(map(_SPAN_TAG.fullmatch, row)) for cell in row]
+        #: The same if it is one.
+        self.names = self.first if _is_header(self.first) else []
         self.columns = list(zip(*fitting[bool(self.names) :], strict=True)) or [()] * self.width
         self.is_numbered = self.width > 1 and _counts_words(self.columns[0])
 
     def split(self, line: str) -> list[str]:
         """The cells of a line. Other white space than blanks and tabs can be a word."""
-        line = line.strip(" \t")
-        return [cell.strip(" ") for cell in line.split("\t")] if self.has_tabs else re.split("[ \t]+", line)
+        if self.has_tabs:
+            return [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
+        return re.split("[ \t]+", line.strip(" \t"))
 
     def has_spans(self, column: int) -> bool:
         """Whether it holds tags such as O and B-PER."""
         return _mostly(map(_SPAN_TAG.fullmatch, self.columns[column]))
 
+    def tag_test(self, column: int | None) -> Callable[[str], object]:
+        """Whether a cell looks like the column's tags, by which a title or a comment is told from a word."""
+        for test in () if column is None else (_SPAN_TAG.fullmatch, lambda cell: cell == cell.upper()):
+            if (others := self.columns[column or 0][1:]) and all(map(test, others)):
+                return test
+        return lambda cell: True
+
     @property
     def is_conllu(self) -> bool:
         """Whether the fourth of its numbered columns has the tags, or it is CoNLL-U whose tabs became commas."""
         if self.is_numbered and not self.names:
-            return self.width > 3 and not self.has_spans(2)
+            return self.width > 3 and self.columns[0][0] != "0" and not (self.has_spans(2) or self.has_spans(3))
         return not self.width or (self.width == 1 and _mostly(re.match(r"\d+[,;]", cell) for cell in self.columns[0]))
 
+    def is_table(self, wanted: Sequence[str]) -> bool:
+        """Whether it has a header that no column file has, or lists of words below it."""
+        if not set(self.first) & {name.lower() for name in wanted}:
+            return False
+        has_lists = any(_mostly(re.match(r'"?\[.', cell) for cell in column) for column in self.columns)
+        return has_lists or not set(self.names) & set(WORDS) or not set(self.names) <= {*WORDS, *TAGS, *_OTHER_NAMES}
+
     def is_column_file(self, choice: Choice) -> bool:
-        """For a file whose name does not say so, and which could as well be prose or a table."""
-        if self.width < 2 or not self._agrees or set(self.names) & set(SENTENCES):
+        """For a file whose name does not say so, and which could as well be prose."""
+        if self.width < 2 or not self._agrees:
             return False
         if not all(_mostly(" " not in cell for cell in column) for column in self.columns[:2]):
             return False
-        if self.has_documents or (self.has_tabs and self.has_sentences):
+        if self.has_documents or (self.names and len(self.lengths) > 1):
             return True
-        known = set(choice.known_tags)
-        return not self.names and any(
-            self.has_spans(k) or _mostly(cell in known for cell in self.columns[k]) for k in range(1, self.width)
-        )
+        has_tags = any(self._has_tags(k, set(choice.known_tags)) for k in range(1, self.width))
+        return not self.names and (has_tags or self.has_spans(0))
+
+    @property
+    def may_be_words_alone(self) -> bool:
+        """Whether it could be a column file without tags. It could also be a text without spaces."""
+        return self.width == 1 and self._agrees and 1 < len(self.lengths) < sum(self.lengths)
 
     def words_column(self, choice: Choice) -> int:
-        """Counted from 0. It is the first after the words' numbers, or after tags that stand in front."""
-        tags_first = self.width == 2 and self.has_spans(0) and not self.has_spans(1)
-        chosen = self._chosen(choice.words_flag, choice.words, WORDS)
-        return int(self.is_numbered or tags_first) if chosen is None else chosen
+        """Counted from 0. It is the first that holds neither numbers of words, nor ids of sentences, nor tags."""
+        if (chosen := self._chosen(choice.words_flag, choice.words, WORDS)) is not None:
+            return chosen
+        if self.is_numbered or (self.width == 2 and self.has_spans(0) and not self.has_spans(1)):
+            return 1
+        leading = self.columns[: max(self.width - 2, 0)]
+        return len(list(itertools.takewhile(lambda cells: _is_id(cells) or _counts_words(cells), leading)))
 
     def tags_column(self, choice: Choice) -> int | None:
         """Counted from 0, or None if there are no tags."""
         if (chosen := self._chosen("--tags-col", choice.tags, TAGS)) is not None:
             return chosen
-        if self.is_numbered and self.width > 3:
-            return 2 if self.has_spans(2) else 3
         words = self.words_column(choice)
-        others = [k for k in range(self.is_numbered, self.width) if k != words]
-        return next((k for k in reversed(others) if set(self.columns[k]) - _PLACEHOLDERS), None)
+        others = [k for k in range(self.is_numbered, self.width) if k != words and set(self.columns[k]) - _PLACEHOLDERS]
+        spans = list(filter(self.has_spans, others))
+        # In numbered files, further tags after the third column are those of nested spans or of another annotator.
+        if self.is_numbered and (2 in spans or (self.width > 3 and not spans)):
+            return 2 if spans else 3
+        return (spans or others)[-1] if others else None
+
+    def _has_tags(self, column: int, known: set[str]) -> bool:
+        cells = self.columns[column]
+        if self.has_spans(column) or _mostly(cell in known for cell in cells):
+            return True
+        repeats = self.has_tabs and 2 * len(set(cells)) <= len(cells)
+        return len(self.lengths) > 1 and (repeats or _mostly(map(str.isupper, cells)))
 
     def _chosen(self, flag: str, given: str | None, usual: Sequence[str]) -> int | None:
         if given is None or given.lower() in usual:
@@ -120,6 +157,10 @@ class Head:
 
 def sentences(head: Head, choice: Choice, lines: Iterable[str]) -> Iterator[dict[str, Any]]:
     """The `words` and `tags` of each sentence. The first has the chosen columns in words, as `layout`."""
+    if choice.sentences or set(head.names) & set(SENTENCES):
+        raise BadText(" is read as a column file, which has no sentence column; if it is a table, end its name in .tsv")
+    if len(head.lengths) > 4 and max(head.lengths) == 1:
+        raise BadText(" has a blank line after every word, as from doubled line ends; keep only those after a sentence")
     words, tags = head.words_column(choice), head.tags_column(choice)
     of_tags = "no tags" if tags is None else f"tags in column {tags + 1}"
     layout: str | None = f"words in column {words + 1} and {of_tags}"
@@ -131,7 +172,7 @@ def sentences(head: Head, choice: Choice, lines: Iterable[str]) -> Iterator[dict
 
 def _rows(head: Head, lines: Iterable[str], words: int, tags: int | None) -> Iterator[list[list[str]]]:
     sentence: list[list[str]] = []
-    has_spans, last = tags is not None and head.has_spans(tags), 0
+    is_tag, last, is_first = head.tag_test(tags), 0, True
     for number, line in enumerate(lines, 1):
         if _is_boundary(line):
             yield from [sentence] if sentence else []
@@ -139,11 +180,11 @@ def _rows(head: Head, lines: Iterable[str], words: int, tags: int | None) -> Ite
             continue
         row = head.split(line)
         fits = len(row) == head.width
+        is_tagged = fits and is_tag(row[tags or 0])
         # A word may start with # too, as a hashtag does.
-        if line.startswith("#") and (head.is_numbered or not sentence):
-            is_tagged = fits and (not has_spans or _SPAN_TAG.fullmatch(row[tags or 0]))
-            if head.is_numbered or not is_tagged or re.match(r"# \S.*=" if head.width > 1 else "# ", line):
-                continue
+        is_comment = head.is_numbered or (not sentence and (not is_tagged or _SETTING.match(line)))
+        if line.startswith("#") and (is_comment or (head.width == 1 and line.startswith("# "))):
+            continue
         if not sentence and head.names and [cell.lower() for cell in row] == head.names:
             continue
         if not fits or not row[words] or (tags is not None and not row[tags]):
@@ -152,6 +193,9 @@ def _rows(head: Head, lines: Iterable[str], words: int, tags: int | None) -> Ite
                 f", line {number}: {line!r:.80} has {sum(map(bool, row))} values, expected {head.width} between "
                 f"{between} like most lines; complete it, or put # before a title or a comment"
             )
+        if is_first and not is_tagged:
+            raise BadText(f", line {number}: {line!r:.80} has no tag like the others; put # before a title or a header")
+        is_first = False
         if head.is_numbered:
             if not row[0].isdecimal():  # A range of words, or an empty node.
                 continue
@@ -174,10 +218,15 @@ def _counts_words(cells: Sequence[str]) -> bool:
     return _mostly(number <= 1 or number == before + 1 for before, number in itertools.pairwise([-1, *numbers]))
 
 
+def _is_id(cells: Sequence[str]) -> bool:
+    """Whether most repeat the one before, as the id of a sentence does and no word."""
+    return len(cells) > 3 and 2 * sum(a == b for a, b in itertools.pairwise(cells)) > len(cells)
+
+
 def _is_header(cells: list[str]) -> bool:
-    """A first word may well be "Word", but it has no tag such as O."""
-    names = {cell.lower() for cell in cells}
-    return len(cells) > 1 and bool(names & {*WORDS, "form"}) and (bool(names & {*TAGS, "pos", "upos", "xpos"}))
+    """Whether one cell names the words, and another the tags or the sentences."""
+    known = {*WORDS, *TAGS, *SENTENCES, *_OTHER_NAMES}
+    return bool({*WORDS, "form", "text"} & set(cells)) and len(known & set(cells)) > 1
 
 
 def _mostly(truths: Iterable[object]) -> bool:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from pyspark.sql import Column
 from pyspark.sql import functions as sql
 
-TOTALS = r"(?i)^\W*((grand |sub-?)?totals?|sum|summe|gesamt|mean|average|overall)\W*$"
-_MISSING = re.compile(r"(?i)|n/?a|#n/a|null|none|<na>|nat|[-?.]")
+TOTALS = r"(?i)^\W*((grand |sub-?)?totals?( ?\(.*)?|sum|summe|gesamt|mean|average|overall)\W*$"
+#: A number that is a thousand times as large where the point groups digits.
+POINT_MAY_GROUP = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
+_MISSING = re.compile(r"(?i)|n/?a|#.+|null|none|<na>|nat|[-?.]")
 # Beside the comma or the point: blanks, apostrophes, and the blanks that do not break.
 _GROUP_MARKS = " '\u2019\u00a0\u202f"
 
@@ -68,4 +70,6 @@ def remedy_in_file(text: str) -> str | None:
         return "if this is a row of totals, delete it"
     if _MISSING.fullmatch(text.strip()):
         return "if the value is missing, fill it or drop the row"
-    return "remove its unit or other text" if re.search(r"\d", text) else None
+    if re.match(r"\s*\(.*,", text):
+        return "write a list in square brackets"
+    return "write it without a unit, and if it is negative with a minus in front" if re.search(r"\d", text) else None

@@ -24,7 +24,8 @@ _FIELDS: dict[str, types.DataType] = {"words": _STRINGS, "tags": _STRINGS, "layo
 
 def read(source: Source, choice: column_files.Choice) -> DataFrame:
     """Checked and cached sentences, followed by the file of each and its number there."""
-    rows = whole_files.parse(source, functools.partial(_parse, choice), _FIELDS, "split it into a folder of files")
+    parser, remedy = functools.partial(_parse, choice), "split it into a folder of files"
+    rows = whole_files.parse(source, parser, _FIELDS, remedy, skips_notes=True)
     layouts = rows.where(sql.col("layout").isNotNull()).groupBy("layout").agg(sql.min("_file"), sql.count("*"))
     for layout, file, count in sorted(layouts.collect()):
         others = f" and {count - 1:,} more" * (count > 1)
@@ -39,7 +40,7 @@ def _parse(choice: column_files.Choice, name: str, lines: Iterator[str]) -> Iter
     if (Kind.of(name) == Kind.CONLLU or head.is_conllu) and not choice.is_by_number:
         if ((choice.words or "words").lower(), (choice.tags or "tags").lower()) != ("words", "tags"):
             raise BadText(" is CoNLL-U, whose columns have no names; choose them by number, as in --tags-col 5")
-        return _conllu_sentences(lines)
+        return _conllu_sentences(lines, "words in column 2 and tags in column 4" if 3 < head.width < 10 else None)
     return column_files.sentences(head, choice, lines)
 
 
@@ -77,7 +78,7 @@ class _Stream(io.StringIO):
         return re.sub(" {2,}", " ", line) if "  " in line and "\t" in line else line
 
 
-def _conllu_sentences(lines: Iterator[str]) -> Iterator[dict[str, Any]]:
+def _conllu_sentences(lines: Iterator[str], layout: str | None) -> Iterator[dict[str, Any]]:
     number = 1
     try:
         for sentence in conllu.parse_incr(_Stream(lines), fields=("id", "form", "lemma", "upos")):
@@ -85,7 +86,7 @@ def _conllu_sentences(lines: Iterator[str]) -> Iterator[dict[str, Any]]:
             if tokens := [token for token in sentence if not isinstance(token.get("id"), tuple)]:
                 _check_sentence(tokens)
                 words, tags = ([token[name] for token in tokens] for name in ("form", "upos"))
-                yield {"words": words, "tags": tags, "_row": number}
+                yield {"words": words, "tags": tags, "layout": layout if number == 1 else None, "_row": number}
                 number += 1
     except ParseException as error:
         expected = "CoNLL-U: a word to a line with id, form, lemma and tag between tabs, and # before any other text"

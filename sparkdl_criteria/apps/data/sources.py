@@ -11,7 +11,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from py4j.protocol import Py4JJavaError
-from pyspark.sql import DataFrameReader, SparkSession
+from pyspark.sql import Column, DataFrameReader, SparkSession
+from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import binary
 from sparkdl_criteria.spark import tasks
@@ -26,6 +27,7 @@ _COMPRESSION = r"\.(gz|bz2|snappy|lz4|zst|deflate)"
 COMPRESSED = re.compile(f"{_COMPRESSION}$", re.IGNORECASE)
 _SUFFIX = re.compile(rf"(\.\w+)({_COMPRESSION})?$", re.IGNORECASE)
 _PROSE = re.compile(r"/(?!readme|licen[cs]e|notice)[^/]*\.txt(\.\w+)?$", re.IGNORECASE)
+_NOTES = r"(?i)/(readme|licen[cs]e|notice)[^/]*$"
 _PARTITIONS = re.compile(r"(.*?)((?:/[^/=]+=[^/]*)*)/[^/]*", re.DOTALL)
 _OUR_ERROR = re.compile(r"^\s*(?:ValueError|TypeError|OSError): (\w+: .*)", re.MULTILINE)
 # How the CSV parser reports a value beyond its maxCharsPerColumn.
@@ -79,6 +81,8 @@ class Source(NamedTuple):
         by_kind = collections.defaultdict(list)
         for file in files:
             by_kind[Kind.of(file)].append(file)
+        if any(map(_PROSE.search, by_kind.get(None, ()))):  # Column files are often called train.txt.
+            by_kind[None] = sorted(by_kind[None] + by_kind.pop(Kind.COLUMNS, []))
         kind = next((kind for kind in Kind if kind in by_kind), None)
         chosen, others = by_kind.pop(kind), sorted(file for own in by_kind.values() for file in own)
         for file in chosen if kind is None else ():
@@ -99,6 +103,10 @@ class Source(NamedTuple):
             print(f"Skipping {len(others):,} of {len(files):,} files in other formats, such as {shown(others[0])}")
             options["pathGlobFilter"] = f"*{{{','.join({own[0] for own in map(_SUFFIX.search, chosen) if own})}}}"
         return cls(spark, owner, path, kind or unnamed, chosen, options, codec(encoding))
+
+    def is_data(self, file: Column) -> Column:
+        """Whether a file is neither a README nor a licence beside others."""
+        return ~file.rlike(_NOTES) | sql.lit(all(re.search(_NOTES, name) for name in self.files))
 
     @property
     def reader(self) -> DataFrameReader:

@@ -121,23 +121,31 @@ def _from_lines(source: Source, wanted: Sequence[str], words: column_files.Choic
         file = sql.col("_metadata.file_path")
     if source.kind == Kind.JSON:
         return _json(source, text)
-    if words and _is_column_file(source, text.rows, words):
+    named = text.placed if source.encoding else text.rows
+    if words and _is_column_file(source, named.where(source.is_data(file)), wanted, words):
         return _sentences(source, words)
     if source.kind == Kind.CSV:
         return _with_places(source, delimited.read(source, text.rows, wanted))
     of_folders = [columns.quoted(own) for own in text.rows.columns[1:] if own.lower() not in ("file", "text")]
     line: list[Column | str] = [sql.col("value").alias("text"), *of_folders]
     placed = text.placed.select(sql.col(PLACE)["file"].alias("file"), *line, PLACE)
-    return Table(source, (text.placed if source.encoding else text.rows).select(file.alias("file"), *line), placed)
+    return Table(source, named.select(file.alias("file"), *line), placed)
 
 
-def _is_column_file(source: Source, text: DataFrame, words: column_files.Choice) -> bool:
+def _is_column_file(source: Source, text: DataFrame, wanted: Sequence[str], words: column_files.Choice) -> bool:
     head = column_files.Head(row[0] for row in text.select(sql.substring("value", 1, 1000)).take(column_files.HEAD))
-    if source.kind == Kind.CSV and not head.has_tabs:
-        return False
-    # A header's own names may be numbers, as those that pandas makes up are.
-    by_number = words.is_by_number and (source.kind == Kind.TEXT or head.has_sentences)
-    return by_number or head.is_column_file(words)
+    if source.kind == Kind.CSV:
+        if not head.has_tabs or words.sentences is not None:
+            return False
+        # A header's own names may be numbers, as those that pandas makes up are.
+        return len(head.lengths) > 1 if words.is_by_number else not head.is_table(wanted) and head.is_column_file(words)
+    if head.may_be_words_alone and not words.is_by_number:
+        print(
+            f"Warning: {source.path} is read with a sentence to a line; if it has a word to a line and blank lines "
+            f"between its sentences, pass {words.words_flag} 1",
+            flush=True,
+        )
+    return words.is_by_number or bool(set(head.names) & set(column_files.SENTENCES)) or head.is_column_file(words)
 
 
 def _parquet(source: Source) -> Table:

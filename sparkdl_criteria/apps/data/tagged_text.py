@@ -20,7 +20,9 @@ def read(
 ) -> DataFrame:
     """The checked and cached sentences of a file, folder or glob."""
     wanted = [*([words_col] if words_col else WORDS), *([tags_col] if tags_col else TAGS)]
-    table = tables.read(spark, owner, path, Kind.CONLLU, wanted, encoding, Choice(words_col, tags_col))
+    table = tables.read(
+        spark, owner, path, Kind.CONLLU, wanted, encoding, Choice(words_col, tags_col, sentences=sentence_col)
+    )
     if table.source.kind == Kind.CONLLU:
         words_col = tags_col = None
         table.refuse(

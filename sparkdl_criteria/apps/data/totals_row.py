@@ -12,20 +12,28 @@ from sparkdl_criteria.spark.columns import quoted
 _TOLERANCE = 1e-3
 
 
+def _has_name(texts: Column) -> Column:
+    return sql.exists(texts, lambda text: text.rlike(TOTALS))
+
+
 def warn(table: Table, numbers: list[Column]) -> None:
-    """Print a warning if a CSV file's last row is called a total, or has the sums of these columns."""
-    if table.source.kind != Kind.CSV:
+    """Print a warning if the last row of a CSV or JSON file is called a total, or has the sums of these columns."""
+    if table.source.kind not in (Kind.CSV, Kind.JSON):
         return
     kinds = table.rows.select(*numbers).dtypes
-    single = [column.cast("double") for column, (_, kind) in zip(numbers, kinds, strict=True) if "array" not in kind]
-    texts = sql.array(*(sql.col(quoted(name)).cast("string") for name in dict.fromkeys(table.rows.columns)))
+    single = [
+        column.cast("double") for column, (_, kind) in zip(numbers, kinds, strict=True) if kind in ("double", "bigint")
+    ]
+    texts = sql.array(sql.lit(""), *(sql.col(quoted(name)) for name, kind in table.rows.dtypes if kind == "string"))
     cells = sql.struct(PLACE, texts.alias("texts"), sql.array(*single).cast("array<double>").alias("numbers"))
     files = table.placed.groupBy(sql.col(PLACE)["file"]).agg(
         sql.max_by(cells, sql.col(PLACE)["row"]).alias("last"),
         sql.array(*map(sql.sum, single)).cast("array<double>").alias("sums"),
         sql.count("*").alias("rows"),
+        sql.count_if(_has_name(texts)).alias("named"),
     )
-    is_named = sql.exists("last.texts", lambda text: text.rlike(TOTALS))
+    # A class or a group may be called "average" too.
+    is_named = _has_name(sql.col("last.texts")) & (sql.col("named") == 1)
     # The sum of all rows holds the last one twice.
     matches = sql.zip_with(
         "last.numbers", "sums", lambda last, total: sql.abs(total - 2 * last) < _TOLERANCE * sql.abs(last)

@@ -1,17 +1,21 @@
 """Columns of text, as CSV has them, as the numbers and lists that they spell."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pyspark.sql import Column, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.data.numbers import Spelling, remedy_in_file
+from sparkdl_criteria.apps.data.numbers import POINT_MAY_GROUP, Spelling, remedy_in_file
+from sparkdl_criteria.apps.data.sources import Kind
 from sparkdl_criteria.apps.data.tables import Field, Table
 from sparkdl_criteria.spark import columns
 
 _LIST_OF_STRINGS, _LIST_OF_INTEGERS = r"""^\s*\[\s*(["']|\]\s*$)""", r"^\s*\[[\d\s,-]*\]\s*$"
 _SAMPLED_ROWS = 100
+# In [0,5 1,5] and [1,200, 950], something else stands between the numbers, so a bare comma is a part of one.
+_COMMA_IN_NUMBER, _COMMA = r"""^(?=[^'"]*$)(?=.*\d,\d).*\d(,?\s+|;\s*)-?\d""", "_comma_"
 _HAS_CALLS = r"^[\s\[]*(array\(|tensor\()|(^|[\[,]\s*)np\.\w+[(_]"
 _QUOTED = r"""'[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+\""""
 _KEYWORDS = r"(?:,\s*\w+=(?:\([^()]*\)|'[^']*'|[^,()]+))*"
@@ -39,10 +43,15 @@ class Strings(NamedTuple):
             return cls(field.column.cast(columns.nested(types.StringType(), depth)), depth)
         text = _without_calls(field.column)
         brackets = sql.regexp_replace(sql.regexp_extract(text, r"^[\s\[]*", 0), r"\s", "")
-        sample = table.rows.select(sql.length(brackets).alias("depth")).dropna().take(_SAMPLED_ROWS)
+        marks = sql.length(brackets).alias("depth"), text.rlike(_COMMA_IN_NUMBER).alias("comma")
+        sample = table.rows.select(*marks).dropna().take(_SAMPLED_ROWS)
         if not (depth := min(max((row[0] for row in sample), default=0), 8)):
             return cls(text, 0)
-        parsed = _parsed(text, depth)
+        if any(row[1] for row in sample):
+            hidden = sql.translate(sql.regexp_replace(text, r"(?<=\d),(?=\d)", _COMMA), ";", ",")
+            parsed = each(_parsed(hidden, depth), depth, lambda cell: sql.regexp_replace(cell, _COMMA, ","))
+        else:
+            parsed = _parsed(text, depth)
         table.refuse(
             sql.when(field.column.isNotNull() & parsed.isNull(), field.column.substr(1, 2000)),
             _no_list(field, "a list"),
@@ -79,7 +88,29 @@ def numbers(table: Table, field: Field, spelling: Spelling | None = None, for_na
         remedy = (spelling and spelling.remedy(text)) or remedy_in_file(text)
         return f"a number such as {example}; {remedy or for_names or 'replace each word by a number, as yes by 1'}"
 
-    return Strings.of(table, field).converted(table, field, (spelling or Spelling()).read, expected)
+    strings = Strings.of(table, field)
+    converted = strings.converted(table, field, (spelling or Spelling()).read, expected)
+    if spelling and not (spelling.decimal_comma or spelling.thousands):
+        _warn_of_points(table, field, strings)
+    return converted
+
+
+def _warn_of_points(table: Table, field: Field, strings: Strings) -> None:
+    """Three decimals in some numbers and none in all others are likelier to be thousands."""
+
+    def some(test: Callable[[Column], Column]) -> bool:
+        return not table.rows.where(sql.exists(strings.flat, test)).isEmpty()
+
+    if table.source.kind != Kind.CSV or not some(lambda text: text.rlike(POINT_MAY_GROUP)):
+        return
+    if not some(lambda text: text.contains(".") & ~text.rlike(POINT_MAY_GROUP)) and some(
+        lambda text: ~text.contains(".")
+    ):
+        print(
+            f"Warning: in {field.name}, a number such as 1.200 is read as 1.2; "
+            "if it is 1200, pass --decimal-comma --thousands",
+            flush=True,
+        )
 
 
 def joined_numbers(table: Table, flag: str, name: str, spelling: Spelling, for_names: str = "") -> Column:
@@ -117,7 +148,12 @@ def labels(table: Table, field: Field, classes: dict[str, float], skipped: Seque
 
     if table.rows.where(sql.exists(strings.flat, lambda text: named(text).isNotNull())).isEmpty():
         return None
-    return strings.converted(table, field, number, lambda _: f"one of the classes {', '.join(names):.200}")
+
+    def expected(text: str) -> str:
+        to_skip = f"; if it marks labels to ignore, pass --ignore-label {text}" * bool(re.fullmatch(r"-\d+", text))
+        return f"one of the classes {', '.join(names):.200}{to_skip}"
+
+    return strings.converted(table, field, number, expected)
 
 
 def words(table: Table, field: Field, may_be_numbers: bool = False) -> Column:
@@ -152,6 +188,7 @@ def _parsed(text: Column, depth: int) -> Column:
     bare = sql.regexp_replace(with_commas, r"(?i)([-+\w.]+)", '"$1"')
     has_quotes, kind = text.rlike("['\"]"), columns.nested(types.StringType(), depth)
     assert isinstance(kind, types.ArrayType)
+    text = sql.when(has_quotes, text).otherwise(sql.regexp_replace(text, r"\bNone\b", "null"))
     as_list = sql.coalesce(sql.from_json(text, kind), sql.from_json(sql.when(has_quotes, quoted).otherwise(bare), kind))
     return sql.when(text.rlike(r"\]\s*$"), as_list)
 

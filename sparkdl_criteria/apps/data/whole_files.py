@@ -30,12 +30,15 @@ class BadText(Exception):
     """What is wrong with a file, in words that follow its name."""
 
 
-def parse(source: Source, parser: Parser, fields: dict[str, types.DataType], remedy: str) -> DataFrame:
+def parse(
+    source: Source, parser: Parser, fields: dict[str, types.DataType], remedy: str, skips_notes: bool = False
+) -> DataFrame:
     """The checked and cached rows: the parser's `fields`, the columns of the folders, `_file` and `_row`.
 
-    `remedy` says what to do about a file that is too large.
+    `remedy` says what to do about a file that is too large. With `skips_notes`, a README is no data.
     """
     files = source.reader.load(source.path, "binaryFile")
+    files = files.where(source.is_data(sql.col("path"))) if skips_notes else files
     for file in files.where(sql.col("length") > LARGEST_FILE_MIB << 20).select("path").take(1):
         raise ValueError(f"{source.owner}: {shown(file.path)} is larger than {LARGEST_FILE_MIB} MiB; {remedy}")
     of_folders = [name for name in files.columns[4:] if name.lower() not in fields]

@@ -22,19 +22,25 @@ def as_sentences(table: Table, words: Field, sentence_col: str | None) -> Table:
         return table
     if sentence_col is None:
         rows, several = table.rows.agg(sql.count(words.column), sql.count_if(words.column.rlike(_SEVERAL))).collect()[0]
-        # A few words may hold a blank, as "10 000" does.
-        if rows < 2 or several > rows / 20:
+        sentence_col = usual_column(table, words)
+        # Some words may hold a blank, as "New York" does.
+        if rows < 2 or several > rows / (3 if sentence_col or words.name.lower() in ("word", "token") else 20):
             return table
-        if (sentence_col := next(filter(table.has, SENTENCES), None)) is None:
+        if sentence_col is None:
             raise ValueError(
                 f"{table.source.owner}: {table.source.path} has one word to a row in {words.name}; pass {FLAG} with "
                 f"the column that tells its sentences apart, among {table.rows.columns!r:.300}, or {FLAG} '' if each "
-                "word stands alone. If blank lines tell them apart, save it with tabs between its columns"
+                "word stands alone. If blank lines tell them apart, save it with tabs and choose its columns by number"
             )
         print(f"Joining rows of one word into sentences by the column {sentence_col}", flush=True)
     names = [sentence_col] if table.has(sentence_col) else [name.strip() for name in sentence_col.split(",")]
     table.refuse(sql.when(words.column.isNull(), f"no word in {words.name}; fill it or drop the row"))
     return _grouped(table, [table.field(FLAG, name) for name in names])
+
+
+def usual_column(table: Table, words: Field) -> str | None:
+    """The sentence column that needs no flag, if there is one."""
+    return next((name for name in SENTENCES if table.has(name) and name != words.name.lower()), None)
 
 
 def _grouped(table: Table, keys: list[Field]) -> Table:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.data import lines, tables
+from sparkdl_criteria.apps.data import lines, tables, word_rows
 from sparkdl_criteria.apps.data.column_files import Choice
 from sparkdl_criteria.apps.data.sources import Kind, reading
 from sparkdl_criteria.spark import columns
@@ -32,19 +32,26 @@ def text_column(owner: str, df: DataFrame, name: str, argument: str) -> Column:
     return column
 
 
-def _choice(text_col: str) -> Choice:
-    return Choice(text_col if text_col.isdecimal() else None, words_flag="--text-col")
-
-
 def read(spark: SparkSession, owner: str, path: str, text_col: str, encoding: str | None = None) -> Corpus:
     """The checked rows of a file, folder or glob. Text files give the columns `file` and `text`."""
-    table = tables.read(spark, owner, path, Kind.TEXT, [text_col], encoding, _choice(text_col))
+    flag = text_flag(owner)
+    choice = Choice(text_col if text_col.isdecimal() else None, words_flag=flag)
+    table = tables.read(spark, owner, path, Kind.TEXT, [text_col], encoding, choice)
     if table.source.kind == Kind.CONLLU:
         return Corpus(table.rows.select(sql.array_join("words", " ").alias("text")), "text")
     if table.source.kind == Kind.TEXT:
         return Corpus(table.rows, "text")
-    text = text_column(owner, table.rows, text_col, "--text-col")
+    text, field = text_column(owner, table.rows, text_col, flag), table.field(flag, text_col)
     if table.source.kind == Kind.PARQUET:
         with reading(owner, path):
             lines.check(owner, table.placed, sql.col(tables.PLACE)["file"], text)
+    if word_rows.usual_column(table, field) and (joined := word_rows.as_sentences(table, field, None)) is not table:
+        return Corpus(joined.rows.withColumn(text_col, sql.array_join(text, " ")), text_col)
+    if text_col.lower() in ("word", "token"):
+        print(f"Warning: each row of {path} is a line; if rows are words, call their sentence's column sentence_id")
     return Corpus(table.rows, text_col)
+
+
+def text_flag(owner: str) -> str:
+    """The flag by which this job names the column."""
+    return "--input-col" if owner == "predict" else "--text-col"

@@ -127,7 +127,7 @@ def score(
     """Write the rows of a corpus with their scores."""
     output.check_free(spark, owner, out)
     rows, text_col = corpus.read(spark, owner, path, text_col, encoding)
-    rows = rows.select("*", corpus.text_column(owner, rows, text_col, "--text-col").alias("--text"))
+    rows = rows.select("*", corpus.text_column(owner, rows, text_col, corpus.text_flag(owner)).alias("--text"))
     scored = model.transform(output.with_room(rows, LineScore._fields), "--text").drop("--text")
     written = output.write(owner, scored, out)
     scores = sql.percentile_approx("adjusted_perplexity", [0.1, 0.5, 0.9])

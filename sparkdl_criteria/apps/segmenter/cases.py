@@ -17,6 +17,7 @@ UNLABELLED = -1
 LARGEST_IMAGE = 1 << 28
 # One part in this many is held out.
 _PARTS = 5
+_A_LABEL = "a whole number of at least 0, or -1 for no label"
 
 
 class Case(NamedTuple):
@@ -36,15 +37,15 @@ def space_of(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def checked_case(name: str, image: np.ndarray, label: np.ndarray) -> Case:
-    """The shapes are known to agree."""
+    """The shapes are known to agree. Negative labels are left to the `Reader`, which knows those to ignore."""
     with np.errstate(over="ignore"):
         image = image.astype(np.float32, copy=False)
-    whole = (label >= UNLABELLED) & (label < np.int64(1 << 31))
+    whole = (label >= np.int64(-1 << 31)) & (label < np.int64(1 << 31))
     if label.dtype.kind == "f":
         whole &= label == np.floor(label)
     for role, array, valid, expected in (
         ("image", image if len(image) > 1 else image[0], np.isfinite(image), "a finite number; replace it first"),
-        ("label", label, whole, "a whole number of at least 0, or -1 for no label"),
+        ("label", label, whole, _A_LABEL),
     ):
         if not valid.all():
             raise ValueError(f"{checks.bad_element(OWNER, role, array, int(valid.argmin()), expected)} ({name})")
@@ -79,6 +80,10 @@ class Reader(NamedTuple):
             for case in self.decode(batch):
                 for label in self.ignored:
                     case.label[case.label == label] = UNLABELLED
+                if (lowest := case.label.min()) < UNLABELLED:
+                    expected = f"{_A_LABEL}; if it marks cells to ignore, pass --ignore-label {lowest}"
+                    error = checks.bad_element(OWNER, "label", case.label, int(case.label.argmin()), expected)
+                    raise ValueError(f"{error} ({case.name})")
                 yield from self.parts(case if scaling is None else case._replace(image=scaling.apply(case.image)))
 
 

@@ -12,11 +12,13 @@ from sparkdl_criteria.apps.segmenter.cases import OWNER
 
 Words = tuple[str, ...]
 
+_BEFORE = "(?P<before>train|test|val)?"
 _SPLIT = "(?P<split>tr|ts|va|val|train|test)?"
 _LABEL_WORD = re.compile(
-    rf"(label|lbl|mask|d?seg|segmentation(class)?|gt|truth|groundtruth|ann|annot|annotation|trimap)s?{_SPLIT}"
+    rf"{_BEFORE}(label|lbl|mask|d?seg|segmentation(class)?|gt|truth|groundtruth"
+    rf"|ann|annot|annotation|trimap)s?{_SPLIT}"
 )
-_IMAGE_WORD = re.compile(rf"((jpeg|png)?image|img|imaging|volume|vol|scan)s?{_SPLIT}")
+_IMAGE_WORD = re.compile(rf"{_BEFORE}((jpeg|png)?image|img|imaging|volume|vol|scan)s?{_SPLIT}")
 _ENDING = re.compile(r"\.\w+(\.gz)?$", re.IGNORECASE)
 # Test sets are published without labels, and Pascal VOC has masks for a part of its photographs.
 _PARTLY_LABELLED = {"test", "testing", "jpegimages"}
@@ -139,7 +141,7 @@ class _Name(NamedTuple):
         kept = list(self.words)
         for k in range(len(kept)) if dropped is None else itertools.chain(dropped, *self.role_folders):
             if role := _role(self.words[k]):
-                kept[k] = "" if dropped is None else (role["split"] or "")[:2]
+                kept[k] = "" if dropped is None else (role["split"] or role["before"] or "")[:2]
         top = len(self.parts[0])
         return tuple(filter(None, kept)), tuple(filter(None, kept[top:] + kept[:top]))
 
