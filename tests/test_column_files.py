@@ -84,6 +84,7 @@ def test_columns_by_number_and_files_without_tags():
         (["we", "#"], ["PRP", "#"]),
         (["#a", "b"], ["NN", "NN"]),
     ]
+    assert parsed("Ada B-NP PER\nran B-VP O") == [(["Ada", "ran"], ["PER", "O"])]
     assert parsed("0 we we PRON\n1 go go VERB") == [(["we", "go"], ["PRON", "VERB"])]
     assert parsed("Ada\nran\n\nwe") == parsed("1\tAda\n2\tran\n\n1\twe") == [(["Ada", "ran"], None), (["we"], None)]
 

@@ -114,9 +114,9 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
 
 def _masks_whole_rows(df: DataFrame, settings: Settings) -> bool:
     """Whether there is a padding value for labels that are single numbers."""
-    kinds = [kind for name, kind in df.dtypes if name in settings.label_col]
+    kinds = [field.dataType for field in df.schema if field.name in settings.label_col]
     is_masked = settings.padding_value is not None and not settings.per_step
-    return is_masked and bool(kinds) and not any("array" in kind for kind in kinds)
+    return is_masked and bool(kinds) and all(isinstance(kind, types.AtomicType) for kind in kinds)
 
 
 def _as_one_step(names: list[str], chosen: list[Column], weight_col: str | None) -> list[Column]:

@@ -128,7 +128,8 @@ class Head:
             return chosen
         words = self.words_column(choice)
         others = [k for k in range(self.is_numbered, self.width) if k != words and set(self.columns[k]) - _PLACEHOLDERS]
-        spans = list(filter(self.has_spans, others))
+        # Some files have O beside plain tags such as PER.
+        spans = [k for k in others if self.has_spans(k) or 4 * self.columns[k].count("O") > len(self.columns[k])]
         # In numbered files, further tags after the third column are those of nested spans or of another annotator.
         if self.is_numbered and (2 in spans or (self.width > 3 and not spans)):
             return 2 if spans else 3
@@ -193,7 +194,7 @@ def _rows(head: Head, lines: Iterable[str], words: int, tags: int | None) -> Ite
                 f", line {number}: {line!r:.80} has {sum(map(bool, row))} values, expected {head.width} between "
                 f"{between} like most lines; complete it, or put # before a title or a comment"
             )
-        if is_first and not is_tagged:
+        if is_first and not is_tagged and len(head.columns[0]) > 3:
             raise BadText(f", line {number}: {line!r:.80} has no tag like the others; put # before a title or a header")
         is_first = False
         if head.is_numbered:

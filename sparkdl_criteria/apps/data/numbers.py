@@ -9,7 +9,7 @@ from pyspark.sql import functions as sql
 
 TOTALS = r"(?i)^\W*((grand |sub-?)?totals?( ?\(.*)?|sum|summe|gesamt|mean|average|overall)\W*$"
 #: A number that is a thousand times as large where the point groups digits.
-POINT_MAY_GROUP = r"^\s*-?[1-9]\d{0,2}\.\d{3}\s*$"
+POINT_MAY_GROUP = re.compile(r"\s*-?[1-9]\d{0,2}\.\d{3}\s*")
 _MISSING = re.compile(r"(?i)|n/?a|#.+|null|none|<na>|nat|[-?.]")
 # Beside the comma or the point: blanks, apostrophes, and the blanks that do not break.
 _GROUP_MARKS = " '\u2019\u00a0\u202f"

@@ -90,22 +90,18 @@ def numbers(table: Table, field: Field, spelling: Spelling | None = None, for_na
 
     strings = Strings.of(table, field)
     converted = strings.converted(table, field, (spelling or Spelling()).read, expected)
-    if spelling and not (spelling.decimal_comma or spelling.thousands):
+    if table.source.kind == Kind.CSV and spelling and not (spelling.decimal_comma or spelling.thousands):
         _warn_of_points(table, field, strings)
     return converted
 
 
 def _warn_of_points(table: Table, field: Field, strings: Strings) -> None:
-    """Three decimals in some numbers and none in all others are likelier to be thousands."""
+    """Three decimals in some of the first numbers and none in all the others are likelier to be thousands."""
 
-    def some(test: Callable[[Column], Column]) -> bool:
-        return not table.rows.where(sql.exists(strings.flat, test)).isEmpty()
-
-    if table.source.kind != Kind.CSV or not some(lambda text: text.rlike(POINT_MAY_GROUP)):
-        return
-    if not some(lambda text: text.contains(".") & ~text.rlike(POINT_MAY_GROUP)) and some(
-        lambda text: ~text.contains(".")
-    ):
+    rows = table.rows.select(sql.slice(strings.flat, 1, _SAMPLED_ROWS).alias("texts")).dropna().take(10 * _SAMPLED_ROWS)
+    texts = [text for row in rows for text in row[0] if text and re.search(r"\d", text)]
+    pointed = [text for text in texts if "." in text]
+    if 0 < len(pointed) < len(texts) and all(map(POINT_MAY_GROUP.fullmatch, pointed)):
         print(
             f"Warning: in {field.name}, a number such as 1.200 is read as 1.2; "
             "if it is 1200, pass --decimal-comma --thousands",
@@ -177,7 +173,7 @@ def _without_calls(text: Column) -> Column:
     bare = text
     for call in _CALLS:
         bare = sql.regexp_replace(bare, f"({_QUOTED})|{call}", "$1$2")
-    return sql.when(text.rlike(_HAS_CALLS), bare).otherwise(text)
+    return sql.when((text.contains("(") | text.contains("np.")) & text.rlike(_HAS_CALLS), bare).otherwise(text)
 
 
 def _parsed(text: Column, depth: int) -> Column:
@@ -185,10 +181,9 @@ def _parsed(text: Column, depth: int) -> Column:
     with_commas = sql.regexp_replace(text, r"""(?<=[\w.'"\]])\s+(?=[-\w.'"\[])""", ",")
     quoted = sql.regexp_replace(text, r"""(?<=['"])\s+(?=['"])""", ",")
     quoted = sql.regexp_replace(quoted, r"(?<!\\)\\x(?=\p{XDigit}{2})", r"\\u00")
-    bare = sql.regexp_replace(with_commas, r"(?i)([-+\w.]+)", '"$1"')
+    bare = sql.regexp_replace(sql.regexp_replace(with_commas, r"([-+\w.]+)", '"$1"'), '"None"', "null")
     has_quotes, kind = text.rlike("['\"]"), columns.nested(types.StringType(), depth)
     assert isinstance(kind, types.ArrayType)
-    text = sql.when(has_quotes, text).otherwise(sql.regexp_replace(text, r"\bNone\b", "null"))
     as_list = sql.coalesce(sql.from_json(text, kind), sql.from_json(sql.when(has_quotes, quoted).otherwise(bare), kind))
     return sql.when(text.rlike(r"\]\s*$"), as_list)
 
