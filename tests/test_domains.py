@@ -204,6 +204,13 @@ def test_each_criterion_names_its_own_way_to_ignore():
     assert sdc.SoftmaxWithCriterion(-100).forward(np.zeros((2, 2)), [1, -100]) == pytest.approx(math.log(2))
 
 
+@pytest.mark.parametrize("label", [-9999999, -(2**31)])
+def test_a_long_label_to_ignore_is_advised_with_every_digit(label):
+    with pytest.raises(ValueError, match=f"pass ignore_label={label}$"):
+        sdc.SoftmaxWithCriterion().forward(np.zeros((2, 2)), [1, label])
+    assert sdc.SoftmaxWithCriterion(label).forward(np.zeros((2, 2)), [1, label]) == pytest.approx(math.log(2))
+
+
 def test_a_layer_is_blamed_for_its_own_output():
     with pytest.raises(ValueError, match=r"last axis of 5 features; it comes from the Linear before"):
         chain(sdc.Linear(2, 3), sdc.ReLU(), sdc.Linear(5, 1)).forward(np.ones((1, 2)))

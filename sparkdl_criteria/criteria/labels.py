@@ -183,7 +183,8 @@ class LabelReader(BuiltInCriterion):
         error = checks.bad_index(self._name, "target", target, flat_index, "a label", self.index_base, classes)
         if error.value < SKIPPED or error.value == _VOID:
             remedy = self._way_to_ignore() if frame.padding is None else MASK_LABEL
-            error.expected += f"; if it marks targets to ignore, {remedy.format(f'{float(error.value):g}')}"
+            label = repr(float(error.value)).removesuffix(".0")
+            error.expected += f"; if it marks targets to ignore, {remedy.format(label)}"
         return error
 
     def _masks_single_targets(self) -> bool:
