@@ -35,8 +35,8 @@ test-long: install test-bounds
 
 # Compiling is most of this run, and the checks are the same at every level of optimisation.
 test-bounds: .venv/installed-test
-	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=1 $(BIN)/python -m pytest -p no:cacheprovider tests/test_criteri*.py \
-		$(addprefix tests/test_,layers.py recurrent.py pooling.py convolution.py optimizers.py large_results.py)
+	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=1 $(BIN)/python -m pytest -p no:cacheprovider tests/criteria/test_criteri*.py \
+		tests/layers tests/training/test_optimizers.py tests/backend/test_large_results.py
 
 # The wheel gets an environment of its own, which borrows the libraries of .venv but cannot see the clone.
 test-wheel: install
@@ -55,7 +55,7 @@ bench: install .venv/installed-bench
 	$(BIN)/python benchmarks/table.py
 
 gpu: .venv/installed-test
-	NUMBA_ENABLE_CUDASIM=0 $(BIN)/python -m pytest tests/test_cuda.py tests/test_cuda_hardware.py
+	NUMBA_ENABLE_CUDASIM=0 $(BIN)/python -m pytest tests/criteria/test_cuda.py tests/criteria/test_cuda_hardware.py
 	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/installed-lint

@@ -20,7 +20,8 @@ from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import session
-from sparkdl_criteria.spark import arrow, evaluate
+from sparkdl_criteria.spark import evaluate
+from sparkdl_criteria.spark.data import arrow
 
 FILES, ROWS, CLASSES = 8, 340_000, 100
 

@@ -18,8 +18,8 @@ import race
 import zmq
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.spark.peers import Peers, Timeouts
-from sparkdl_criteria.spark.sockets import Keys
+from sparkdl_criteria.spark.transport.peers import Peers, Timeouts
+from sparkdl_criteria.spark.transport.sockets import Keys
 from sparkdl_criteria.training.replicas import join_gradients, joint_totals
 
 WORKERS, SMALL, LARGE, ROUNDS = (2, 3, 4, 8, 16), 100, 1_000_000, 5

@@ -1,5 +1,9 @@
 """BigDL-style criteria and layers as numba kernels. `sparkdl_criteria.spark` runs them on DataFrames."""
 
+from sparkdl_criteria.backend.parallel import get_num_threads, set_num_threads
+from sparkdl_criteria.core.parameter import RowGradient
+from sparkdl_criteria.core.regularizers import L1L2Regularizer, L1Regularizer, L2Regularizer
+from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.binary import (
     BCECriterion,
@@ -7,7 +11,6 @@ from sparkdl_criteria.criteria.binary import (
     MultiLabelSoftMarginCriterion,
     SoftMarginCriterion,
 )
-from sparkdl_criteria.criteria.bridge import as_torch_loss
 from sparkdl_criteria.criteria.classification import (
     ClassNLLCriterion,
     ClassSimplexCriterion,
@@ -27,6 +30,8 @@ from sparkdl_criteria.criteria.divergence import (
     KullbackLeiblerDivergenceCriterion,
     PGCriterion,
 )
+from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
 from sparkdl_criteria.criteria.gradient_check import check_gradient
 from sparkdl_criteria.criteria.linear import LinearCrossEntropyCriterion
 from sparkdl_criteria.criteria.margin import (
@@ -37,7 +42,6 @@ from sparkdl_criteria.criteria.margin import (
     MultiLabelMarginCriterion,
     MultiMarginCriterion,
 )
-from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.regression import (
     AbsCriterion,
     L1Cost,
@@ -56,22 +60,25 @@ from sparkdl_criteria.criteria.similarity import (
     DotProductCriterion,
 )
 from sparkdl_criteria.criteria.time_distributed import TimeDistributedCriterion, TimeDistributedMaskCriterion
-from sparkdl_criteria.criteria.totals import StepLoss, Totals
+from sparkdl_criteria.interop.api import as_torch_loss
+from sparkdl_criteria.io.model_file import load
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
-from sparkdl_criteria.layers.average_pooling import (
+from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.branches import CAddTable, ConcatTable, Identity, JoinTable, ParallelTable
+from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
+from sparkdl_criteria.layers.convolution.spatial import SpatialConvolution, VolumetricConvolution
+from sparkdl_criteria.layers.convolution.temporal import TemporalConvolution
+from sparkdl_criteria.layers.dropout import Dropout
+from sparkdl_criteria.layers.linear import Linear
+from sparkdl_criteria.layers.lookup import LookupTable
+from sparkdl_criteria.layers.mean import Mean
+from sparkdl_criteria.layers.pooling.average import (
     SpatialAdaptiveAveragePooling,
     SpatialAveragePooling,
     VolumetricAdaptiveAveragePooling,
     VolumetricAveragePooling,
 )
-from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.layers.branches import CAddTable, ConcatTable, Identity, JoinTable, ParallelTable
-from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
-from sparkdl_criteria.layers.convolution import SpatialConvolution, VolumetricConvolution
-from sparkdl_criteria.layers.dropout import Dropout
-from sparkdl_criteria.layers.linear import Linear
-from sparkdl_criteria.layers.lookup import LookupTable
-from sparkdl_criteria.layers.max_pooling import (
+from sparkdl_criteria.layers.pooling.maximum import (
     SpatialAdaptiveMaxPooling,
     SpatialDilatedMaxPooling,
     SpatialMaxPooling,
@@ -82,15 +89,8 @@ from sparkdl_criteria.layers.max_pooling import (
     VolumetricMaxPooling,
     VolumetricMaxUnpooling,
 )
-from sparkdl_criteria.layers.mean import Mean
-from sparkdl_criteria.layers.model_file import load
-from sparkdl_criteria.layers.parameters import RowGradient
-from sparkdl_criteria.layers.recurrent import GRU, LSTM, BiRecurrent, Recurrent
-from sparkdl_criteria.layers.regularizers import L1L2Regularizer, L1Regularizer, L2Regularizer
+from sparkdl_criteria.layers.recurrent.layers import GRU, LSTM, BiRecurrent, Recurrent
 from sparkdl_criteria.layers.reshape import Reshape
-from sparkdl_criteria.layers.temporal_convolution import TemporalConvolution
-from sparkdl_criteria.runtime.sequences import Sequences
-from sparkdl_criteria.runtime.threads import get_num_threads, set_num_threads
 from sparkdl_criteria.training.optimizers import SGD, Adam, Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.schedules import Cosine, LearningRateSchedule, SequentialSchedule, Step, Warmup
 

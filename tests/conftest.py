@@ -23,7 +23,8 @@ os.environ.setdefault(
 # The AWS library would look for a cloud machine's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Workers import the criteria that tests define.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+SUPPORT = str(Path(__file__).parent / "support")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.environ.get("PYTHONPATH")]))
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

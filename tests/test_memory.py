@@ -10,11 +10,12 @@ from criterion_records import RECORDS
 from replica import Listener, new_plan, train
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.layers.base import Kind
-from sparkdl_criteria.runtime.tables import leaves, map_leaves
-from sparkdl_criteria.spark import arrow, survey
+from sparkdl_criteria.spark import survey
 from sparkdl_criteria.spark._evaluate import _Tally
-from sparkdl_criteria.spark.append import NewColumns
+from sparkdl_criteria.spark.data import arrow
+from sparkdl_criteria.spark.data.append import NewColumns
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store

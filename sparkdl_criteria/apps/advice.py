@@ -2,7 +2,7 @@
 
 import re
 
-from sparkdl_criteria.criteria import advice, domains
+from sparkdl_criteria.criteria.engine import advice, domains
 from sparkdl_criteria.spark.survey import READ_PROBABILITIES
 
 _FLAGS = {

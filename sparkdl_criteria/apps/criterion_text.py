@@ -10,7 +10,7 @@ from typing import Any
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.training.recipes import public_classes
+from sparkdl_criteria.io.config import public_classes
 
 _WORDS = {"true": True, "false": False, "none": None, "nan": math.nan, "inf": math.inf}
 

@@ -9,8 +9,8 @@ from pyspark.sql import SparkSession
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.data.sources import restated
-from sparkdl_criteria.spark import tasks
-from sparkdl_criteria.spark.sessions import default_splits
+from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.cluster.sessions import default_splits
 
 Facts = dict[str, Any]
 _MOST_ROUNDS, _QUIET_ROUNDS = 10, 2
@@ -39,7 +39,7 @@ def _probe() -> tuple[Callable[[], Facts], Callable[..., Any]]:
         from numba.core.registry import cpu_target
 
         import sparkdl_criteria as sdc
-        from sparkdl_criteria.runtime import cache
+        from sparkdl_criteria.backend import cache
 
         _, found["processor"], features = cpu_target.target_context.codegen().magic_tuple()
         vectors = ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")

@@ -16,9 +16,10 @@ from sparkdl_criteria.apps.language_model import LanguageModel
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.tagger import Tagger
 from sparkdl_criteria.apps.vocabulary import FORMAT_VERSION
-from sparkdl_criteria.runtime import checksums
-from sparkdl_criteria.runtime.files import local_path
-from sparkdl_criteria.spark import columns, predict
+from sparkdl_criteria.core.files import local_path
+from sparkdl_criteria.io import checksums
+from sparkdl_criteria.spark import predict
+from sparkdl_criteria.spark.data import columns
 
 OWNER = "predict"
 # Letters and digits with the marks inside a word, or any other visible character by itself.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkdl_criteria.apps import report
-from sparkdl_criteria.runtime.files import local_path, write_atomically
+from sparkdl_criteria.core.files import local_path, write_atomically
 
 _METRICS = "metrics.json"
 

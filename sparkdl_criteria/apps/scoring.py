@@ -15,8 +15,9 @@ from sparkdl_criteria.apps.data import output, tables, totals_row, values
 from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.data.sources import Kind, reading
 from sparkdl_criteria.apps.results import ResultFolder
-from sparkdl_criteria.spark import columns, evaluate, with_loss
-from sparkdl_criteria.spark.decisions import Reading, count_classes
+from sparkdl_criteria.spark import evaluate, with_loss
+from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.predictions import Reading, count_classes
 
 _OWNER = "evaluate"
 _PRINTED_ROWS = 10

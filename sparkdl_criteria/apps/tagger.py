@@ -19,11 +19,12 @@ from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.apps.data.output import classes_column
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.apps.vocabulary import NO_TAG, UNKNOWN_TAG, Vocabulary
-from sparkdl_criteria.runtime.files import local_path
-from sparkdl_criteria.spark import arrow, columns, evaluate, fit, predict
-from sparkdl_criteria.spark.append import with_columns
-from sparkdl_criteria.spark.decisions import count_classes
-from sparkdl_criteria.spark.slots import check_slots
+from sparkdl_criteria.core.files import local_path
+from sparkdl_criteria.spark import evaluate, fit, predict
+from sparkdl_criteria.spark.cluster.slots import check_slots
+from sparkdl_criteria.spark.data import arrow, columns
+from sparkdl_criteria.spark.data.append import with_columns
+from sparkdl_criteria.spark.predictions import count_classes
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Roles, Samples
 

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.runtime import checksums
-from sparkdl_criteria.spark.arrow import sound
+from sparkdl_criteria.io import checksums
+from sparkdl_criteria.spark.data.arrow import sound
 
 FORMAT_VERSION = 1
 MOST_WORDS, MOST_SHAPES, MOST_TAGS = 1_000_000, 100_000, 10_000

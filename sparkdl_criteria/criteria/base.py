@@ -7,18 +7,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sparkdl_criteria.criteria import plain
-from sparkdl_criteria.criteria.custom import CustomWork
-from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import EACH, WHOLE, Frame, Work, cuda_binding, weighted
-from sparkdl_criteria.criteria.zero_padding import RealTarget
+from sparkdl_criteria.core.checks import COPY_TO_HOST, UNSTATED_ZERO, NotANumber, expected_for_nan
+from sparkdl_criteria.core.devices import is_on_gpu
+from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.sequences import Sequences, describe_shape, same_layout, values_of
+from sparkdl_criteria.core.tables import deposit, is_table, leaves, shapes_of
+from sparkdl_criteria.core.trainable import Trainable, parameters_of
+from sparkdl_criteria.criteria.engine import plain
+from sparkdl_criteria.criteria.engine.batch import EACH, WHOLE, Frame, Work, cuda_binding, weighted
+from sparkdl_criteria.criteria.engine.numpy_loss import CustomWork
+from sparkdl_criteria.criteria.engine.totals import Totals
+from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.layers.parameters import Parameter
-from sparkdl_criteria.layers.trainable import Trainable, parameters_of
-from sparkdl_criteria.runtime.checks import COPY_TO_HOST, UNSTATED_ZERO, NotANumber, expected_for_nan
-from sparkdl_criteria.runtime.devices import is_on_gpu
-from sparkdl_criteria.runtime.sequences import Sequences, describe_shape, same_layout, values_of
-from sparkdl_criteria.runtime.tables import deposit, is_table, leaves, shapes_of
 
 
 class Criterion(Trainable, abc.ABC):

@@ -4,12 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.domains import SIGNS_EXPECTED, Fault, has_no_sign, is_no_probability, nan_if, not_binary
-from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
-from sparkdl_criteria.criteria.work import weight_array
-from sparkdl_criteria.runtime.intrinsics import as_type_of
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.vector_math import ONE, ZERO, exp_nonpositive, log, log1p_of_fraction
+from sparkdl_criteria.backend.intrinsics import as_type_of
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, exp_nonpositive, log, log1p_of_fraction
+from sparkdl_criteria.criteria.engine.batch import weight_array
+from sparkdl_criteria.criteria.engine.domains import (
+    SIGNS_EXPECTED,
+    Fault,
+    has_no_sign,
+    is_no_probability,
+    nan_if,
+    not_binary,
+)
+from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 
 _GUARD = 1e-12
 

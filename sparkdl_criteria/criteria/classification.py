@@ -8,8 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria import plain, softmax
-from sparkdl_criteria.criteria.labels import (
+from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, scratch
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.streaming import STAGE, STAGED, is_large, stream
+from sparkdl_criteria.backend.simd.vector_math import ZERO, log
+from sparkdl_criteria.backend.tuples import rows_of
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.criteria.engine import plain, softmax
+from sparkdl_criteria.criteria.engine.batch import WHOLE, Frame
+from sparkdl_criteria.criteria.engine.labels import (
     SKIPPED,
     LabelCriterion,
     Labels,
@@ -18,15 +25,8 @@ from sparkdl_criteria.criteria.labels import (
     read_classes,
     weigh,
 )
-from sparkdl_criteria.criteria.scan import BLOCK, CountedWork, Kernel, clear, staged, summing
-from sparkdl_criteria.criteria.totals import COUNT, DIVISOR
-from sparkdl_criteria.criteria.work import WHOLE, Frame
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.streaming import STAGE, STAGED, is_large, stream
-from sparkdl_criteria.runtime.tuples import rows_of
-from sparkdl_criteria.runtime.vector_math import ZERO, log
+from sparkdl_criteria.criteria.engine.loops import BLOCK, CountedWork, Kernel, clear, staged, summing
+from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR
 
 _LEAST_PROBABILITY = 1e-8
 _NEGATIVE = (

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
 from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
-from sparkdl_criteria.criteria.formulas import one_array
-from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import Frame, Work
-from sparkdl_criteria.criteria.zero_padding import RealTarget
+from sparkdl_criteria.criteria.engine.batch import Frame, Work
+from sparkdl_criteria.criteria.engine.formulas import one_array
+from sparkdl_criteria.criteria.engine.totals import Totals
+from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Context, Layer, checked_layer, with_zeros
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
 
 Container = TypeVar("Container", bound="WeightedSum")
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.domains import MASK_IT, ROUNDING, Fault
-from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
+from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, from_bits, to_bits
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log
+from sparkdl_criteria.criteria.engine.domains import MASK_IT, ROUNDING, Fault
+from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.regression import GUARD
-from sparkdl_criteria.criteria.rowwise import RowCriterion
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, from_bits, to_bits
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.vector_math import HALF, ONE, ZERO, clip, exp, log
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 # A row is searched so many numbers at a time.

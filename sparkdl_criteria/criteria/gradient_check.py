@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import values_of
+from sparkdl_criteria.core.tables import converted, leaves, map_arrays
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import values_of
-from sparkdl_criteria.runtime.tables import converted, leaves, map_arrays
 
 _OWNER = "check_gradient"
 _STEP = 1e-6

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.backend.jit import kernel
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.labels import SKIPPED, LabelReader, Labels, read_classes
-from sparkdl_criteria.criteria.linear_softmax import Block, Head
-from sparkdl_criteria.criteria.scan import CountedWork
-from sparkdl_criteria.criteria.totals import SUM, Rule
-from sparkdl_criteria.criteria.work import Frame, Work
+from sparkdl_criteria.criteria.engine.batch import Frame, Work
+from sparkdl_criteria.criteria.engine.labels import SKIPPED, LabelReader, Labels, read_classes
+from sparkdl_criteria.criteria.engine.linear_softmax import Block, Head
+from sparkdl_criteria.criteria.engine.loops import CountedWork
+from sparkdl_criteria.criteria.engine.totals import SUM, Rule
 from sparkdl_criteria.layers.linear import Linear
-from sparkdl_criteria.layers.parameters import Parameter
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.jit import kernel
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape, like, values_of
 
 
 @kernel

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.domains import SIGNS_EXPECTED, Fault, has_no_sign, nan_if, not_a_sign
-from sparkdl_criteria.criteria.labels import SKIPPED, LabelCriterion, Labels, class_weight, read_classes, weigh
-from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
-from sparkdl_criteria.criteria.rowwise import RowCriterion
-from sparkdl_criteria.criteria.scan import BLOCK, Kernel, clear, staged, summing
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.lanes import load, load_part, splat, store_part, sum_of, where, width
-from sparkdl_criteria.runtime.rows import TERMS_PER_LANE
-from sparkdl_criteria.runtime.strides import lane_numbers, lanes_as
-from sparkdl_criteria.runtime.tuples import rows_of
-from sparkdl_criteria.runtime.vector_math import ONE, TWO, ZERO, sign
+from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, scratch
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.rows import TERMS_PER_LANE
+from sparkdl_criteria.backend.simd.strided import lane_numbers, lanes_as
+from sparkdl_criteria.backend.simd.vector_math import ONE, TWO, ZERO, sign
+from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store_part, sum_of, where, width
+from sparkdl_criteria.backend.tuples import rows_of
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.criteria.engine.domains import SIGNS_EXPECTED, Fault, has_no_sign, nan_if, not_a_sign
+from sparkdl_criteria.criteria.engine.labels import SKIPPED, LabelCriterion, Labels, class_weight, read_classes, weigh
+from sparkdl_criteria.criteria.engine.loops import BLOCK, Kernel, clear, staged, summing
+from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 
 
 @helper

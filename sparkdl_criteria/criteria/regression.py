@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.domains import MASK_IT, Fault, nan_if
-from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
-from sparkdl_criteria.criteria.totals import Rule
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import as_type_of
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.vector_math import HALF, ONE, TWO, ZERO, clip, log, log1p, sign
+from sparkdl_criteria.backend.intrinsics import as_type_of
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, TWO, ZERO, clip, log, log1p, sign
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.criteria.engine.domains import MASK_IT, Fault, nan_if
+from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.totals import Rule
 
 #: Keeps the criteria that BigDL took from Keras away from a division by 0 and the logarithm of 0.
 GUARD = 1e-7

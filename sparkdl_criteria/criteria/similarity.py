@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.domains import Fault, is_no_probability, not_a_probability, not_a_sign, not_binary
+from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, to_bits
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.criteria.engine.domains import Fault, is_no_probability, not_a_probability, not_a_sign, not_binary
+from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.margin import hinge
-from sparkdl_criteria.criteria.pointwise import PointwiseCriterion
-from sparkdl_criteria.criteria.rowwise import RowCriterion
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, to_bits
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.vector_math import ONE, ZERO
 
 # Added to each squared length, so that a row of zeros has a cosine of 0.
 _GUARD = 1e-12

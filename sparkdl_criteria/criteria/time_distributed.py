@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.criteria import plain, zero_padding
+from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.devices import DeviceArray
+from sparkdl_criteria.core.tables import clear, deposit, leaves, map_arrays
+from sparkdl_criteria.core.warn import WarnOnce
 from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
-from sparkdl_criteria.criteria.labels import LabelCriterion
-from sparkdl_criteria.criteria.time_steps import TimeSteps
-from sparkdl_criteria.criteria.totals import OverTime, Totals
-from sparkdl_criteria.criteria.work import WHOLE, Frame, Work
-from sparkdl_criteria.criteria.zero_padding import RealTarget
-from sparkdl_criteria.runtime import checks, threads
-from sparkdl_criteria.runtime.devices import DeviceArray
-from sparkdl_criteria.runtime.tables import clear, deposit, leaves, map_arrays
-from sparkdl_criteria.runtime.warn import WarnOnce
+from sparkdl_criteria.criteria.engine import plain, zero_padding
+from sparkdl_criteria.criteria.engine.batch import WHOLE, Frame, Work
+from sparkdl_criteria.criteria.engine.labels import LabelCriterion
+from sparkdl_criteria.criteria.engine.time_steps import TimeSteps
+from sparkdl_criteria.criteria.engine.totals import OverTime, Totals
+from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 
 
 class _StepwiseWork(Work):
@@ -40,7 +41,7 @@ class _StepwiseWork(Work):
                 x, y = (map_arrays(lambda array: array[rows], side) for side in (input, target))
                 return clones[step]._work(x, y, frame.taken(rows).in_one_column())
 
-        self._steps = threads.run_all(bind, range(len(clones)))
+        self._steps = parallel.run_all(bind, range(len(clones)))
         rules = self._steps[0].totals._rules
         self.totals = Totals._of(rules, [np.zeros((3, frame.n_columns)) for _ in rules])
         self._gather_tables()
@@ -61,7 +62,7 @@ class _StepwiseWork(Work):
 
         steps = [step for step, cells in enumerate(self._cells) if len(cells)]
         for batch in [[step] for step in steps] if self._shares_weights else [steps]:
-            threads.run_all(run_step, batch)
+            parallel.run_all(run_step, batch)
         self._gather_tables()
 
     def _gather_tables(self) -> None:

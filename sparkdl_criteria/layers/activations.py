@@ -5,16 +5,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.backend.compiler import interleave
+from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, scratch
+from sparkdl_criteria.backend.jit import helper, made_from
+from sparkdl_criteria.backend.simd.rows import row_exp_sum, row_max
+from sparkdl_criteria.backend.simd.streaming import STAGED, finish_streams, is_large, stream
+from sparkdl_criteria.backend.simd.vector_math import ONE, TWO, ZERO, exp_nonpositive, log, sigmoid, tanh
+from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_of
 from sparkdl_criteria.layers.base import Context, Layer, float_values, has_features
-from sparkdl_criteria.runtime import checks, threads
-from sparkdl_criteria.runtime.compiling import interleave
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of, scratch
-from sparkdl_criteria.runtime.jit import helper, made_from
-from sparkdl_criteria.runtime.rows import row_exp_sum, row_max
-from sparkdl_criteria.runtime.sequences import Batch, describe_shape, like, values_of
-from sparkdl_criteria.runtime.streaming import STAGED, finish_streams, is_large, stream
-from sparkdl_criteria.runtime.team import shared
-from sparkdl_criteria.runtime.vector_math import ONE, TWO, ZERO, exp_nonpositive, log, sigmoid, tanh
 
 
 def _elementwise(formula: Callable[..., Any]) -> Callable[..., int]:
@@ -58,7 +59,7 @@ class _Activation(Layer):
         result = np.empty(values.shape, values.dtype)
         x, out = self._view(values), self._view(result)
         if x.size:
-            threads.share(type(self)._kernel, len(x), threads.pieces_for(len(x), x.size // len(x)), x, slopes, out)
+            parallel.share(type(self)._kernel, len(x), parallel.pieces_for(len(x), x.size // len(x)), x, slopes, out)
         return result
 
     def _view(self, array: np.ndarray) -> np.ndarray:

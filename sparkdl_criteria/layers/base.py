@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparkdl_criteria.layers.parameters import Parameter
-from sparkdl_criteria.layers.trainable import Trainable
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.hashing import derive
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, like, same_layout, values_of
-from sparkdl_criteria.runtime.tables import converted, is_table, leaves, map_arrays, map_leaves, shapes_of
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.hashing import derive
+from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.sequences import Batch, Sequences, like, same_layout, values_of
+from sparkdl_criteria.core.tables import converted, is_table, leaves, map_arrays, map_leaves, shapes_of
+from sparkdl_criteria.core.trainable import Trainable
 
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
 _INITIAL_ARRAYS = ("init_weight", "init_bias", "init_grad")
@@ -124,7 +124,7 @@ class Layer(Trainable, abc.ABC):
 
     def save(self, path: str | os.PathLike[str], *, over_write: bool = True) -> None:
         """Write structure and weights to one file, which appears whole or not at all. `load` reads it."""
-        from sparkdl_criteria.layers import model_file  # It imports every layer, and so this module.
+        from sparkdl_criteria.io import model_file
 
         model_file.save(self, path, checks.flag(self._name, "over_write", over_write))
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
+from sparkdl_criteria.core.tables import converted, shapes_of
 from sparkdl_criteria.layers.base import Context, Kind, Layer, float_type, in_type_of, same_form
 from sparkdl_criteria.layers.containers import Container
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
-from sparkdl_criteria.runtime.tables import converted, shapes_of
 
 
 class Identity(Layer):

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.hashing import derive
+from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
+from sparkdl_criteria.core.tables import leaves, map_leaves, shapes_of
 from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer, checked_layer
 from sparkdl_criteria.layers.lookup import LookupTable
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.hashing import derive
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
-from sparkdl_criteria.runtime.tables import leaves, map_leaves, shapes_of
 
 AnyContainer = TypeVar("AnyContainer", bound="Container")
 

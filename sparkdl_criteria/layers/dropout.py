@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.backend.intrinsics import as_type_of
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import ZERO
+from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.core import checks, hashing
+from sparkdl_criteria.core.parameter import random_source
+from sparkdl_criteria.core.sequences import Batch, Sequences, like, values_of
 from sparkdl_criteria.layers.base import Context, Layer, float_values
-from sparkdl_criteria.layers.parameters import random_source
-from sparkdl_criteria.runtime import checks, hashing, threads
-from sparkdl_criteria.runtime.intrinsics import as_type_of
-from sparkdl_criteria.runtime.jit import helper
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, like, values_of
-from sparkdl_criteria.runtime.team import shared
-from sparkdl_criteria.runtime.vector_math import ZERO
 
 _draw = helper(hashing.draw)
 
@@ -59,6 +60,6 @@ class Dropout(Layer):
             offsets = np.arange(len(keys) + 1) * (values.size // len(keys))
         result, factor = np.empty_like(values), 1 / (1 - self.init_p) if self.scale else 1.0
         x, out = values.reshape(-1), result.reshape(-1)
-        pieces = threads.pieces_for(len(keys), x.size // len(keys))
-        threads.share(_drop, len(keys), pieces, x, offsets, keys, self.init_p, factor, out)
+        pieces = parallel.pieces_for(len(keys), x.size // len(keys))
+        parallel.share(_drop, len(keys), pieces, x, offsets, keys, self.init_p, factor, out)
         return like(batch, result)

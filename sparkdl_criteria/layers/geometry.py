@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape
 from sparkdl_criteria.layers.base import Context
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape
 
 #: As padding: as much as makes ceil(size / stride) windows, with the odd cell last.
 SAME = -1

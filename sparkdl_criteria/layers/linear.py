@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.parameter import Parameter, uniform
+from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
+from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_of
 from sparkdl_criteria.layers.base import Context, Kind, Layer, float_type, float_values, has_features
-from sparkdl_criteria.layers.parameters import Parameter, uniform
-from sparkdl_criteria.layers.regularizers import Regularizer, checked_regularizer
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, describe_shape, like, values_of
 
 # Infinity and NaN pass through layers as they do through kernels; `fit` is what stops on them.
 quietly = functools.partial(np.errstate, over="ignore", invalid="ignore")

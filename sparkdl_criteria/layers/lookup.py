@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.backend.intrinsics import scratch
+from sparkdl_criteria.backend.jit import kernel
+from sparkdl_criteria.backend.simd.streaming import STAGE, STAGED, finish_streams, is_large, stream
+from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.parameter import Parameter, RowGradient, TableParameter, fetch_row, standard_normal
+from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
+from sparkdl_criteria.core.sequences import Batch, Sequences, like, values_of
 from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer
-from sparkdl_criteria.layers.parameters import Parameter, RowGradient, TableParameter, fetch_row, standard_normal
-from sparkdl_criteria.layers.regularizers import Regularizer, checked_regularizer
-from sparkdl_criteria.runtime import checks, threads
-from sparkdl_criteria.runtime.intrinsics import scratch
-from sparkdl_criteria.runtime.jit import kernel
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, like, values_of
-from sparkdl_criteria.runtime.streaming import STAGE, STAGED, finish_streams, is_large, stream
-from sparkdl_criteria.runtime.team import shared
 
 _NO_LIMIT = sys.float_info.max
 _NORM_GUARD = 1e-7
@@ -131,7 +132,7 @@ class LookupTable(Layer):
         if not context.replicated:
             self._constrain(rows)
         y = np.empty((len(rows), self.n_output), self.weight.dtype)
-        threads.share(_take, len(rows), threads.pieces_for(len(rows), self.n_output), self.weight, rows, y.ravel())
+        parallel.share(_take, len(rows), parallel.pieces_for(len(rows), self.n_output), self.weight, rows, y.ravel())
         if context.replicated and self.max_norm < _NO_LIMIT:
             y = self._shrunk(y)
         if self.mask_zero:

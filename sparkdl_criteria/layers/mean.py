@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
+from sparkdl_criteria.core.warn import WarnOnce
 from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer, float_type, float_values
 from sparkdl_criteria.layers.linear import quietly
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape, like, values_of
-from sparkdl_criteria.runtime.warn import WarnOnce
 
 _COUNTS_PADDING = (
     "Mean: the zeros of a LookupTable's padding count in this mean, so padding changes it; pass ids without padding, "

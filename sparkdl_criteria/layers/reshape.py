@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape
 from sparkdl_criteria.layers.base import Context, Kind, Layer
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, describe_shape
 
 
 class Reshape(Layer):

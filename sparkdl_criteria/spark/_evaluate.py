@@ -10,9 +10,11 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
-from sparkdl_criteria.criteria.totals import StepLoss, Totals
-from sparkdl_criteria.spark import arrow, batch_size, cancelling, columns, gpus, survey, tasks
-from sparkdl_criteria.spark.relay import Relay
+from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
+from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks
+from sparkdl_criteria.spark.cluster.worker_warnings import Relay
+from sparkdl_criteria.spark.data import arrow, batch_size, columns
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
 

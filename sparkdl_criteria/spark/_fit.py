@@ -13,18 +13,20 @@ from collections.abc import Sequence
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
+from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.spark import attempts, columns
-from sparkdl_criteria.spark.batch_size import by_bytes
-from sparkdl_criteria.spark.board import Board
-from sparkdl_criteria.spark.peers import Timeouts
+from sparkdl_criteria.spark.cluster import attempts
+from sparkdl_criteria.spark.cluster.sessions import is_connect, steady_splits
+from sparkdl_criteria.spark.cluster.slots import check_slots
+from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data.batch_size import by_bytes
 from sparkdl_criteria.spark.progress import Display
-from sparkdl_criteria.spark.sessions import is_connect, steady_splits
-from sparkdl_criteria.spark.slots import check_slots
+from sparkdl_criteria.spark.tensorboard import Board
+from sparkdl_criteria.spark.transport.peers import Timeouts
 from sparkdl_criteria.spark.worker import Job
-from sparkdl_criteria.training import checkpoints, diagnosis, identity
+from sparkdl_criteria.training import checkpoints, diagnosis
 from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.folder import checked_location
 from sparkdl_criteria.training.loop import Outcome, Plan
@@ -154,8 +156,8 @@ def fit(
 def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: float) -> checkpoints.Checkpointing:
     """A folder that cannot serve is refused before any job. A client of Spark Connect leaves that to the workers."""
     decisive = ("model", "criterion", "optimizer", "batch_size", "seed", "max_grad_norm")
-    described = identity.describe(**{name: getattr(plan, name) for name in decisive})
-    described |= identity.describe(keep_best=True) if plan.stopping.keep_best else {}
+    described = fingerprint.describe(**{name: getattr(plan, name) for name in decisive})
+    described |= fingerprint.describe(keep_best=True) if plan.stopping.keep_best else {}
     settings = checkpoints.Checkpointing(location, seconds, described, prepared=not is_connect(spark))
     if settings.prepared:
         checkpoints.prepare(settings, plan.epochs)

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from pyspark.sql import DataFrame
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.linear import last_layer
 from sparkdl_criteria.layers.base import Kind, Layer, checked_layer
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.warn import warn
-from sparkdl_criteria.spark import columns, relay, survey
-from sparkdl_criteria.spark.append import NewColumns, append
+from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark.cluster import worker_warnings
+from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples
 
@@ -81,7 +83,7 @@ def with_loss(
     columns.checked_frame("with_loss", "df", df)
     checked_criterion("with_loss", criterion)
     roles, sources = columns.select_roles("with_loss", df, input_col, target_col, None)
-    forwarding, check = relay.lazy_forwarding(df.sparkSession), survey.of_targets(criterion)
+    forwarding, check = worker_warnings.lazy_forwarding(df.sparkSession), survey.of_targets(criterion)
 
     def losses(samples: Samples) -> np.ndarray:
         rows = len(samples.origins)

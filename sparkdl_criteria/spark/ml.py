@@ -11,18 +11,18 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.core.checks import FLOAT64
+from sparkdl_criteria.core.sequences import values_of
+from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.criteria.base import checked_criterion
 from sparkdl_criteria.criteria.linear import last_layer
 from sparkdl_criteria.layers.base import Kind
-from sparkdl_criteria.runtime.checks import FLOAT64
-from sparkdl_criteria.runtime.sequences import values_of
-from sparkdl_criteria.runtime.tables import leaves
-from sparkdl_criteria.spark import columns
 from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import fit
-from sparkdl_criteria.spark.append import NewColumns, append
-from sparkdl_criteria.spark.decisions import Reading
+from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
+from sparkdl_criteria.spark.predictions import Reading
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples

@@ -12,11 +12,9 @@ from pyspark.ml.param import Params
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkdl_criteria.layers import model_file
-from sparkdl_criteria.layers.trainable import Trainable
-from sparkdl_criteria.runtime import checksums
-from sparkdl_criteria.spark.tasks import SPARK_ERRORS
-from sparkdl_criteria.training import recipes
+from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.io import checksums, config, model_file
+from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
 FORMAT_VERSION = 1
 # The bytes of a row, and the rows that Spark handles at once. So a large model passes the driver's JVM in parts.
@@ -74,7 +72,7 @@ class _Writer(MLWriter):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """What cannot be stored is refused before `overwrite` removes anything."""
-        stage, self._arrays = self._stage, recipes.Arrays()
+        stage, self._arrays = self._stage, config.Arrays()
         self._params = {param.name: value for param, value in stage._paramMap.items()}
         held = {name: own.value for name, own in (self._params | stage._state()).items() if isinstance(own, Held)}
         weights = [own for value in held.values() if isinstance(value, Trainable) for own in value._parameters()]
@@ -86,7 +84,7 @@ class _Writer(MLWriter):
             "recipes": {},
         }
         for name, value in held.items():
-            self._header["recipes"][name], arrays = recipes.describe(value)  # type: ignore[index]
+            self._header["recipes"][name], arrays = config.describe(value)  # type: ignore[index]
             self._arrays |= {f"{name}:{key}": array for key, array in arrays.items()}
         super().save(os.fspath(path))
 
@@ -140,7 +138,7 @@ class _Reader(MLReader):
         arrays, values = model_file.decode(data) if data else {}, metadata["paramMap"] | header["state"]
         for name, recipe in header["recipes"].items():
             own = {key.partition(":")[2]: array for key, array in arrays.items() if key.startswith(f"{name}:")}
-            values[name] = Held(recipes.build(recipe, own))
+            values[name] = Held(config.build(recipe, own))
         params = {param.name for param in stage.params}
         stage._set(**{name: value for name, value in values.items() if name in params})
         stage._restore(values)

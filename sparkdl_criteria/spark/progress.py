@@ -6,8 +6,8 @@ import time
 
 from tqdm import tqdm
 
-from sparkdl_criteria.spark.board import Board
-from sparkdl_criteria.spark.relay import Relay
+from sparkdl_criteria.spark.cluster.worker_warnings import Relay
+from sparkdl_criteria.spark.tensorboard import Board
 from sparkdl_criteria.training.loop import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0

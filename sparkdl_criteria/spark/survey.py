@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.criteria import zero_padding
+from sparkdl_criteria.core.sequences import as_sequences, values_of
+from sparkdl_criteria.core.tables import leaves, map_leaves
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.containers import WeightedSum
-from sparkdl_criteria.runtime.sequences import as_sequences, values_of
-from sparkdl_criteria.runtime.tables import leaves, map_leaves
-from sparkdl_criteria.runtime.warn import warn
-from sparkdl_criteria.spark.decisions import Reading, skipped_labels
+from sparkdl_criteria.criteria.engine import zero_padding
+from sparkdl_criteria.spark.predictions import Reading, skipped_labels
 from sparkdl_criteria.training.group import Group
 from sparkdl_criteria.training.samples import Samples
 

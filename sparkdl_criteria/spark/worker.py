@@ -14,10 +14,12 @@ import pyarrow as pa
 import zmq
 from pyspark import BarrierTaskContext
 
-from sparkdl_criteria.spark import arrow, relay, survey, tasks
-from sparkdl_criteria.spark.peers import Peers, Stopped, Timeouts
-from sparkdl_criteria.spark.reports import Address, Reporter
-from sparkdl_criteria.spark.sockets import Keys
+from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark.cluster import tasks, worker_warnings
+from sparkdl_criteria.spark.data import arrow
+from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
+from sparkdl_criteria.spark.transport.reports import Address, Reporter
+from sparkdl_criteria.spark.transport.sockets import Keys
 from sparkdl_criteria.training.batching import SHARDS
 from sparkdl_criteria.training.group import Group
 from sparkdl_criteria.training.loop import NoRows, Plan, Replica
@@ -53,7 +55,7 @@ class Job(NamedTuple):
             cleanup.callback(context.destroy)
             reporter = Reporter(context, keys, driver if rank == 0 else None, self.timeouts.heartbeat)
             cleanup.callback(reporter.close)
-            cleanup.enter_context(relay.forwarding(reporter.warned, pass_on=True))
+            cleanup.enter_context(worker_warnings.forwarding(reporter.warned, pass_on=True))
             with self._meeting(context, keys, rank) as (group, meet), contextlib.ExitStack() as stores:
                 checks = [survey.of_targets(self.plan.criterion) for _ in range(1 + self.validates)]
                 store, validation = self._load(batches, stores, checks)

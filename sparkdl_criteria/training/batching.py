@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sparkdl_criteria.runtime.hashing import derive, draw
-from sparkdl_criteria.runtime.sequences import offsets_of
+from sparkdl_criteria.core.hashing import derive, draw
+from sparkdl_criteria.core.sequences import offsets_of
 
 SHARD_BITS = 12
 SHARDS = 1 << SHARD_BITS

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.layers import model_file
+from sparkdl_criteria.criteria.engine.totals import Totals
+from sparkdl_criteria.io import checksums, model_file
+from sparkdl_criteria.io.fingerprint import Identity, difference
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.layers.parameters import Parameter
-from sparkdl_criteria.runtime import checksums
 from sparkdl_criteria.training.folder import Folder
 from sparkdl_criteria.training.group import Group, Message
-from sparkdl_criteria.training.identity import Identity, difference
 from sparkdl_criteria.training.optimizers import Optimizer
 
 #: The entries of an identity that stand for the training and the validation rows.

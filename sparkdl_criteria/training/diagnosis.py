@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.criteria.advice import NAN_PADDING
+from sparkdl_criteria.core.tables import leaves
+from sparkdl_criteria.core.trainable import parameters_of
 from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.criteria.engine.advice import NAN_PADDING
 from sparkdl_criteria.layers.base import Context, Layer
-from sparkdl_criteria.layers.trainable import parameters_of
-from sparkdl_criteria.runtime.tables import leaves
 from sparkdl_criteria.training.group import Group
 from sparkdl_criteria.training.samples import MODEL_OUTPUT, Samples, describe_origin
 

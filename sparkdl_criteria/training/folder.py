@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import fs
 
-from sparkdl_criteria.runtime.files import write_atomically
+from sparkdl_criteria.core.files import write_atomically
 
 
 def checked_location(value: object) -> str:

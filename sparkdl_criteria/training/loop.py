@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.trainable import parameters_of
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.criteria.work import Work
+from sparkdl_criteria.criteria.engine.batch import Work
+from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.layers.base import Context, Layer
-from sparkdl_criteria.layers.parameters import Parameter
-from sparkdl_criteria.layers.trainable import parameters_of
-from sparkdl_criteria.runtime.warn import warn
 from sparkdl_criteria.training import diagnosis
 from sparkdl_criteria.training.batching import Schedule
 from sparkdl_criteria.training.checkpoints import ROWS, Checkpointing, Checkpoints, Position

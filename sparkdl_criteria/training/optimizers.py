@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sparkdl_criteria.layers.parameters import Parameter, TableParameter, fetch_row
-from sparkdl_criteria.layers.trainable import Trainables, parameters_of
-from sparkdl_criteria.runtime import checks, threads
-from sparkdl_criteria.runtime.intrinsics import accumulate, as_type_of
-from sparkdl_criteria.runtime.jit import helper, kernel, made_from
-from sparkdl_criteria.runtime.team import shared
-from sparkdl_criteria.runtime.vector_math import ZERO
+from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of
+from sparkdl_criteria.backend.jit import helper, kernel, made_from
+from sparkdl_criteria.backend.simd.vector_math import ZERO
+from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.parameter import Parameter, TableParameter, fetch_row
+from sparkdl_criteria.core.trainable import Trainables, parameters_of
 from sparkdl_criteria.training.schedules import LearningRateSchedule, checked_schedule
 
 _ALL_ROWS = np.empty(0, np.int64)
@@ -142,7 +143,7 @@ class Optimizer(abc.ABC):
         with np.errstate(over="ignore"):
             settings = tuple(np.array([*self._settings(rate, steps), _NEGLIGIBLE[weight.dtype]], weight.dtype))
         count, arguments = len(gradient) // size, (rows, size, weight, gradient, (first, second), settings)
-        threads.share(type(self)._kernel, count, threads.pieces_for(count, size), *arguments)
+        parallel.share(type(self)._kernel, count, parallel.pieces_for(count, size), *arguments)
 
 
 class SGD(Optimizer):

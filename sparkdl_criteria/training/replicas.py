@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sparkdl_criteria.criteria.totals import Totals
-from sparkdl_criteria.layers.parameters import Parameter, TableParameter
+from sparkdl_criteria.core.parameter import Parameter, TableParameter
+from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.training.group import Group, Message
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
+from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.work import Frame, Work, weighted
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, values_of
-from sparkdl_criteria.runtime.tables import leaves, map_leaves
+from sparkdl_criteria.criteria.engine.batch import Frame, Work, weighted
 
 # An origin is a row's partition above these bits and its number within the partition below them.
 ROW_BITS = 33

@@ -5,7 +5,7 @@ import copy
 import inspect
 import math
 
-from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.core import checks
 
 
 class LearningRateSchedule(abc.ABC):

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.core import checks
 
 History = list[dict[str, float]]
 

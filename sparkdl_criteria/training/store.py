@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sparkdl_criteria.runtime.sequences import Batch, Sequences, offsets_of
+from sparkdl_criteria.core.sequences import Batch, Sequences, offsets_of
 from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.samples import Roles, Samples, describe_origin
 

@@ -13,7 +13,7 @@ from pyspark.sql import Column, DataFrame, Row, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data.sources import LONGEST_LINE_MIB, Source, set_unless_set, shown
-from sparkdl_criteria.spark.columns import quoted
+from sparkdl_criteria.spark.data.columns import quoted
 
 #: The header must be among so many first rows of each file.
 HEADER_ROWS = 20

@@ -9,7 +9,8 @@ from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data.sources import Kind, restated
-from sparkdl_criteria.spark import columns, tasks
+from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.data import columns
 
 _MICROSECONDS = {
     "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",

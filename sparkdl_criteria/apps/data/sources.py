@@ -15,7 +15,7 @@ from pyspark.sql import Column, DataFrameReader, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import binary
-from sparkdl_criteria.spark import tasks
+from sparkdl_criteria.spark.cluster import tasks
 
 HIDDEN = "Spark skips files whose names start with _ or ."
 LONGEST_LINE_MIB = 16

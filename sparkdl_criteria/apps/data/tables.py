@@ -10,7 +10,7 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import column_files, delimited, lines, sentence_files
 from sparkdl_criteria.apps.data.sources import HIDDEN, Kind, Source, reading, set_unless_set, shown
-from sparkdl_criteria.spark import columns
+from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.training.samples import ROW_BITS
 
 #: The column of `Table.placed` that has a row's `file`, and its number there from 1 as `row`.

@@ -6,7 +6,7 @@ from pyspark.sql import functions as sql
 from sparkdl_criteria.apps.data.numbers import TOTALS
 from sparkdl_criteria.apps.data.sources import Kind, reading
 from sparkdl_criteria.apps.data.tables import PLACE, Table
-from sparkdl_criteria.spark.columns import quoted
+from sparkdl_criteria.spark.data.columns import quoted
 
 # A spreadsheet adds the numbers that it holds, and may show them rounded.
 _TOLERANCE = 1e-3

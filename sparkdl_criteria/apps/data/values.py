@@ -10,7 +10,7 @@ from pyspark.sql import functions as sql
 from sparkdl_criteria.apps.data.numbers import POINT_MAY_GROUP, Spelling, remedy_in_file
 from sparkdl_criteria.apps.data.sources import Kind
 from sparkdl_criteria.apps.data.tables import Field, Table
-from sparkdl_criteria.spark import columns
+from sparkdl_criteria.spark.data import columns
 
 _LIST_OF_STRINGS, _LIST_OF_INTEGERS = r"""^\s*\[\s*(["']|\]\s*$)""", r"^\s*\[[\d\s,-]*\]\s*$"
 _SAMPLED_ROWS = 100

@@ -16,7 +16,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkdl_criteria.apps.data import binary
 from sparkdl_criteria.apps.data.sources import LONGEST_LINE_MIB, TOO_LONG, Source, shown
-from sparkdl_criteria.spark.columns import quoted
+from sparkdl_criteria.spark.data.columns import quoted
 
 # A file reaches one task in one piece.
 LARGEST_FILE_MIB = 128

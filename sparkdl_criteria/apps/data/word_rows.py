@@ -6,7 +6,7 @@ from pyspark.sql import functions as sql
 from sparkdl_criteria.apps.data.column_files import SENTENCES
 from sparkdl_criteria.apps.data.sentence_files import LONGEST_SENTENCE
 from sparkdl_criteria.apps.data.tables import PLACE, Field, Table
-from sparkdl_criteria.spark.columns import quoted
+from sparkdl_criteria.spark.data.columns import quoted
 
 FLAG = "--sentence-col"
 # A list, or two words with a blank between them.

@@ -8,7 +8,7 @@ from pyspark.sql import functions as sql
 from sparkdl_criteria.apps.data import lines, tables, word_rows
 from sparkdl_criteria.apps.data.column_files import Choice
 from sparkdl_criteria.apps.data.sources import Kind, reading
-from sparkdl_criteria.spark import columns
+from sparkdl_criteria.spark.data import columns
 
 
 class Corpus(NamedTuple):

@@ -19,7 +19,7 @@ from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.criteria.linear import last_layer
 from sparkdl_criteria.spark import fit
-from sparkdl_criteria.spark.slots import check_slots
+from sparkdl_criteria.spark.cluster.slots import check_slots
 
 WARM_UP_STEPS, MAX_GRAD_NORM = 50, 1.0
 _WORDS_PER_STEP, _FEWEST_STEPS = 1024, 100

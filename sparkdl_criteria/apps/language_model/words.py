@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.runtime import checksums
-from sparkdl_criteria.runtime.sequences import Sequences, offsets_of
-from sparkdl_criteria.spark.arrow import to_arrow
+from sparkdl_criteria.core.sequences import Sequences, offsets_of
+from sparkdl_criteria.io import checksums
+from sparkdl_criteria.spark.data.arrow import to_arrow
 
 FORMAT_VERSION = 1
 #: The id before a line's first word and after its last, and that of every word outside the vocabulary.

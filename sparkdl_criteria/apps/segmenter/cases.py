@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.segmenter.network import Scaling
-from sparkdl_criteria.runtime import checks
+from sparkdl_criteria.core import checks
 
 OWNER = "train_segmenter"
 UNLABELLED = -1

@@ -27,7 +27,7 @@ from sparkdl_criteria.apps.segmenter import (
 )
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases, PixelFormat
 from sparkdl_criteria.spark import fit
-from sparkdl_criteria.spark.slots import check_slots
+from sparkdl_criteria.spark.cluster.slots import check_slots
 
 FILES = (*network.FILES, picture.FILE)
 WIDTHS = {2: 16, 3: 8}

@@ -14,9 +14,10 @@ from sparkdl_criteria.apps.segmenter import folders, nifti, pairing, png, table_
 from sparkdl_criteria.apps.segmenter.cases import OWNER as TRAINING
 from sparkdl_criteria.apps.segmenter.cases import PixelFormat, space_of
 from sparkdl_criteria.apps.segmenter.network import PngFormat, Segmenter
-from sparkdl_criteria.runtime.files import local_path, write_atomically
-from sparkdl_criteria.spark import arrow, columns, tasks
-from sparkdl_criteria.spark.append import with_columns
+from sparkdl_criteria.core.files import local_path, write_atomically
+from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.data import arrow, columns
+from sparkdl_criteria.spark.data.append import with_columns
 
 _OWNER, _IMAGE = "predict", "--input-col"
 

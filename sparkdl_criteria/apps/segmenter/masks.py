@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from sparkdl_criteria.apps.segmenter import png
 from sparkdl_criteria.apps.segmenter.cases import OWNER, Cases
 from sparkdl_criteria.apps.segmenter.patches import MOST_CLASSES
-from sparkdl_criteria.spark import tasks
+from sparkdl_criteria.spark.cluster import tasks
 
 #: What Pascal VOC and Cityscapes give to pixels without a label.
 VOID = 255

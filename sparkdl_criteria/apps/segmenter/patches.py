@@ -12,7 +12,8 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Case, Cases
 from sparkdl_criteria.apps.segmenter.network import Scaling
-from sparkdl_criteria.spark import arrow, tasks
+from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.data import arrow
 
 MOST_CLASSES = 256
 SIDES = {2: 32, 3: 16}

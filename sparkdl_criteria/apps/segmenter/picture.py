@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Case, Cases
 from sparkdl_criteria.apps.segmenter.network import Segmenter
-from sparkdl_criteria.spark import tasks
+from sparkdl_criteria.spark.cluster import tasks
 
 FILE = "slices.png"
 _ROWS, _PANEL, _GAP, _LINE = 3, 320, 8, 24

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases
 from sparkdl_criteria.apps.segmenter.network import Segmenter
-from sparkdl_criteria.spark import tasks
-from sparkdl_criteria.spark.decisions import ClassCounts
+from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.predictions import ClassCounts
 
 
 def score(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from sparkdl_criteria.apps.data import tables, values
 from sparkdl_criteria.apps.data.sources import Kind, reading, set_unless_set
 from sparkdl_criteria.apps.segmenter import dataset_json, nifti, png
 from sparkdl_criteria.apps.segmenter.cases import OWNER, Case, Cases, Reader, checked_case, space_of
-from sparkdl_criteria.spark import columns
+from sparkdl_criteria.spark.data import columns
 
 _USUAL_NAMES = {"image": ("image", "features", "volume"), "label": ("label", "labels", "mask")}
 # By default Spark decodes 4,096 rows at once, which as images would not fit its memory.

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.backend.cuda.arrays import Foreign, Place, copy
+from sparkdl_criteria.backend.cuda.jit import MOST_THREADS
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.devices import DeviceArray, is_on_gpu
+from sparkdl_criteria.core.sequences import describe_shape, like, same_layout, values_of
+from sparkdl_criteria.core.tables import is_table
 from sparkdl_criteria.criteria.cuda import kernels
-from sparkdl_criteria.criteria.cuda.arrays import Foreign, Place, copy
-from sparkdl_criteria.criteria.cuda.compiling import MOST_THREADS
 from sparkdl_criteria.criteria.cuda.tiles import Tiling, group_size
-from sparkdl_criteria.criteria.formulas import one_array
-from sparkdl_criteria.criteria.scan import CountedWork
-from sparkdl_criteria.criteria.totals import DIVISOR, SUM, Rule
-from sparkdl_criteria.criteria.work import Frame, Work
-from sparkdl_criteria.runtime import checks
-from sparkdl_criteria.runtime.devices import DeviceArray, is_on_gpu
-from sparkdl_criteria.runtime.sequences import describe_shape, like, same_layout, values_of
-from sparkdl_criteria.runtime.tables import is_table
+from sparkdl_criteria.criteria.engine.batch import Frame, Work
+from sparkdl_criteria.criteria.engine.formulas import one_array
+from sparkdl_criteria.criteria.engine.loops import CountedWork
+from sparkdl_criteria.criteria.engine.totals import DIVISOR, SUM, Rule
 
 # A thread of a group takes at least so many classes of its row.
 _CLASSES_PER_THREAD = 4

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from sparkdl_criteria.criteria import classification, labels, softmax, work
-from sparkdl_criteria.criteria.cuda.compiling import device_function, device_kernel, exp, log, ported
+from sparkdl_criteria.backend.cuda.jit import device_function, device_kernel, exp, log, ported
+from sparkdl_criteria.criteria import classification
 from sparkdl_criteria.criteria.cuda.tiles import across, over_tiles, own_place, scale_of
-from sparkdl_criteria.criteria.labels import SKIPPED
+from sparkdl_criteria.criteria.engine import batch, labels, softmax
+from sparkdl_criteria.criteria.engine.labels import SKIPPED
 
-_is_padding, _weigh, _class_weight = ported(work.is_padding), ported(labels.weigh), ported(labels.class_weight)
+_is_padding, _weigh, _class_weight = ported(batch.is_padding), ported(labels.weigh), ported(labels.class_weight)
 _judge, _likelihood = ported(labels.judge), ported(classification.likelihood)
 _smoothed_loss = ported(softmax.smoothed_loss)
 

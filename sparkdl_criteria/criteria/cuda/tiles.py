@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numba import cuda, float64
 
-from sparkdl_criteria.criteria.cuda.arrays import THREADS, Place
-from sparkdl_criteria.criteria.cuda.compiling import device_function, device_kernel
-from sparkdl_criteria.criteria.work import Frame
+from sparkdl_criteria.backend.cuda.arrays import THREADS, Place
+from sparkdl_criteria.backend.cuda.jit import device_function, device_kernel
+from sparkdl_criteria.criteria.engine.batch import Frame
 
 # A thread takes about so many numbers, or more if a sample would otherwise have more tiles than this.
 _NUMBERS_PER_THREAD, _MOST_TILES = 16, 8192

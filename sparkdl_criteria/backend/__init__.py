@@ -1,0 +1,1 @@
+"""Compiling, caching and running kernels. This is the only package that imports numba's internals."""

@@ -1,0 +1,194 @@
+"""The caller's arrays, stream and allocator, whether they are numba's, CuPy's or PyTorch's."""
+
+import contextlib
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from sparkdl_criteria.backend.cuda.jit import SIMULATED, device_kernel, specialized
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.devices import DeviceArray, is_on_gpu
+
+#: The threads of a block, unless a kernel has a reason for more.
+THREADS = 256
+# numba warns of smaller grids. Blocks without work end at once.
+_FEWEST_BLOCKS = 1 if SIMULATED else 128
+_LEGACY_STREAM = 1
+
+
+@device_kernel
+def copy(source: Any, target: Any) -> None:
+    """Between arrays of one size, in any strides and types."""
+    k = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+    if k < target.size:
+        target.flat[k] = source.flat[k]
+
+
+def _is_from(library: str, kind: str, array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get(library), kind, ()))
+
+
+def _is_numbas(array: Any) -> bool:
+    return hasattr(array, "__cuda_ndarray__")
+
+
+def _own_device(array: Any) -> Any:
+    return array.device if _is_from("cupy", "ndarray", array) else contextlib.nullcontext()
+
+
+@functools.cache
+def _empty(dtype: np.dtype) -> Any:
+    """It has no memory, so it serves on every GPU."""
+    return cuda.device_array(0, dtype)
+
+
+class Foreign:
+    """What `__cuda_array_interface__` tells of an array."""
+
+    def __init__(self, owner: str, name: str, array: Any) -> None:
+        self.name, self.array = name, array.detach() if _is_from("torch", "Tensor", array) else array
+        try:
+            with _own_device(array):  # CuPy names the stream of the current device.
+                self.interface = self.array.__array_interface__ if SIMULATED else self.array.__cuda_array_interface__
+        except AttributeError:
+            raise TypeError(f"{owner}: {name} is {type(array)}, expected one dense array on the GPU") from None
+        self.shape, self.dtype = tuple(self.interface["shape"]), np.dtype(self.interface["typestr"])
+        if self.interface.get("mask") is not None:
+            raise TypeError(f"{owner}: {name} is a masked array; fill it with the value you mean")
+        if self.dtype.kind not in "fiub":
+            shown = getattr(array, "dtype", self.dtype)
+            raise TypeError(f"{owner}: {name} holds {shown}, expected real numbers; convert it to float32")
+        self.size, (self.address, self.read_only) = math.prod(self.shape), self.interface["data"]
+        self._packed = tuple(self.dtype.itemsize * math.prod(self.shape[k + 1 :]) for k in range(len(self.shape)))
+        # numba's interface calls a broadcast array contiguous.
+        self._strides = array.strides if _is_numbas(array) else self.interface.get("strides") or self._packed
+
+    @property
+    def is_contiguous(self) -> bool:
+        """In the order of C."""
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self._strides, self._packed, strict=True))
+
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether an axis repeats the same memory."""
+        return bool(self.size) and any(n > 1 and not step for n, step in zip(self.shape, self._strides, strict=True))
+
+    @property
+    def stream(self) -> int:
+        """The handle of the stream on which its library works. PyTorch's interface does not tell."""
+        if _is_from("torch", "Tensor", self.array):
+            return sys.modules["torch"].cuda.current_stream(self.array.device).cuda_stream or _LEGACY_STREAM
+        return self.interface.get("stream") or _LEGACY_STREAM
+
+    @property
+    def gpu(self) -> int | None:
+        """The number of its GPU. An empty array has no memory to tell by."""
+        if SIMULATED or not self.size:
+            return None
+        from cuda.bindings import driver
+
+        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        failure, number = driver.cuPointerGetAttribute(attribute, self.address)
+        return None if failure else int(number)
+
+    def overlaps(self, other: "Foreign") -> bool:
+        """Whether the stretches of memory that the two span have a byte in common."""
+        (low, high), (other_low, other_high) = self._span(), other._span()
+        return bool(self.size and other.size) and low < other_high and other_low < high
+
+    def _span(self) -> tuple[int, int]:
+        reaches = [(length - 1) * stride for length, stride in zip(self.shape, self._strides, strict=True)]
+        before, after = sum(min(own, 0) for own in reaches), sum(max(own, 0) for own in reaches)
+        return self.address + before, self.address + after + self.dtype.itemsize
+
+    def view(self) -> Any:
+        """numba's array of the same memory, which is a vector if that is contiguous."""
+        if SIMULATED:
+            return self.array.reshape(-1) if self.is_contiguous else self.array
+        form = {"shape": (self.size,), "strides": None} if self.is_contiguous else {"strides": self._strides}
+        return cuda.from_cuda_array_interface({**self.interface, **form, "stream": None}, self.array, sync=False)
+
+
+class Place:
+    """Where a call works: on the GPU, the stream and the allocator of its input, or else on the given GPU."""
+
+    def __init__(self, owner: str, input: Foreign | None, gpu: int | None = None) -> None:
+        self._owner = owner
+        self._like: Any = input and input.array
+        self._gpu, self._handle = (input.gpu, input.stream) if input else (gpu, _LEGACY_STREAM)
+        count = len(cuda.gpus) if cuda.is_available() else 0
+        if (self._gpu or 0) >= count:
+            raise ValueError(
+                f"{owner}: GPU {self._gpu or 0} is asked for, but numba finds {count}; check the driver, "
+                "CUDA_VISIBLE_DEVICES, and that numba-cuda was installed for this version of CUDA"
+            )
+        with self.entered():
+            self._stream = cuda.default_stream() if SIMULATED else cuda.external_stream(self._handle)
+
+    def entered(self) -> Any:
+        """The context in which the other methods may be called."""
+        return contextlib.nullcontext() if self._gpu is None else cuda.gpus[self._gpu]
+
+    def launch(self, kernel: Any, threads: int, *arguments: Any, block: int = 0) -> None:
+        """Start at least so many threads, in blocks of at least `THREADS`, with a shared float64 for each."""
+        block, kernel = max(block, THREADS), specialized(kernel, self._gpu, arguments)
+        kernel[max(-(-threads // block), _FEWEST_BLOCKS), block, self._stream, 8 * block](*arguments)
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """An uninitialised array of the input's library, whose allocator is faster than the driver's."""
+        if _is_from("torch", "Tensor", self._like):
+            return self._like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+        if _is_from("cupy", "ndarray", self._like):
+            with _own_device(self._like):
+                return sys.modules["cupy"].empty(shape, dtype)
+        # Our own stream is only a handle, which a gradient could outlive.
+        return cuda.device_array(shape, dtype, stream=self._like.stream if _is_numbas(self._like) else 0)
+
+    def vector(self, size: int, dtype: np.dtype = checks.FLOAT64) -> Any:
+        """Room for a kernel."""
+        return Foreign(self._owner, "room", self.new((size,), dtype)).view() if size else _empty(dtype)
+
+    def upload(self, array: np.ndarray) -> Any:
+        """A vector with the numbers of a contiguous array."""
+        vector = self.vector(array.size, array.dtype)
+        if array.size:
+            vector.copy_to_device(np.require(array.ravel(), requirements="W"), stream=self._stream)
+        return vector
+
+    def download(self, vector: Any) -> np.ndarray:
+        """Waits for all that was started."""
+        result = vector.copy_to_host(stream=self._stream)
+        self.wait()
+        return result
+
+    def wait(self) -> None:
+        """For all that was started."""
+        self._stream.synchronize()
+
+    def admit(self, array: Foreign) -> None:
+        """Make another array of the caller safe to use on this stream."""
+        if None not in (array.gpu, self._gpu) and array.gpu != self._gpu:
+            raise ValueError(
+                f"{self._owner}: {array.name} is on GPU {array.gpu} and the input on GPU {self._gpu}; move one of them"
+            )
+        if array.stream != self._handle:
+            cuda.external_stream(array.stream).synchronize()
+
+    def taken(self, convert: Any, owner: str, name: str, value: Any) -> Any:
+        """`value` as a `DeviceArray`, in the type that `convert` would give it on the host."""
+        if not is_on_gpu(value):
+            array = convert(owner, name, value)
+            return DeviceArray(self.upload(array), array.shape, self)
+        given = Foreign(owner, name, value)
+        self.admit(given)
+        dtype = convert(owner, name, np.empty(0, given.dtype)).dtype
+        if given.is_contiguous and dtype == given.dtype:
+            return DeviceArray(given.view(), given.shape, self)
+        flat = self.vector(given.size, dtype)
+        if given.size:
+            self.launch(copy, given.size, given.view(), flat)
+        return DeviceArray(flat, given.shape, self)

@@ -1,0 +1,65 @@
+"""The numba policy for the GPU, and the way by which a formula of the CPU's kernels gets there."""
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import config, cuda
+
+from sparkdl_criteria.backend import intrinsics
+from sparkdl_criteria.backend.simd import vector_math
+
+SIMULATED = bool(config.ENABLE_CUDASIM)
+#: The most threads of a block.
+MOST_THREADS = 1024
+# Compiled, math's functions keep the float type and raise nothing. In the simulator only NumPy's do.
+exp: Any = np.exp if SIMULATED else math.exp
+log: Any = np.log if SIMULATED else math.log
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """For code that kernels call."""
+    return cuda.jit(device=True)(function)
+
+
+def device_kernel(function: Callable[..., Any]) -> Any:
+    """A block of `MOST_THREADS` can start only if they fit the 65,536 registers of a multiprocessor."""
+    return cuda.jit(**{} if SIMULATED else {"max_registers": 65_536 // MOST_THREADS})(function)
+
+
+_specialized: dict[tuple[Any, ...], Any] = {}
+
+
+def specialized(kernel: Any, gpu: int | None, arguments: tuple[Any, ...]) -> Any:
+    """`kernel` for arguments of these types, which numba would take longer to find than the launch takes."""
+    if SIMULATED:
+        return kernel
+    if (key := (kernel, gpu, _kind(arguments))) not in _specialized:
+        _specialized[key] = kernel.specialize(*arguments)
+    return _specialized[key]
+
+
+def _kind(value: Any) -> Any:
+    return tuple(map(_kind, value)) if type(value) is tuple else getattr(value, "_numba_type_", type(value))
+
+
+@device_function
+def _is_whole(number: float) -> bool:
+    return number % 1 == 0
+
+
+# What is written in the CPU's own instructions, and its counterpart.
+_COUNTERPARTS = {id(vector_math.log): log, id(intrinsics.is_whole): _is_whole}
+
+
+@functools.cache
+def ported(helper: Any) -> Any:
+    """A formula or `helper` as a device function. The helpers that it calls are ported with it."""
+    function = getattr(helper, "py_func", helper)
+    names = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    for name, value in names.items():
+        names[name] = ported(value) if hasattr(value, "py_func") else _COUNTERPARTS.get(id(value), value)
+    return device_function(types.FunctionType(function.__code__, {**names, "__name__": function.__module__}))

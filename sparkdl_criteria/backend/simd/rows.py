@@ -1,0 +1,80 @@
+"""The passes of a softmax along one row, `array[at : at + size]` with a size of at least 1."""
+
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.backend.intrinsics import prefetch
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import exp_nonpositive
+from sparkdl_criteria.backend.simd.vectors import (
+    load,
+    load_part,
+    max_of,
+    splat,
+    store,
+    store_part,
+    sum_of,
+    where,
+    width,
+)
+
+#: A lane adds up this many terms in the row's own type before they join a float64 sum.
+TERMS_PER_LANE = 16
+
+
+@helper
+def _whole_lanes(array: np.ndarray, size: int) -> int:
+    """Where the row's last load starts. That one is masked, and never empty."""
+    return (size - 1) & -width(array)
+
+
+@helper
+def row_max(array: np.ndarray, at: int, size: int) -> Any:
+    """The largest number. A NaN may be returned or passed over."""
+    last = _whole_lanes(array, size)
+    best = load_part(array, at + last, size - last, -np.inf)
+    c = 0
+    while c < last:
+        x = load(array, at + c)
+        best = where(x > best, x, best)
+        c += width(array)
+    return max_of(best)
+
+
+@helper
+def row_exp_sum(
+    array: np.ndarray, at: int, size: int, peak: Any, terms: np.ndarray, terms_at: int, output: np.ndarray, ahead: int
+) -> float:
+    """The sum of exp(row - peak), whose terms also go to `terms[terms_at:]` unless that is empty.
+
+    The arithmetic leaves memory idle, so the row at `ahead` is fetched meanwhile, of `array` and of `output`.
+    """
+    last, total, c = _whole_lanes(array, size), 0.0, 0
+    part = splat(0, array)
+    while c < last:
+        prefetch(array, ahead + c)
+        term = exp_nonpositive(load(array, at + c) - peak)
+        if len(terms):
+            prefetch(output, ahead + c)
+            store(terms, terms_at + c, term)
+        part = part + term
+        c += width(array)
+        if c & (TERMS_PER_LANE * width(array) - 1) == 0:
+            total, part = total + sum_of(part), splat(0, array)
+    prefetch(array, ahead + last)
+    term = exp_nonpositive(load_part(array, at + last, size - last, -np.inf) - peak)
+    if len(terms):
+        prefetch(output, ahead + last)
+        store_part(terms, terms_at + last, size - last, term)
+    return total + sum_of(part + term)
+
+
+@helper
+def row_scale(array: np.ndarray, at: int, size: int, factor: Any, out: np.ndarray, out_at: int) -> None:
+    """Write `row * factor` to `out[out_at:]`, which may be the row itself."""
+    last, c = _whole_lanes(array, size), 0
+    while c < last:
+        store(out, out_at + c, load(array, at + c) * factor)
+        c += width(array)
+    store_part(out, out_at + last, size - last, load_part(array, at + last, size - last, 0) * factor)

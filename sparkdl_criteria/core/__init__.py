@@ -1,0 +1,1 @@
+"""What every other package builds on: batches, argument checks, parameters and the context. It needs only NumPy."""

@@ -1,0 +1,71 @@
+"""BigDL's tables: lists of arrays or `Sequences`, perhaps nested. One array alone is the simplest such tree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.core.sequences import Sequences, describe_shape, like, values_of
+
+# Written out in a call of isinstance, the union would be made anew each time, which small batches notice.
+_LISTS = list, tuple
+
+
+def is_table(value: Any) -> bool:
+    """Whether `value` is several arrays (BigDL's table) rather than one array written as nested lists."""
+    return isinstance(value, _LISTS) and any(
+        isinstance(member, np.ndarray | Sequences) or is_table(member) for member in value
+    )
+
+
+def converted(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray]) -> Any:
+    """Apply a function of `checks` to an array, `Sequences` or each member of a table. An unused target stays None."""
+    if is_table(value):
+        return [converted(owner, name, member, convert) for member in value]
+    if isinstance(value, Sequences):
+        return value._with(convert(owner, name, value.values))
+    return None if value is None and name == "target" else convert(owner, name, value)
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to each member of nested lists, and to its counterparts in `others`. None stays None."""
+    if isinstance(tree, _LISTS):
+        return [map_leaves(function, *members) for members in zip(tree, *others, strict=True)]
+    return None if tree is None else function(tree, *others)
+
+
+def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: Any) -> Any:
+    """Apply `function` to each array in an array, `Sequences` or nested list of them, keeping the form."""
+    if isinstance(tree, np.ndarray):
+        return function(tree)
+    return map_leaves(lambda batch: like(batch, function(values_of(batch))), tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The members of nested lists, in order, None apart."""
+    if isinstance(tree, _LISTS):
+        return [leaf for member in tree for leaf in leaves(member)]
+    return [] if tree is None else [tree]
+
+
+def shapes_of(tree: Any) -> str:
+    """The shapes of an array, `Sequences` or table, for messages."""
+    if is_table(tree):
+        return f"[{', '.join(map(shapes_of, tree))}]"
+    return "None" if tree is None else describe_shape(tree) if isinstance(tree, Sequences) else str(np.shape(tree))
+
+
+def deposit(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
+    """Write or add each array of `source` to `rows` of its counterpart in `gradient`."""
+    for destination, array in zip(leaves(gradient), leaves(source), strict=True):
+        if add:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values_of(destination)[rows] += values_of(array)
+        else:
+            values_of(destination)[rows] = values_of(array)
+
+
+def clear(gradient: Any) -> None:
+    """Set every array to 0."""
+    for array in leaves(gradient):
+        values_of(array)[...] = 0

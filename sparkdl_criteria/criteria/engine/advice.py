@@ -1,0 +1,36 @@
+"""Remedies that the errors of several criteria give. The command line restates them with its flags."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparkdl_criteria.core.sequences import Sequences, values_of
+from sparkdl_criteria.core.tables import is_table, leaves
+
+USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
+IGNORE_LABEL = "replace {} by -1, which is skipped"
+MASK_LABEL = "pass padding_value={} and pad with nothing else"
+NAN_PADDING = "leave such targets out by NaN padding: use TimeDistributedMaskCriterion with padding_value=float('nan')"
+POOL_STEPS = (
+    "for one target per sequence, pool over the steps: add Mean(2) to the model, before any final LogSoftMax or Sigmoid"
+)
+
+
+def for_steps(input: Any, target: Any, takes_vectors: bool = True) -> str:
+    """The advice to pool, if the input has a vector for each step and the target would fit their mean."""
+    x, y = leaves(input)[0], leaves(target)[0] if is_table(target) else target
+    if not _has_steps(x) or isinstance(y, Sequences) or (shape := np.shape(y))[:1] != (len(x),):
+        return ""
+    has_time = shape[1:2] == (x.lengths.max(initial=0) if isinstance(x, Sequences) else x.shape[1],)
+    fits = math.prod(shape[1:]) == 1 or (takes_vectors and shape[1:] == values_of(x).shape[-1:])
+    return POOL_STEPS if fits and not has_time else ""
+
+
+def for_sequences(input: Any, target: Any, takes_vectors: bool = True) -> str:
+    """The advice where the criterion takes no time axis at all."""
+    return for_steps(input, target, takes_vectors) or USE_TIME_DISTRIBUTED
+
+
+def _has_steps(x: Any) -> bool:
+    return x.values.ndim > 1 if isinstance(x, Sequences) else getattr(x, "ndim", 0) == 3

@@ -1,0 +1,67 @@
+"""Values for which a loss means nothing.
+
+A formula gives NaN for them, which costs it a comparison. Only after a NaN loss is the value looked for, in NumPy.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparkdl_criteria.backend.intrinsics import as_type_of
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.vector_math import ONE
+
+#: Interpolating a mask or mixing two labels can round a few float32 steps beyond 0 or 1.
+ROUNDING = np.float32(2**-20)
+MASK_IT = "if it marks no target, drop such rows or make it the padding_value of a TimeDistributedMaskCriterion"
+SIGNS_EXPECTED = (
+    "the target has labels other than 1 and -1, which this criterion expects; a label of 0 gets no gradient, and 2 "
+    "counts as the class of 1. Turn labels of 0 and 1 into 2 * y - 1, and those of 1 and 2 into 2 * y - 3"
+)
+
+
+class Fault(NamedTuple):
+    """The elements of an operand that lie outside a loss's domain."""
+
+    name: str
+    array: np.ndarray
+    wrong: np.ndarray
+    expected: str
+
+
+@helper
+def nan_if(condition: Any, loss: Any) -> Any:
+    """The loss, unless the condition holds."""
+    return as_type_of(np.nan, loss) if condition else loss
+
+
+@helper
+def is_no_probability(value: Any) -> Any:
+    """Whether it lies outside [0, 1] by more than rounding. NaN does not."""
+    return (value < -ROUNDING) | (value > ONE + ROUNDING)
+
+
+def has_no_sign(x: Any, y: Any) -> Any:
+    """Whether the label is a number other than 1 and -1. An `_is_suspect` for `PointwiseCriterion`."""
+    return (abs(y) < ONE) | (abs(y) > ONE)
+
+
+def not_a_probability(name: str, array: np.ndarray, remedy: str) -> Fault:
+    """The fault of an operand that must lie in [0, 1]."""
+    wrong = is_no_probability.py_func(array)  # type: ignore[attr-defined]
+    return Fault(name, array, wrong, f"a probability in [0, 1]; {remedy}")
+
+
+def not_binary(targets: np.ndarray, way_to_mask: str = MASK_IT) -> Fault:
+    """The fault of targets that must be 0, 1 or in between."""
+    remedy = (
+        "divide a mask of 0 and 255 by 255, subtract 1 from labels of 1 and 2, and turn labels of -1 and 1 into "
+        f"(y + 1) / 2; {way_to_mask}"
+    )
+    return not_a_probability("target", targets, remedy)
+
+
+def not_a_sign(labels: np.ndarray) -> Fault:
+    """The fault of labels that must be 1 or -1."""
+    expected = "1 (alike) or -1 (different); turn labels of 0 and 1 into 2 * y - 1"
+    return Fault("target", labels, (labels != 1) & (labels != -1), expected)

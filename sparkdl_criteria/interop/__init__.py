@@ -1,0 +1,1 @@
+"""Working with PyTorch, which is imported only on use."""

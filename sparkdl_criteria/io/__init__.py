@@ -1,0 +1,1 @@
+"""Saving and loading layers, criteria and optimizers, without pickle."""

@@ -1,0 +1,1 @@
+"""Convolution over time, images and volumes."""

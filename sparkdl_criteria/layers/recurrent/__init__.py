@@ -1,0 +1,1 @@
+"""Layers that carry a state from one time step to the next."""

@@ -1,1 +1,0 @@
-"""What every kernel stands on: compilation, the disk cache, threads, vector maths and array checks."""

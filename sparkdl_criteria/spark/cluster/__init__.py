@@ -1,0 +1,1 @@
+"""Running tasks on a cluster: settings, slots, retries and cancelling."""

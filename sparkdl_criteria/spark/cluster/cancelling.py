@@ -1,0 +1,74 @@
+"""Cancelling our own Spark jobs, on request or on Ctrl-C."""
+
+import contextlib
+import queue
+import signal
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+
+from pyspark.sql import SparkSession
+
+from sparkdl_criteria.spark.cluster.sessions import is_connect
+
+_SECONDS_BETWEEN_TRIES = 0.2
+
+
+@contextlib.contextmanager
+def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
+    """A function with which any thread can cancel the jobs that this one starts in the block. Ctrl-C does so too."""
+    tag, requests = f"sparkdl_criteria-{uuid.uuid4().hex}", queue.SimpleQueue[bool]()
+    if is_connect(spark):
+        add, remove, cancel = spark.addTag, spark.removeTag, spark.interruptTag
+    else:  # A classic session has no tags before Spark 4.
+        context = spark.sparkContext
+        add, remove, cancel = context.addJobTag, context.removeJobTag, context.cancelJobsWithTag  # type: ignore[assignment]
+
+    def serve() -> None:
+        """Again and again until the block ends, since a job that is still being planned cannot be cancelled."""
+        wanted = requests.get()
+        while wanted:
+            with contextlib.suppress(Exception):  # A terminal's Ctrl-C may have ended the JVM already.
+                cancel(tag)
+            with contextlib.suppress(queue.Empty):
+                wanted = requests.get(timeout=_SECONDS_BETWEEN_TRIES)
+
+    add(tag)
+    threading.Thread(target=serve, daemon=True).start()
+    try:
+        with _deferred_interrupt(lambda: requests.put(True)):
+            yield lambda: requests.put(True)
+    except BaseException:  # A signal handler of the user's may have raised while a job runs.
+        requests.put(True)
+        raise
+    finally:
+        requests.put(False)
+        with contextlib.suppress(Exception):
+            remove(tag)
+
+
+@contextlib.contextmanager
+def _deferred_interrupt(end_block: Callable[[], None]) -> Iterator[None]:
+    """The first Ctrl-C calls `end_block`, and is raised once the block has ended. A second is raised at once.
+
+    Raised inside a call to the JVM, it breaks py4j's connection and can get lost. So can PySpark's own cancelling.
+    """
+    before, interrupted = signal.getsignal(signal.SIGINT), False
+    usual = before is signal.default_int_handler or getattr(before, "__module__", "").startswith("pyspark")
+    if not usual or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        end_block()
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if interrupted:
+            raise KeyboardInterrupt from None

@@ -1,0 +1,1 @@
+"""DataFrame columns as NumPy arrays and back, through Arrow."""

@@ -1,0 +1,110 @@
+"""On a worker: Arrow columns as arrays and back, without copying numbers or looping over rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, offsets_of
+from sparkdl_criteria.core.tables import leaves, map_arrays
+from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.criteria.engine.advice import NAN_PADDING
+from sparkdl_criteria.training.samples import ROW_BITS, Roles, Samples, describe_origin
+
+
+def origins(partition: int, first_row: int, rows: int) -> np.ndarray:
+    """The origins of consecutive rows of a partition."""
+    return np.arange(first_row, first_row + rows, dtype=np.int64) + (partition << ROW_BITS)
+
+
+def to_samples(
+    owner: str,
+    roles: Roles,
+    columns: list[pa.Array],
+    row_origins: np.ndarray,
+    bind: Callable[[Samples], Any],
+    criterion: Criterion | None = None,
+) -> Samples:
+    """The rows of some Arrow columns, which come in the order of `roles.names`.
+
+    `bind` hands rows to the criterion. It serves only to word the complaint about a null label. If the criterion's
+    padding is NaN, a null inside a target's array is padding too, since pandas hands its NaN to Spark as a null.
+    """
+    targets = range(len(leaves(roles.input)), len(leaves(roles[:2])))
+    maskable = criterion is not None and criterion._masks_single_targets()
+    masks_nan = criterion is not None and criterion._masks_nan()
+
+    def convert(rows: slice, expected: Callable[[int], str] | None) -> Samples:
+        arrays = []
+        for k, (name, column) in enumerate(zip(roles.names, columns, strict=True)):
+            has_steps = maskable and k in targets and pa.types.is_nested(column.type)
+            padded = has_steps and masks_nan
+            batch = _to_batch(owner, name, column[rows], row_origins[rows], None if padded else expected, has_steps)
+            # Nulls make floats of integers, and all batches must have one type.
+            arrays.append(map_arrays(lambda array: checks.floats(owner, "target", array), batch) if padded else batch)
+        return Samples(roles, arrays, row_origins[rows])
+
+    return convert(slice(None), lambda row: checks.expected_for_nan(lambda: bind(convert(slice(row, row + 1), None))))
+
+
+def _to_batch(
+    owner: str,
+    name: str,
+    array: pa.Array,
+    row_origins: np.ndarray,
+    expected: Callable[[int], str] | None,
+    may_be_masked: bool,
+) -> Batch:
+    """`expected(row)` says what should stand in place of a null number. Without it, such a null becomes NaN."""
+    levels: list[np.ndarray] = []
+
+    def locate(index: int) -> tuple[int, list[int]]:
+        place: list[int] = []
+        for offsets in reversed(levels):
+            parent = int(np.searchsorted(offsets, index, side="right")) - 1
+            place, index = [index - int(offsets[parent]), *place], parent
+        return index, place
+
+    def complaint(index: int, problem: str) -> ValueError:
+        row, place = locate(index)
+        return ValueError(f"{owner}: {name}{place or ''} {problem} ({describe_origin(row_origins[row])})")
+
+    inner: list[int] = []
+    while True:
+        array = sound(array)
+        nested = pa.types.is_nested(array.type)
+        if array.null_count and (nested or expected):
+            index = int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
+            wanted = expected(locate(index)[0]) if expected and not nested else "an array"
+            advice = "fill the nulls or filter such rows out" + f", or {NAN_PADDING}" * (may_be_masked and not nested)
+            raise complaint(index, f"is null, expected {wanted}; {advice}")
+        if not nested:
+            break
+        lengths = pc.list_value_length(array).to_numpy()
+        if levels:
+            inner.append(int(lengths[0]) if len(lengths) else 0)
+            if len(uneven := np.flatnonzero(lengths != inner[-1])):
+                problem = f"has length {lengths[uneven[0]]}, expected {inner[-1]} like those before it"
+                raise complaint(int(uneven[0]), f"{problem}; only the outermost array may vary in length")
+        levels.append(offsets_of(lengths))
+        array = array.flatten()
+    if array.null_count and pa.types.is_boolean(array.type):
+        array = array.cast(pa.float64())
+    values = checks.numeric(owner, name, array.to_numpy(zero_copy_only=False))
+    return Sequences._trusted(values.reshape(levels[0][-1], *inner), levels[0]) if levels else values
+
+
+def sound(array: pa.Array) -> pa.Array:
+    """Spark 3.5 sends an empty array of lists or strings without its one offset, which pyarrow reads and dies."""
+    return array if len(array) else pa.array([], array.type)
+
+
+def to_arrow(batch: Batch) -> pa.Array:
+    """A number or a nested list for each row."""
+    if isinstance(batch, np.ndarray) and batch.ndim == 1:
+        return pa.array(batch)
+    sequences = as_sequences(batch)
+    return pa.ListArray.from_arrays(pa.array(sequences._offsets, pa.int32()), to_arrow(sequences.values))

@@ -1,0 +1,126 @@
+"""On the driver: finding the user's columns and checking their types before any job starts."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyspark.errors import AnalysisException
+from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.core.tables import map_leaves
+from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.training.samples import Roles
+
+WIDEST_VECTOR = 1 << 22
+_NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
+
+
+class Numeric(NamedTuple):
+    """A column of numbers or nested arrays of them, in types that Arrow hands to NumPy."""
+
+    column: Column
+    depth: int
+    dtype: np.dtype
+
+
+def checked_frame(owner: str, name: str, df: Any) -> DataFrame:
+    """An argument that must be a Spark DataFrame, classic or Connect."""
+    if not hasattr(df, "mapInArrow"):
+        raise TypeError(
+            f"{owner}: {name} is a {type(df).__module__}.{type(df).__name__}, expected a Spark DataFrame; "
+            "make one with spark.createDataFrame"
+        )
+    return df
+
+
+def select_roles(
+    owner: str, df: DataFrame, input_col: Any, target_col: Any, weight_col: Any
+) -> tuple[Roles, list[Numeric]]:
+    """The checked names, and their columns in the order of `Roles.names`."""
+    columns: list[Numeric] = []
+
+    def select(argument: str, role: Any) -> Any:
+        if isinstance(role, list | tuple) and role:
+            return [select(argument, member) for member in role]
+        columns.append(numeric(owner, df, argument, role))
+        return role
+
+    input, target = select("input_col", input_col), None if target_col is None else select("target_col", target_col)
+    if weight_col is not None:
+        columns.append(numeric(owner, df, "weight_col", weight_col))
+        if columns[-1].depth:
+            raise TypeError(f"{owner}: weight_col {weight_col!r} holds arrays, expected one number per row")
+    return Roles(input, target, weight_col), columns
+
+
+def input_kinds(roles: Roles, selected: list[Numeric]) -> Any:
+    """What a model will be given, from the results of `select_roles`."""
+    kinds = (Kind(own.depth + 1, own.dtype) for own in selected)
+    return map_leaves(lambda _: next(kinds), roles.input)
+
+
+def find(owner: str, df: DataFrame, argument: str, name: Any) -> tuple[Column, types.StructField]:
+    """The column called `name`, or the struct field that a dotted name leads to."""
+    if not isinstance(name, str):
+        raise TypeError(f"{owner}: {argument} is {name!r:.60}, expected the name of a column")
+    is_plain = name.lower() in (own.lower() for own in df.columns)
+    # PySpark logs a stack trace for each name that it is asked for in vain.
+    if is_plain or "." in name or "`" in name:
+        with contextlib.suppress(AnalysisException, ValueError):
+            (field,) = df.select(column := sql.col(quoted(name) if is_plain else name)).schema.fields
+            return column, field
+    raise ValueError(f"{owner}: {argument} is {name!r}, expected exactly one of the columns {df.columns!r:.1000}")
+
+
+def key(owner: str, df: DataFrame, argument: str, name: Any) -> Column:
+    """A column to group by."""
+    column, field = find(owner, df, argument, name)
+    if not isinstance(field.dataType, types.AtomicType):
+        raise TypeError(
+            f"{owner}: {argument} column {name!r} is {field.dataType.simpleString()}, expected single values"
+        )
+    return column
+
+
+def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
+    """A column to compute with."""
+    column, field = find(owner, df, argument, name)
+    if type(field.dataType).__name__ == "VectorUDT":
+        if (size := field.metadata.get("ml_attr", {}).get("num_attrs", 0)) > WIDEST_VECTOR:
+            raise ValueError(
+                f"{owner}: column {name!r} has vectors of {size:,} numbers, above {WIDEST_VECTOR:,}, which would be "
+                "made dense; hash into fewer features, or pass their ids to a LookupTable"
+            )
+        from pyspark.ml.functions import vector_to_array  # Importing pyspark.ml is slow, and workers never need it.
+
+        return Numeric(sql.when(column.isNotNull(), vector_to_array(column)), 1, np.dtype(np.float64))
+    element, depth = element_of(field.dataType)
+    if not isinstance(element, _NUMBERS):
+        raise TypeError(
+            f"{owner}: column {name!r} is {field.dataType.simpleString()}, expected numbers, nested arrays of numbers "
+            "or Spark ML vectors; cast it, or turn names into ids first"
+        )
+    if isinstance(element, types.DecimalType | types.NullType):
+        element = types.DoubleType()
+        column = column.cast(nested(element, depth))
+    dtypes = {types.FloatType(): np.float32, types.DoubleType(): np.float64}
+    return Numeric(column, depth, np.dtype(dtypes.get(element, np.int64)))  # type: ignore[call-overload]
+
+
+def element_of(kind: types.DataType) -> tuple[types.DataType, int]:
+    """What lies inside all levels of arrays, and how many there are."""
+    depth = 0
+    while isinstance(kind, types.ArrayType):
+        kind, depth = kind.elementType, depth + 1
+    return kind, depth
+
+
+def nested(element: types.DataType, depth: int) -> types.DataType:
+    """`element` inside `depth` levels of arrays."""
+    return types.ArrayType(nested(element, depth - 1)) if depth else element
+
+
+def quoted(name: str) -> str:
+    """A column's name, safe from being read as a path into a struct."""
+    return "`{}`".format(name.replace("`", "``"))

@@ -1,0 +1,44 @@
+"""A run's figures as TensorBoard logs."""
+
+import os
+from typing import Any
+
+from sparkdl_criteria.core.files import local_path
+from sparkdl_criteria.training.loop import Progress
+
+_TAGS = {"loss": "epoch/loss", "validation_loss": "epoch/validation_loss", "learning_rate": "epoch/learning_rate"}
+
+
+class Board:
+    """Written on the driver, as the reports come."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        path = local_path("fit", folder)
+        try:
+            from tensorboardX import SummaryWriter
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError("fit: TensorBoard logs need a library; pip install tensorboardX") from None
+        self._writer, self._written = SummaryWriter(str(path), flush_secs=5), set[tuple[str, float]]()
+
+    def stepped(self, state: Progress) -> None:
+        """Log a step."""
+        self._add("step/loss_of_epoch_so_far", state.loss, state.step)
+        if state.timed:
+            self._add("step/targets_per_second", state.targets_per_second, state.step)
+        if state.ends_epoch:
+            self.add_epochs([state._asdict()])
+
+    def add_epochs(self, history: list[dict[str, Any]]) -> None:
+        """Log what is new. Epochs from a checkpoint, and all for a far client of Spark Connect, come at the end."""
+        for record in history:
+            for key, tag in _TAGS.items():
+                self._add(tag, record.get(key), record["step"])
+
+    def close(self) -> None:
+        """Write what is waiting."""
+        self._writer.close()
+
+    def _add(self, tag: str, value: float | None, step: float) -> None:
+        if value is not None and (tag, step) not in self._written:
+            self._written.add((tag, step))
+            self._writer.add_scalar(tag, value, int(step))

@@ -1,0 +1,1 @@
+"""The sockets between the workers of `fit` and its driver."""

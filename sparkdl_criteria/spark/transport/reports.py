@@ -1,0 +1,129 @@
+"""What the first worker tells the driver while it trains. A stage itself returns nothing until it ends."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import zmq
+from pyspark.sql import SparkSession
+
+from sparkdl_criteria.spark.progress import Display
+from sparkdl_criteria.spark.transport import sockets
+from sparkdl_criteria.training.loop import Progress
+
+_SECONDS_BETWEEN_STEPS, _SECONDS_FOR_LAST_REPORTS = 0.2, 0.5
+_POLL_MILLISECONDS = 50
+# The most reports that wait for a driver which is out of reach.
+_BACKLOG = 1000
+
+
+class Address(NamedTuple):
+    """Where the driver waits for reports."""
+
+    host: str
+    port: int
+
+
+class Reporter:
+    """On a worker: a `Listener` that passes all on, with a heartbeat. A driver out of reach never holds it up."""
+
+    def __init__(self, context: zmq.Context, keys: sockets.Keys, address: Address | None, patience: float) -> None:
+        self._sender, self._due = None, 0.0
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        if address is not None:
+            sender = context.socket(zmq.PUSH)
+            with contextlib.suppress(OSError):  # Only the driver may know its name.
+                sockets.connect(sender, keys, *address, queue=_BACKLOG)
+                self._sender, sender.linger = sender, 500
+                self._send("alive")
+                threading.Thread(target=self._beat, args=(min(patience / 4, 60),), daemon=True).start()
+
+    def stepped(self, state: Progress) -> None:
+        """Not every step is passed on."""
+        if time.monotonic() >= self._due or state.ends_epoch:
+            self._due = time.monotonic() + _SECONDS_BETWEEN_STEPS
+            self._send("stepped", state)
+
+    def resumed(self, step: int) -> None:
+        """The steps up to this one came from a checkpoint."""
+        self._send("resumed", step)
+
+    def saved(self) -> None:
+        """A new checkpoint is stored."""
+        self._send("saved")
+
+    def warned(self, encoded: str) -> None:
+        """A warning is worth most before the run ends. It also returns with the task's results."""
+        self._send("warned", encoded)
+
+    def close(self) -> None:
+        """Tell the driver to expect no more heartbeats."""
+        self._closed.set()
+        self._send("done")
+
+    def _beat(self, seconds: float) -> None:
+        while not self._closed.wait(seconds):
+            self._send("alive")
+
+    def _send(self, kind: str, content: Any = None) -> None:
+        with self._lock, contextlib.suppress(zmq.Again):
+            if self._sender is not None:
+                self._sender.send_json([kind, content], zmq.NOBLOCK)
+                self._sender = None if kind == "done" else self._sender
+
+
+class Watch:
+    """On the driver: shows the reports, and cancels a run whose first worker was heard and has fallen silent."""
+
+    def __init__(self, display: Display, patience: float, cancel: Callable[[], object]) -> None:
+        self._display, self._patience, self._cancel = display, patience, cancel
+        self.saved = self.cancelled = False
+
+    @contextlib.contextmanager
+    def listening(self, spark: SparkSession, keys: sockets.Keys) -> Iterator[Address | None]:
+        """Until the block ends. A client of Spark Connect can listen only if it runs beside the driver."""
+        host = spark.conf.get("spark.driver.host", None) or "localhost"
+        with zmq.Context() as context, context.socket(zmq.PULL) as receiver:
+            try:
+                port = sockets.listen(receiver, keys, spark.conf.get("spark.driver.bindAddress", None) or host)
+            except (OSError, zmq.ZMQError):
+                port = None
+            if port is None:
+                self._display.say(f"fit: no live progress, since this process is not on the driver's host {host}")
+                yield None
+                return
+            finished = threading.Event()
+            reader = threading.Thread(target=self._read, args=(receiver, finished), daemon=True)
+            reader.start()
+            try:
+                yield Address(host, port)
+            finally:
+                finished.set()
+                reader.join()
+
+    def _read(self, receiver: zmq.Socket, finished: threading.Event) -> None:
+        # Silence is counted in polls and not read from a clock, so that a driver which was suspended blames nobody.
+        polls_left, deadline = math.inf, math.inf
+        while ((waiting := receiver.poll(_POLL_MILLISECONDS)) or not finished.is_set()) and time.monotonic() < deadline:
+            if finished.is_set():  # A cancelled worker goes on reporting until Spark has killed it.
+                deadline = min(deadline, time.monotonic() + _SECONDS_FOR_LAST_REPORTS)
+            if waiting:
+                report: Any = receiver.recv_json()
+                polls_left = math.inf if report[0] == "done" else self._patience * 1000 / _POLL_MILLISECONDS
+                self._take(*report)
+            elif (polls_left := polls_left - 1) < 0:
+                polls_left, self.cancelled = math.inf, True
+                self._cancel()
+
+    def _take(self, kind: str, content: Any) -> None:
+        if kind == "stepped":
+            self._display.show(Progress(*content))
+        elif kind == "resumed":
+            self._display.say(f"fit: continuing from the checkpoint of step {content}")
+        elif kind == "warned":
+            self._display.relay.issue_in_background(content)
+        elif kind == "saved":
+            self.saved = True
