@@ -1,10 +1,8 @@
 """BigDL-style criteria and layers as numba kernels. `sparkdl_criteria.spark` runs them on DataFrames."""
 
 from sparkdl_criteria.backend.parallel import get_num_threads, set_num_threads
-from sparkdl_criteria.core.parameter import RowGradient
 from sparkdl_criteria.core.regularizers import L1L2Regularizer, L1Regularizer, L2Regularizer
 from sparkdl_criteria.core.sequences import Sequences
-from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.binary import (
     BCECriterion,
     BCEWithLogitsCriterion,
@@ -30,6 +28,7 @@ from sparkdl_criteria.criteria.divergence import (
     KullbackLeiblerDivergenceCriterion,
     PGCriterion,
 )
+from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
 from sparkdl_criteria.criteria.gradient_check import check_gradient
@@ -61,9 +60,9 @@ from sparkdl_criteria.criteria.similarity import (
 )
 from sparkdl_criteria.criteria.time_distributed import TimeDistributedCriterion, TimeDistributedMaskCriterion
 from sparkdl_criteria.interop.api import as_torch_loss
-from sparkdl_criteria.io.model_file import load
+from sparkdl_criteria.io.config import register as _register
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
-from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.base import Layer, load
 from sparkdl_criteria.layers.branches import CAddTable, ConcatTable, Identity, JoinTable, ParallelTable
 from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
 from sparkdl_criteria.layers.convolution.spatial import SpatialConvolution, VolumetricConvolution
@@ -91,6 +90,7 @@ from sparkdl_criteria.layers.pooling.maximum import (
 )
 from sparkdl_criteria.layers.recurrent.layers import GRU, LSTM, BiRecurrent, Recurrent
 from sparkdl_criteria.layers.reshape import Reshape
+from sparkdl_criteria.layers.row_gradient import RowGradient
 from sparkdl_criteria.training.optimizers import SGD, Adam, Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.schedules import Cosine, LearningRateSchedule, SequentialSchedule, Step, Warmup
 
@@ -201,3 +201,6 @@ __all__ = [
     "load",
     "set_num_threads",
 ]
+
+# Every public layer, criterion, optimizer and schedule can be saved and loaded.
+_register(globals()[name] for name in __all__)

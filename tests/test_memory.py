@@ -11,7 +11,7 @@ from replica import Listener, new_plan, train
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.tables import leaves, map_leaves
-from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark import survey
 from sparkdl_criteria.spark._evaluate import _Tally
 from sparkdl_criteria.spark.data import arrow
@@ -45,7 +45,7 @@ def test_scoring_and_predicting_a_batch_leave_no_cycles(rng):
     masked = sdc.TimeDistributedMaskCriterion(sdc.MSECriterion(), fused=False)
     criteria = {name: (record.criterion, record.sample(rng, 4)) for name, record in RECORDS.items()}
     criteria["default padding"] = masked, (np.ones((4, 3)), np.ones((4, 3)))
-    predictions = NewColumns("y", Kind(3, np.dtype(float)), lambda samples: model._call(samples.input, SCORING)[0])
+    predictions = NewColumns("y", ArraySpec(3, np.dtype(float)), lambda samples: model._call(samples.input, SCORING)[0])
 
     def run():
         for criterion, batch in criteria.values():

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.io.config import public_classes
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
+from sparkdl_criteria.io.config import PUBLIC_CLASSES
 
 _WORDS = {"true": True, "false": False, "none": None, "nan": math.nan, "inf": math.inf}
 
@@ -25,7 +25,7 @@ def parse(owner: str, text: str, options: Sequence[str] = ()) -> sdc.Criterion:
         criterion = _value(owner, _tree(owner, text))
     if not isinstance(criterion, sdc.Criterion):
         raise ValueError(f"{owner}: --criterion is {text!r:.80}, expected a criterion such as CrossEntropyCriterion")
-    if any(own.arbitrary for own in criterion._parameters()):
+    if any(own.unseeded for own in criterion._parameters()):
         raise ValueError(f"{owner}: {text:.60} has untrained weights; store logits and use CrossEntropyCriterion")
     return criterion
 
@@ -66,7 +66,7 @@ def _value(owner: str, node: ast.expr) -> Any:
 
 
 def _made(owner: str, name: str, given: list[Any], named: dict[str, Any]) -> sdc.Criterion:
-    kinds = {_bare(own): kind for own, kind in public_classes(BuiltInCriterion).items()}
+    kinds = {_bare(own): kind for own, kind in PUBLIC_CLASSES.items() if issubclass(kind, BuiltInCriterion)}
     if (kind := kinds.get(_bare(name))) is None:
         near = [kinds[own].__name__ for own in difflib.get_close_matches(_bare(name), kinds, cutoff=0.5)]
         advice = f"perhaps {' or '.join(near)}" if near else f"expected one of {', '.join(sorted(kinds))}"

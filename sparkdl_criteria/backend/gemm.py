@@ -14,14 +14,14 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from sparkdl_criteria.backend.intrinsics import prefetch, scratch
-from sparkdl_criteria.backend.jit import helper, subroutine
+from sparkdl_criteria.backend.jit import helper, large_helper
+from sparkdl_criteria.backend.simd.intrinsics import prefetch, scratch
 from sparkdl_criteria.backend.simd.vectors import (
     has_wide_registers,
-    lanes_of,
     load,
     load_part,
     store_part,
+    vector_type,
     widen,
     width,
 )
@@ -38,7 +38,7 @@ NEGLIGIBLE = {np.dtype(real): np.finfo(real).smallest_normal / np.finfo(real).ep
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that starts a cache line, so that no load of `Lanes` straddles two."""
+    """An uninitialised array that starts a cache line, so that no load of `Vector` straddles two."""
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + _CACHE_LINE, np.uint8)
     return room[-room.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
@@ -70,7 +70,7 @@ def _tile(_: Any, shape: Any, a: Any, b: Any, c: Any, strides: Any, add: Any) ->
     `shape` is the rows, the vectors and the depth. `strides` are those of `a`'s rows and steps and of `c`'s rows.
     It writes `_ROWS` rows, or `_FEW_ROWS` if they are enough. Rows that `a` lacks repeat its last.
     """
-    kind = lanes_of(a)
+    kind = vector_type(a)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         (rows, vectors, depth), (a_row, a_step, c_row) = (cgutils.unpack_tuple(builder, args[k]) for k in (0, 4))
@@ -139,7 +139,7 @@ def counted_loop(builder: Any, count: Any, unrolled: int) -> Iterator[Any]:
     builder.position_at_end(after)
 
 
-@subroutine
+@large_helper
 def _multiply(sizes: Any, a: np.ndarray, b: np.ndarray, c: np.ndarray, strides: Any, add: Any, wanted: Any) -> None:
     (rows, columns, depth), (a_row, a_step, b_panel, c_row) = sizes, strides
     spare, lanes = scratch(_TILE, c), width(c)
@@ -174,7 +174,7 @@ def _multiply(sizes: Any, a: np.ndarray, b: np.ndarray, c: np.ndarray, strides: 
 
 
 @helper
-def multiply(rows: int, columns: int, depth: int, a: Any, b: Any, c: Any, add: bool, wanted: np.ndarray) -> None:
+def gemm(rows: int, columns: int, depth: int, a: Any, b: Any, c: Any, add: bool, wanted: np.ndarray) -> None:
     """Write or `add` the product of a[rows, depth] and b[depth, columns] to c, for a depth of at least 1.
 
     Each is a flat array with its strides: `a` those of its rows and of its steps, `b` that of its panels, `c` that of

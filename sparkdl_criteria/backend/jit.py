@@ -15,6 +15,8 @@ from numba.core import compiler_lock, config, registry, types
 
 from sparkdl_criteria.backend import cache, compiler
 
+#: What the first call of a kernel raises if numba cannot compile it.
+CompileError = numba.NumbaError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # "contract" allows fused multiply-adds and nothing else, so NaN, infinity and the order of sums stay as written.
@@ -27,7 +29,7 @@ def helper(function: Function) -> Function:
     return cast(Function, _Helper(function, forceinline=True))
 
 
-def subroutine(function: Function) -> Function:
+def large_helper(function: Function) -> Function:
     """A `helper` that is too large to copy into each place that calls it."""
     return cast(Function, _Helper(function))
 
@@ -37,7 +39,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, _Kernel(function))
 
 
-def made_from(part: Any) -> Callable[[Function], Function]:
+def named_after(part: Any) -> Callable[[Function], Function]:
     """Name a function made by a factory after the helper it closes over. Apply it below `kernel` or `helper`.
 
     The name is both cache key and linker symbol, so two products of one factory must not share it.

@@ -1,28 +1,23 @@
-"""One pool of Python threads for `nogil` kernels. Unlike numba's threading layers it survives Spark's fork."""
+"""`parallel_for`, on one pool of Python threads. Unlike numba's threading layers, the pool survives Spark's fork."""
 
 import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
 
 import numpy as np
 import threadpoolctl
 
 from sparkdl_criteria.backend import thread_pool
+from sparkdl_criteria.backend.thread_pool import MAX_CHUNKS, NO_THREADS, ParallelKernel
 from sparkdl_criteria.core.checks import whole_number
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-# In elements read. A piece this large takes about as long as waking a thread, so less work than two runs inline.
-_SMALLEST_PIECE = 1 << 17
-# The same for `share`, whose helpers are usually awake.
-_SMALLEST_SHARE = 1 << 15
-#: The board of a kernel that gets no help.
-ALONE = np.zeros(0, np.int64)
+# Grain sizes count the elements that a chunk reads. The threads that run a kernel are usually awake already.
+_KERNEL_GRAIN = 1 << 15
+#: The grain for a loop body written in Python. A chunk this large takes about as long as waking a thread.
+PYTHON_GRAIN = 1 << 17
 
 
 def _default_count() -> int:
@@ -62,7 +57,7 @@ def limited_to(count: int) -> Iterator[None]:
 
 
 @functools.cache
-def _blas() -> Any:
+def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
@@ -78,9 +73,8 @@ class _Pool(ThreadPoolExecutor):
         """Wake helpers until they and the caller are so many. Nobody waits for them."""
         with contextlib.suppress(IndexError, RuntimeError):  # Another caller was quicker, or Python is shutting down.
             while len(self._asleep) > max(self._ranks - threads, 0):
-                thread_pool.serve(
-                    self._board, 0, 1, -1
-                )  # Compiling on a helper could meet a fork with numba's lock held.
+                # Compile here: on another thread, a fork could happen while that thread holds numba's lock.
+                thread_pool.serve(self._board, 0, 1, -1)
                 self.submit(self._serve, self._asleep.pop(), self._board.item(thread_pool.DISMISSALS))
         return self._board
 
@@ -97,73 +91,71 @@ _pool = functools.lru_cache(maxsize=1)(_Pool)
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def pieces_for(size: int, cost: int, smallest: int = 0) -> int:
-    """Into how many pieces `share` should cut `size` items, each of which reads about `cost` elements."""
-    if size * cost < 2 * _SMALLEST_SHARE:
+def parallel_for(body: ParallelKernel | Callable[..., None], size: int, chunks: int, *args: object) -> int:
+    """Cut `range(size)` into even chunks, and call `body(chunk, start, stop, *args)` for each on the thread pool.
+
+    The body is a `@parallel_kernel`, or a Python function that spends its time without the GIL. If it raises, the
+    error of the first such chunk is passed on. Returns the first error code that a kernel returned, or 0.
+    """
+    if type(body) is ParallelKernel:
+        job = _pool(_count - 1).watched_board(chunks) if chunks > 1 and _count > 1 else NO_THREADS
+        return body.run(job, 0, size, chunks, args)
+    assert callable(body)
+    _run_in_python(lambda k: body(k, size * k // chunks, size * (k + 1) // chunks, *args), chunks)
+    return 0
+
+
+def chunk_count(size: int, cost: int, grain: int = 0) -> int:
+    """Into how many chunks to cut `size` items that each read about `cost` elements, so that a chunk reads `grain`.
+
+    The answer does not depend on the number of threads, so neither does the rounding of a sum over the chunks.
+    """
+    if size * cost < 2 * _KERNEL_GRAIN:
         return 1
-    return min(size * cost // max(_SMALLEST_SHARE, smallest), size, thread_pool.MOST_PIECES) or 1
+    return min(size * cost // max(_KERNEL_GRAIN, grain), size, MAX_CHUNKS) or 1
 
 
-def share(kernel: Callable[..., int], size: int, pieces: int, *arguments: Any) -> int:
-    """Run a `team.shared` kernel on so many pieces of `range(size)`. Gives its first refusal, or 0."""
-    board = _pool(_count - 1).watched_board(pieces) if pieces > 1 and _count > 1 else ALONE
-    return kernel(board, 0, size, pieces, arguments)
+@contextlib.contextmanager
+def blas_chunks(size: int, cost: int) -> Iterator[int]:
+    """The number of chunks for a body that calls BLAS: one for each thread, and BLAS is single-threaded meanwhile.
 
-
-def split(task: Callable[[int, int], Result], size: int, cost: int, smallest: int = 0) -> list[Result]:
-    """Call `task(start, stop)` on pieces of `range(size)`, where one item reads about `cost` elements.
-
-    The cuts do not depend on the number of threads, so neither does the rounding of a sum over the results.
+    With too few items to keep the threads busy there is one chunk, and BLAS keeps its threads.
     """
-    pieces = min(size * cost // max(_SMALLEST_PIECE, smallest), size, thread_pool.MOST_PIECES)
-    if pieces < 2:
-        return [task(0, size)]
-    return run_all(lambda k: task(size * k // pieces, size * (k + 1) // pieces), range(pieces))
-
-
-def split_products(task: Callable[[int, int], Result], size: int, cost: int) -> list[Result]:
-    """`split` into a piece for each thread, for tasks that call BLAS, which meanwhile uses no threads of its own.
-
-    With too few items to keep the threads busy there is one piece, and BLAS has them instead.
-    """
-    pieces = min(_count, size * cost // _SMALLEST_PIECE)
+    chunks = min(_count, size * cost // PYTHON_GRAIN)
     # The limit is one for the process, so a second caller must not save and restore it too.
-    if pieces < 2 or size < _count or not _limiting_blas.acquire(blocking=False):
-        return [task(0, size)]
+    if chunks < 2 or size < _count or not _limiting_blas.acquire(blocking=False):
+        yield 1
+        return
     try:
         with _blas().limit(limits=1):
-            return run_all(lambda k: task(size * k // pieces, size * (k + 1) // pieces), range(pieces))
+            yield chunks
     finally:
         _limiting_blas.release()
 
 
-def run_all(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`[task(item) for item in items]` on the pool. If tasks raise, the first item's error is the one passed on."""
-    helpers = min(_count, len(items)) - 1
-    if helpers < 1:
-        return [task(item) for item in items]
-    results: list[Any] = [None] * len(items)
+def _run_in_python(run_chunk: Callable[[int], None], chunks: int) -> None:
     errors: dict[int, BaseException] = {}
-    waiting = iter(range(len(items)))
+    waiting = iter(range(chunks))
 
-    def work() -> None:
-        for index in waiting:
+    def take_chunks() -> None:
+        for chunk in waiting:
             try:
-                results[index] = task(items[index])
+                run_chunk(chunk)
             except BaseException as error:
-                errors[index] = error
+                errors[chunk] = error
             if errors:
                 return
 
-    # The caller works too and never waits for a helper that has not started, so nested calls cannot deadlock.
-    pool, futures = _pool(_count - 1), list[Future[None]]()
-    pool.dismiss()
-    with contextlib.suppress(RuntimeError):  # Once the main thread has ended, the pool takes no more work.
-        futures.extend(pool.submit(work) for _ in range(helpers))
-    work()
+    # The caller works too and never waits for a thread that has not started, so nested calls cannot deadlock.
+    futures: list[Future[None]] = []
+    if (extra_threads := min(_count, chunks) - 1) > 0:
+        pool = _pool(_count - 1)
+        pool.dismiss()
+        with contextlib.suppress(RuntimeError):  # Once the main thread has ended, the pool takes no more work.
+            futures.extend(pool.submit(take_chunks) for _ in range(extra_threads))
+    take_chunks()
     for future in futures:
         if not future.cancel():
             future.result()
     if errors:
         raise errors[min(errors)]
-    return results

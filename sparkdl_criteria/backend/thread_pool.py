@@ -5,6 +5,7 @@ stay in `serve` for a while and watch a board, on which the next caller pins its
 waits only for helpers that have joined, so a helper that is late or busy elsewhere holds nobody up.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,14 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from sparkdl_criteria.backend.jit import helper, kernel, made_from, subroutine
+from sparkdl_criteria.backend.jit import helper, kernel, large_helper, named_after
 
 #: A piece is one bit of `_TAKEN`.
-MOST_PIECES = 64
+MAX_CHUNKS = 64
 #: The fields of a board. Raising `DISMISSALS` sends the helpers back to Python.
 _STATE, _JOINED, DISMISSALS, _TAKEN, _FAILED, _CODE, _ARGUMENTS, _START, _STOP, _PIECES, FIELDS = range(11)
+#: In place of a board, for a kernel that runs on the caller's thread alone.
+NO_THREADS = np.zeros(0, np.int64)
 _FREE, _RESERVED, _OPEN = range(3)
 # How often a helper offers its core to others before it leaves. That takes about a millisecond.
 _PATIENCE = 2000
@@ -96,7 +99,7 @@ def _cut(start: int, stop: int, piece: int, pieces: int) -> int:
     return start + (stop - start) * piece // pieces
 
 
-@subroutine
+@large_helper
 def _take_pieces(board: np.ndarray, rank: int, ranks: int) -> None:
     """Each thread begins at a place of its own, so it tends to get the memory that it had in the last job."""
     start, stop, pieces = board[_START], board[_STOP], board[_PIECES]
@@ -109,7 +112,7 @@ def _take_pieces(board: np.ndarray, rank: int, ranks: int) -> None:
     _write(board, _STATE, _RESERVED)
 
 
-@subroutine
+@large_helper
 def _lead(board: np.ndarray, closure: tuple[int, int], start: int, stop: int, pieces: int) -> bool:
     """Whether all pieces were done and none failed. Nothing is done if another caller has the board."""
     if _set_bits(board, _STATE, _RESERVED) != _FREE:
@@ -141,16 +144,27 @@ def serve(board: np.ndarray, rank: int, ranks: int, dismissals: int) -> None:
             waited += 1
 
 
-def shared(function: Callable[..., int | None]) -> Callable[..., int]:
-    """The kernel that calls `function(piece, start, stop, *arguments)` on each piece of a range, for `threads.share`.
+@dataclasses.dataclass(frozen=True)
+class ParallelKernel:
+    """A compiled loop body for `parallel_for`."""
 
-    To refuse its input, the function raises or returns a number other than 0. The caller then goes through the pieces
-    alone, so it is the first of them whose error or number comes back. What they have written is then of no use.
+    run: Callable[..., int]
+
+    def serial(self, start: int, stop: int, *args: object) -> int:
+        """Run it as chunk 0 on `range(start, stop)`, on this thread."""
+        return self.run(NO_THREADS, start, stop, 1, args)
+
+
+def parallel_kernel(function: Callable[..., int | None]) -> ParallelKernel:
+    """Compile `function(chunk, start, stop, *args)` as a loop body for `parallel_for`.
+
+    On bad input the function raises or returns an error code other than 0. The caller then runs the chunks again in
+    order, so that the first error is the one reported. What the chunks have written is then of no use.
     """
-    body = subroutine(function)
+    body = large_helper(function)
 
     @kernel
-    @made_from(function)
+    @named_after(function)
     def run(board: np.ndarray, start: int, stop: int, pieces: int, arguments: Any) -> int:
         if len(board) and _lead(board, _closure(body, arguments), start, stop, pieces):
             return 0
@@ -161,4 +175,4 @@ def shared(function: Callable[..., int | None]) -> Callable[..., int]:
                 return refusal
         return 0
 
-    return run
+    return ParallelKernel(run)

@@ -78,7 +78,7 @@ class BadShape(ValueError):
 
 
 @contextlib.contextmanager
-def restating_rows(rows: np.ndarray | None) -> Iterator[None]:
+def reindexing_errors(rows: np.ndarray | None) -> Iterator[None]:
     """Turn a complaint about `array[rows]` into one about `array`."""
     try:
         yield
@@ -156,7 +156,7 @@ def targets(owner: str, name: str, value: Any) -> np.ndarray:
     return array.astype(np.int64 if np.can_cast(array.dtype, np.int64) else FLOAT64)
 
 
-def same_apart_from_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+def same_squeezed_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     """Whether two shapes agree once their axes of length one are dropped."""
     return first == second or [n for n in first if n != 1] == [n for n in second if n != 1]
 

@@ -35,7 +35,7 @@ class DeviceArray:
     #: numba's vector of all its numbers.
     flat: Any
     shape: tuple[int, ...]
-    #: The GPU and stream of the call, as `criteria.cuda.arrays.Place`.
+    #: The GPU and stream of the call, as `criteria.cuda.arrays.Device`.
     place: Any
 
     @property

@@ -1,204 +1,97 @@
-"""Trainable arrays and their gradients, dense or by touched rows."""
+"""The arrays that layers and criteria hold: parameters, which are trained, and buffers, which are only saved."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.intrinsics import prefetch
-from sparkdl_criteria.backend.jit import helper, kernel
-from sparkdl_criteria.backend.simd.vectors import width
-from sparkdl_criteria.backend.thread_pool import shared
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.regularizers import Regularizer
 
-Initialiser = Callable[[np.random.Generator, tuple[int, ...], Any], np.ndarray]
-_ROWS_AHEAD, _MOST_FETCHED = 8, 128
-_ONCE_EACH = np.empty(0)
+Initialiser = Callable[[np.random.Generator, tuple[int, ...], DTypeLike], np.ndarray]
 
 
-@helper
-def fetch_row(table: np.ndarray, size: int, rows: np.ndarray, k: int) -> None:
-    """Ask for the start of the row that comes a little after `rows[k]`, which the processor cannot guess."""
-    at = rows[min(k + _ROWS_AHEAD, len(rows) - 1)] * size
-    for c in range(0, min(size, _MOST_FETCHED), width(table)):
-        prefetch(table, at + c)
+class Buffer:
+    """A contiguous float array of a fixed shape, such as a running mean. Files hold it, and no optimizer sees it.
 
-
-@kernel
-def _assign_slots(rows: np.ndarray, counts: np.ndarray, book: Any, used: int, slots: np.ndarray) -> int:
-    """Find or make a slot for each row, and count its uses. A slot's first use is marked by ~slot.
-
-    `slot_of_row` counts from 1, so that fresh zeroed memory means untouched.
+    `owner` is the name of the class that holds it, for messages.
     """
-    slot_of_row, touched, uses = book
-    for k in range(len(rows)):
-        row, count = rows[k], counts[k] if len(counts) else 1.0
-        prefetch(slot_of_row, rows[min(k + 2 * _ROWS_AHEAD, len(rows) - 1)])
-        if slot_of_row[row] == 0:
-            touched[used], uses[used], slots[k] = row, count, ~used
-            used += 1
-            slot_of_row[row] = used
-        else:
-            slots[k] = slot_of_row[row] - 1
-            uses[slots[k]] += count
-    return used
+
+    value: np.ndarray
+
+    def __init__(self, owner: str, name: str, value: np.ndarray) -> None:
+        self.owner, self.name, self.shape, self.value = owner, name, value.shape, value
+
+    def checked(self, value: ArrayLike) -> np.ndarray:
+        """A copy of a user's array, fit for `assign`. float64 stays float64, and all else becomes float32."""
+        array = checks.numeric(self.owner, self.name, value)
+        if not checks.same_squeezed_shape(array.shape, self.shape):
+            raise ValueError(f"{self.owner}: {self.name} has shape {array.shape}, expected {self.shape}")
+        is_double = array.dtype.kind == "f" and array.itemsize > 4
+        return array.reshape(self.shape).astype(np.float64 if is_double else np.float32)
+
+    def assign(self, value: np.ndarray) -> None:
+        """Replace the value by an array from `checked`."""
+        self.value = value
 
 
-@shared
-def _add_rows(_: int, part: int, __: int, parts: int, slots: np.ndarray, addends: np.ndarray, sums: np.ndarray) -> None:
-    """Add up the slots that belong to one thread. Each is summed in the order given, however many threads there are."""
-    for k in range(len(slots)):
-        slot = max(slots[k], ~slots[k])
-        if parts == 1 or (slot >> 3) % parts == part:
-            total, addend = sums[slot], addends[k]
-            if slots[k] < 0:
-                for c in range(len(addend)):
-                    total[c] = addend[c]
-            else:
-                for c in range(len(addend)):
-                    total[c] += addend[c]
+class Parameter(Buffer):
+    """A trained array and its gradient, which is allocated when first needed.
 
+    It starts as a copy of `given`, or if that is None as a random draw from `initialiser`.
+    """
 
-class RowGradient:
-    """The gradient of a table, as the rows that were looked up. `np.asarray` gives the dense one."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._slot_of_row = np.zeros(shape[0], np.int64)
-        self._rows, self._values, self._uses = np.empty(0, np.int64), np.empty((0, shape[1]), dtype), np.empty(0)
-        self._used = 0
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The rows of the weight that were touched, counted from 0, each once."""
-        return self._rows[: self._used]
-
-    @property
-    def values(self) -> np.ndarray:
-        """The gradient of each of `rows`."""
-        return self._values[: self._used]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        dense = np.zeros(self.shape, dtype or self.dtype)
-        dense[self.rows] = self.values
-        return dense
-
-    def __repr__(self) -> str:
-        return f"RowGradient({self._used} rows of shape {self.shape})"
-
-    @property
-    def _counts(self) -> np.ndarray:
-        """How often each of `rows` was looked up."""
-        return self._uses[: self._used]
-
-    def _add(self, rows: np.ndarray, addends: np.ndarray, counts: np.ndarray | None = None) -> None:
-        """Add `addends[k]` to row `rows[k]`. The caller has checked the rows, which may repeat."""
-        room = min(self._used + len(rows), self.shape[0])
-        if room > len(self._rows):
-            self._grow(min(max(room, 2 * len(self._rows)), self.shape[0]))
-        slots, book = np.empty(len(rows), np.int64), (self._slot_of_row, self._rows, self._uses)
-        self._used = _assign_slots(rows, _ONCE_EACH if counts is None else counts, book, self._used, slots)
-        parts = parallel.pieces_for(parallel.get_num_threads(), addends.size // parallel.get_num_threads())
-        addends = addends.astype(self.dtype, copy=False)
-        parallel.share(_add_rows, parts, parts, parts, slots, addends, self._values)
-
-    def _zero_row(self, row: int) -> None:
-        if self._slot_of_row[row]:
-            self._values[self._slot_of_row[row] - 1] = 0
-
-    def _clear(self) -> None:
-        self._slot_of_row[self.rows] = 0
-        self._used = 0
-
-    def _grow(self, room: int) -> None:
-        kept = self.rows, self.values, self._counts
-        self._rows, self._uses = np.empty(room, np.int64), np.empty(room)
-        self._values = np.empty((room, self.shape[1]), self.dtype)
-        self.rows[...], self.values[...], self._counts[...] = kept
-
-
-class Parameter:
-    """A contiguous float array of a fixed shape, with a gradient that is made when first needed."""
-
-    #: Backward passes leave the gradient alone, and so change nothing in the layer.
+    #: If true, backward passes leave the gradient alone.
     frozen = False
     regularizer: Regularizer = None
 
-    def __init__(self, owner: str, name: str, shape: tuple[int, ...], initialiser: Initialiser, given: Any) -> None:
+    def __init__(
+        self, owner: str, name: str, shape: tuple[int, ...], initialiser: Initialiser, given: ArrayLike | None = None
+    ) -> None:
         self.owner, self.name, self.shape, self._initialiser = owner, name, shape, initialiser
-        self._gradient: Any = None
+        self._grad: Any = None
         self.value = initialiser(random_source(), shape, np.float32) if given is None else self.checked(given)
-        #: The value is a draw without a seed of its own, for which any other draw would do.
-        self.arbitrary = given is None
+        #: The value is a random draw without a seed, so a checkpoint of a run that drew another one may replace it.
+        self.unseeded = given is None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_gradient": self._gradient if self._gradient is not None and self.entries.any() else None,
-        }
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_grad": self._grad if self._grad is not None and self.grad_values.any() else None}
 
     @property
-    def gradient(self) -> Any:
-        """The sum of all backward passes since `zero_gradient`."""
-        if self._gradient is None:
-            self._gradient = self._new_gradient()
-        return self._gradient
+    def grad(self) -> Any:
+        """The sum of all backward passes since `zero_grad`: an array, or for an embedding a `RowGradient`."""
+        if self._grad is None:
+            self._grad = self._new_grad()
+        return self._grad
 
     @property
-    def entries(self) -> np.ndarray:
+    def grad_values(self) -> np.ndarray:
         """A view of the part of the gradient that can differ from 0."""
-        return self.gradient
+        return self.grad
 
-    def zero_gradient(self) -> None:
-        """Start a new sum."""
-        if self._gradient is not None:
-            self._gradient[...] = 0
+    def zero_grad(self) -> None:
+        """Set the gradient to 0."""
+        if self._grad is not None:
+            self._grad[...] = 0
 
     def regularize(self) -> None:
         """Add the regulariser's part to the gradient."""
         if self.regularizer is not None and not self.frozen:
-            self.entries[...] += self.regularizer._slopes(self.value)
+            self.grad_values[...] += self.regularizer._grad(self.value)
 
-    def checked(self, value: Any) -> np.ndarray:
-        """A copy of a user's array that can stand here. float64 stays float64, all else becomes float32."""
-        array = checks.numeric(self.owner, self.name, value)
-        if not checks.same_apart_from_ones(array.shape, self.shape):
-            raise ValueError(f"{self.owner}: {self.name} has shape {array.shape}, expected {self.shape}")
-        return array.reshape(self.shape).astype(
-            np.float64 if array.dtype.kind == "f" and array.itemsize > 4 else np.float32
-        )
-
-    def adopt(self, value: np.ndarray) -> None:
-        """Take an array from `checked`. A change of dtype discards the gradient."""
+    def assign(self, value: np.ndarray) -> None:
+        """Replace the value by an array from `checked`. A change of dtype discards the gradient."""
         if value.dtype != self.value.dtype:
-            self._gradient = None
-        self.value, self.arbitrary = value, False
+            self._grad = None
+        self.value, self.unseeded = value, False
 
     def reset(self, random: np.random.Generator, seeded: bool) -> None:
         """Draw new initial values."""
-        self.value, self.arbitrary = self._initialiser(random, self.shape, self.value.dtype), not seeded
+        self.value, self.unseeded = self._initialiser(random, self.shape, self.value.dtype), not seeded
 
-    def _new_gradient(self) -> Any:
+    def _new_grad(self) -> object:
         return np.zeros(self.shape, self.value.dtype)
-
-
-class TableParameter(Parameter):
-    """A parameter whose gradient is a `RowGradient`."""
-
-    @property
-    def entries(self) -> np.ndarray:
-        """A view of the touched rows."""
-        return self.gradient.values
-
-    def zero_gradient(self) -> None:
-        """Start a new sum, in time that follows the touched rows."""
-        if self._gradient is not None:
-            self._gradient._clear()
-
-    def _new_gradient(self) -> Any:
-        return RowGradient(self.shape, self.value.dtype)
 
 
 def random_source() -> np.random.Generator:
@@ -206,11 +99,11 @@ def random_source() -> np.random.Generator:
     return np.random.default_rng(np.random.randint(1 << 62, dtype=np.int64))
 
 
-def uniform(bound: float, random: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def uniform(bound: float, random: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An `Initialiser` once given its bound."""
     return random.uniform(-bound, bound, shape).astype(dtype)
 
 
-def standard_normal(random: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def standard_normal(random: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An `Initialiser`."""
-    return random.standard_normal(shape, dtype)
+    return random.standard_normal(shape, np.dtype(dtype))  # type: ignore[arg-type]

@@ -1,25 +1,21 @@
 """Penalties on weights. As in BigDL they add to a gradient, and never to a loss."""
 
-import inspect
 from typing import Any
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.configurable import Configurable
 
 
-class L1L2Regularizer:
+class L1L2Regularizer(Configurable):
     """Adds l1 * sign(w) + l2 * w, the derivative of l1 * |w| + l2 / 2 * w², once for each backward pass."""
 
     def __init__(self, l1: float, l2: float) -> None:
         self.l1 = checks.real_number(type(self).__name__, "l1", l1, "[0, inf)")
         self.l2 = checks.real_number(type(self).__name__, "l2", l2, "[0, inf)")
 
-    def __repr__(self) -> str:
-        settings = (f"{name}={getattr(self, name)!r}" for name in inspect.signature(type(self)).parameters)
-        return f"{type(self).__name__}({', '.join(settings)})"
-
-    def _slopes(self, weight: np.ndarray) -> np.ndarray:
+    def _grad(self, weight: np.ndarray) -> np.ndarray:
         slopes = self.l2 * weight if self.l2 else np.zeros_like(weight)
         if self.l1:
             slopes += self.l1 * np.sign(weight)

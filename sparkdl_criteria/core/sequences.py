@@ -104,7 +104,7 @@ class Sequences(Holder):
         """For each value, its time step within its sequence."""
         return np.arange(len(self._values)) - np.repeat(self._offsets[:-1], self.lengths)
 
-    def _restate(self, error: checks.BadElement) -> checks.BadElement:
+    def _reindex_error(self, error: checks.BadElement) -> checks.BadElement:
         """Turn a position in `values` into one of [sequence, step, ...]."""
         row = int(np.searchsorted(self._offsets, error.position[0], side="right")) - 1
         return error.at(row, error.position[0] - int(self._offsets[row]), *error.position[1:])

@@ -55,7 +55,7 @@ def shapes_of(tree: Any) -> str:
     return "None" if tree is None else describe_shape(tree) if isinstance(tree, Sequences) else str(np.shape(tree))
 
 
-def deposit(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
+def copy_or_add(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
     """Write or add each array of `source` to `rows` of its counterpart in `gradient`."""
     for destination, array in zip(leaves(gradient), leaves(source), strict=True):
         if add:

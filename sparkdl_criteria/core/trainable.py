@@ -1,25 +1,33 @@
-"""The calls on weights that layers share with criteria."""
+"""What layers and criteria have in common: a tree of members, each of which may hold parameters and buffers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.parameter import Parameter, random_source
+from sparkdl_criteria.core.configurable import Configurable
+from sparkdl_criteria.core.parameter import Buffer, Parameter, random_source
 
 AnyTrainable = TypeVar("AnyTrainable", bound="Trainable")
 
 
-class Trainable:
+class Trainable(Configurable):
     """Something that may have weights."""
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies of all weights, layer by layer, a weight before its bias."""
         return [parameter.value.copy() for parameter in self._parameters()]
 
-    def set_weights(self, weights: Iterable[Any]) -> None:
-        """Copy in arrays ordered as by `get_weights`. float64 arrays make float64 weights, others float32."""
+    def set_weights(self, weights: Iterable[ArrayLike]) -> None:
+        """Replace all weights by copies of the given arrays.
+
+        Parameters
+        ----------
+        weights : list of array-like
+            In the order and the shapes of `get_weights`. float64 arrays make float64 weights, all others float32.
+        """
         parameters, arrays = self._parameters(), list(weights)
         if len(arrays) != len(parameters):
             shapes = [parameter.shape for parameter in parameters]
@@ -28,19 +36,25 @@ class Trainable:
             )
         checked = list(map(Parameter.checked, parameters, arrays))
         for parameter, array in zip(parameters, checked, strict=True):
-            parameter.adopt(array)
+            parameter.assign(array)
 
     def get_gradients(self) -> list[np.ndarray]:
         """Dense copies of the gradients of `get_weights`."""
-        return [np.array(parameter.gradient) for parameter in self._parameters()]
+        return [np.array(parameter.grad) for parameter in self._parameters()]
 
     def zero_grad_parameters(self) -> None:
         """Set the gradients of all weights to 0."""
         for parameter in self._parameters():
-            parameter.zero_gradient()
+            parameter.zero_grad()
 
     def reset(self: AnyTrainable, *, seed: int | None = None) -> AnyTrainable:
-        """Draw all weights anew, from `seed` or else from NumPy's global random state."""
+        """Draw all weights anew, and return this object.
+
+        Parameters
+        ----------
+        seed : int, optional
+            The seed of the draw. By default it follows NumPy's global random state.
+        """
         if seed is not None:
             seed = checks.whole_number(self._name, "seed", seed, 0)
         random = random_source() if seed is None else np.random.default_rng(seed)
@@ -48,21 +62,46 @@ class Trainable:
             parameter.reset(random, seed is not None)
         return self
 
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
+    def _children(self) -> Sequence[Any]:
+        """The layers directly inside a layer, or the criteria directly inside a criterion."""
+        return ()
+
+    def _local_parameters(self) -> list[Parameter]:
+        """The parameters of this object, without those of its children."""
+        return []
+
+    def _local_buffers(self) -> list[Buffer]:
+        """The buffers of this object, without those of its children."""
+        return []
+
+    def _parameter_holders(self) -> dict[str, "Trainable"]:
+        """By attribute, the layers through which a user reaches `_local_parameters`, if there are any."""
+        return {}
+
+    def _members(self) -> Iterator[Any]:
+        """This object and all inside it. One that is used twice comes once."""
+        seen, waiting = set(), [self]
+        while waiting:
+            if id(member := waiting.pop()) not in seen:
+                seen.add(id(member))
+                yield member
+                waiting.extend(reversed(member._children()))
 
     def _parameters(self) -> list[Parameter]:
-        """Each once."""
-        raise NotImplementedError
+        """The parameters of all members, each once."""
+        return list(dict.fromkeys(parameter for member in self._members() for parameter in member._local_parameters()))
+
+    def _buffers(self) -> list[Buffer]:
+        """The buffers of all members."""
+        return [buffer for member in self._members() for buffer in member._local_buffers()]
 
 
 Trainables = Trainable | Sequence[Trainable]
 
 
-def parameters_of(owner: str, model: Any) -> list[Parameter]:
+def parameters_of(owner: str, model: Trainables) -> list[Parameter]:
     """The parameters of a layer, a criterion or a list of them, each once."""
-    members = model if isinstance(model, list | tuple) else [model]
+    members: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
     if not all(isinstance(member, Trainable) for member in members):
         raise TypeError(
             f"{owner}: model is {model!r:.80}, expected an instance of a layer, such as Sequential(), "

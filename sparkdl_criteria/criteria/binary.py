@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import as_type_of
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, exp_nonpositive, log, log1p_of_fraction
 from sparkdl_criteria.criteria.engine.batch import weight_array
 from sparkdl_criteria.criteria.engine.domains import (

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.backend.jit import helper
-from sparkdl_criteria.backend.simd.streaming import STAGE, STAGED, is_large, stream
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, scratch
+from sparkdl_criteria.backend.simd.streaming import BUFFER_SIZE, BUFFER_STEP, is_large, stream
 from sparkdl_criteria.backend.simd.vector_math import ZERO, log
 from sparkdl_criteria.backend.tuples import rows_of
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.engine import plain, softmax
-from sparkdl_criteria.criteria.engine.batch import WHOLE, Frame
+from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo
 from sparkdl_criteria.criteria.engine.labels import (
     SKIPPED,
     LabelCriterion,
@@ -60,9 +60,9 @@ def _negative_log_likelihood(
             loss, slope = likelihood(np.float64(x[k * size + label]), logarithmic)
             weight = class_weight(weights, label)
             losses[k], pulls[k] = weigh(weight, loss), weight * slope * scales[k]
-    stages = is_large(gradients[0]) and size <= STAGE
-    step = max(STAGED // size, 1) if stages else len(labels)
-    room = scratch(STAGE, losses)[: step * size] if stages else slopes
+    stages = is_large(gradients[0]) and size <= BUFFER_SIZE
+    step = max(BUFFER_STEP // size, 1) if stages else len(labels)
+    room = scratch(BUFFER_SIZE, losses)[: step * size] if stages else slopes
     clear(room)
     for done in range(0, len(labels) if len(slopes) else 0, step):
         some = labels[done : done + step]
@@ -120,7 +120,7 @@ class ClassNLLCriterion(LabelCriterion):
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
         return _negative_log_likelihood, (self.logProbAsInput,)
 
-    def _doubt_about(self, loss: float) -> str | None:
+    def _loss_warning(self, loss: float) -> str | None:
         return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
 
 
@@ -139,7 +139,7 @@ class SpatialClassNLLCriterion(LabelCriterion):
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
         return _spatial_log_likelihood, (plane,)
 
-    def _doubt_about(self, loss: float) -> str | None:
+    def _loss_warning(self, loss: float) -> str | None:
         return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
 
 
@@ -247,11 +247,13 @@ class SoftmaxWithCriterion(_Softmax):
     def _ignored(self) -> int:
         return SKIPPED if self.ignore_label is None else self.ignore_label
 
-    def _if_plain(self, input: Any, target: Any, differentiates: bool, frame: Frame = WHOLE) -> plain.Result:
+    def _if_plain(self, input: Any, target: Any, differentiates: bool, frame: BatchInfo = WHOLE) -> plain.Result:
         by_labels = self.normalize_mode in ("VALID", "NONE")
         return super()._if_plain(input, target, differentiates, frame) if by_labels else None
 
-    def _correct_divisors(self, work: CountedWork, frame: Frame, target: np.ndarray, samples: int, plane: int) -> None:
+    def _correct_divisors(
+        self, work: CountedWork, frame: BatchInfo, target: np.ndarray, samples: int, plane: int
+    ) -> None:
         table = work.totals._tables[0]
         if self.normalize_mode == "BATCH_SIZE":
             table[DIVISOR] = frame.masking_samples(target, samples).column_weights(samples)

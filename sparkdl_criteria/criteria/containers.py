@@ -1,33 +1,35 @@
 """Criteria made of criteria. Each part keeps its own sums and divisors, so their totals add as exactly as any."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
-from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
-from sparkdl_criteria.criteria.engine.batch import Frame, Work
+from sparkdl_criteria.core.configurable import Part
+from sparkdl_criteria.core.context import Context
+from sparkdl_criteria.core.tables import clear, converted, copy_or_add, leaves, map_arrays, shapes_of
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.formulas import one_array
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
-from sparkdl_criteria.layers.base import Context, Layer, checked_layer, with_zeros
+from sparkdl_criteria.layers.base import Layer, checked_layer, with_zeros
 
 Container = TypeVar("Container", bound="WeightedSum")
 
 
-class _PartsWork(Work):
+class _PartsWork(BoundLoss):
     """The works of the parts, which read one input or each a member of it."""
 
-    def __init__(self, parts: list[Work], weights: list[float], shared_input: bool) -> None:
+    def __init__(self, parts: list[BoundLoss], weights: list[float], shared_input: bool) -> None:
         self._parts, self._shared_input = parts, shared_input
         self.input = parts[0].input if shared_input else [part.input for part in parts]
         rules = [
             rule._replace(weight=rule.weight * weight)
             for part, weight in zip(parts, weights, strict=True)
-            for rule in part.totals._rules
+            for rule in part.totals._reductions
         ]
         self.totals = Totals._of(rules, [table for part in parts for table in part.totals._tables])
 
@@ -36,7 +38,7 @@ class _PartsWork(Work):
             if coefficients is None:
                 part.run()
                 continue
-            terms = len(part.totals._rules)
+            terms = len(part.totals._reductions)
             own, coefficients = coefficients[:terms], coefficients[terms:]
             part.run(own, gradient if self._shared_input else gradient[k], add or (self._shared_input and k > 0))
 
@@ -56,28 +58,26 @@ class WeightedSum(BuiltInCriterion):
         self._parts += ((criterion, checks.real_number(self._name, "weight", weight)),)
         return self
 
-    def __repr__(self) -> str:
-        return super().__repr__() + "".join(f".add({part!r}, {weight})" for part, weight in self._parts)
+    def _added_parts(self) -> list[Part]:
+        return [Part(criterion, {"weight": weight}) for criterion, weight in self._parts]
 
-    def _members(self) -> Iterator[Criterion]:
-        yield self
-        for part, _ in self._parts:
-            yield from part._members()
+    def _children(self) -> list[Criterion]:
+        return [criterion for criterion, _ in self._parts]
 
     def _real_targets(self, target: Any) -> list[RealTarget]:
         pairs = zip(self._parts, self._part_targets(target), strict=False)
         return [real for (part, _), part_target in pairs for real in part._real_targets(part_target)]
 
-    def _masks_single_targets(self) -> bool:
-        return all(part._masks_single_targets() for part, _ in self._parts)
+    def _masks_elements(self) -> bool:
+        return all(part._masks_elements() for part, _ in self._parts)
 
-    def _masks_nan(self) -> bool:
-        return all(part._masks_nan() for part, _ in self._parts)
+    def _nan_is_padding(self) -> bool:
+        return all(part._nan_is_padding() for part, _ in self._parts)
 
     def _part_targets(self, target: Any) -> Any:
         return [target] * self._count()
 
-    def _sum(self, inputs: list[Any], targets: list[Any], frame: Frame, shared_input: bool) -> Work:
+    def _sum(self, inputs: list[Any], targets: list[Any], frame: BatchInfo, shared_input: bool) -> BoundLoss:
         works = [part._work(x, y, frame) for (part, _), x, y in zip(self._parts, inputs, targets, strict=True)]
         return _PartsWork(works, [weight for _, weight in self._parts], shared_input)
 
@@ -93,7 +93,7 @@ class MultiCriterion(WeightedSum):
     def __init__(self) -> None:
         pass
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         inputs = [converted(self._name, "input", input, checks.floats)] * self._count()
         return self._sum(inputs, self._part_targets(target), frame, True)
 
@@ -107,7 +107,7 @@ class ParallelCriterion(WeightedSum):
     def _part_targets(self, target: Any) -> Any:
         return super()._part_targets(target) if self.repeat_target else target
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         count, targets = self._count(), self._part_targets(target)
         for name, table in (("input", input), ("target", targets)):
             if not isinstance(table, list | tuple) or len(table) != count:
@@ -118,17 +118,17 @@ class ParallelCriterion(WeightedSum):
         return self._sum(list(input), list(targets), frame, False)
 
 
-class _TransformedWork(Work):
+class _TransformedWork(BoundLoss):
     """Padded samples are left out before the transformers, which know nothing of masks."""
 
-    def __init__(self, owner: "TransformerCriterion", input: Any, target: Any, frame: Frame) -> None:
+    def __init__(self, owner: "TransformerCriterion", input: Any, target: Any, frame: BatchInfo) -> None:
         self.input, self._layer, self._rows = input, owner.input_transformer, None
         if frame.padding is not None:
             self._rows = rows = np.flatnonzero(frame.unpadded(target, len(leaves(input)[0])))
             input, target = (map_arrays(lambda array: array[rows], side) for side in (input, target))
             frame = frame.taken(rows)
         context = Context(batched=frame.batched, replicated=True)
-        with checks.restating_rows(self._rows):
+        with checks.reindexing_errors(self._rows):
             if owner.target_transformer is not None:
                 target, frame = owner.target_transformer._call(target, context)[0], frame._replace(padding=None)
             self._x = input
@@ -138,8 +138,8 @@ class _TransformedWork(Work):
         self.totals = self._inner.totals
 
     def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
-        slopes = None if coefficients is None else self._inner.new_gradient()
-        with checks.restating_rows(self._rows):
+        slopes = None if coefficients is None else self._inner.new_grad_input()
+        with checks.reindexing_errors(self._rows):
             self._inner.run(coefficients, slopes)
         if slopes is None:
             return
@@ -148,7 +148,7 @@ class _TransformedWork(Work):
         if not add:
             clear(gradient)
         if slopes is not None:
-            deposit(
+            copy_or_add(
                 gradient, with_zeros(slopes, self._x, checks.FLOAT64), add, ... if self._rows is None else self._rows
             )
 
@@ -176,16 +176,15 @@ class TransformerCriterion(BuiltInCriterion):
                 parameter.frozen = True
         return layer
 
-    def _members(self) -> Iterator[Criterion]:
-        yield self
-        yield from self.criterion._members()
+    def _children(self) -> list[Criterion]:
+        return [self.criterion]
 
     def _real_targets(self, target: Any) -> list[RealTarget]:
         if self.target_transformer is None:
             return self.criterion._real_targets(target)
         return super()._real_targets(target)
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         if self.input_transformer is None and self.target_transformer is None:
             return self.criterion._work(input, target, frame)
         x, y = (

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, from_bits, to_bits
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, from_bits, to_bits
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log
 from sparkdl_criteria.criteria.engine.domains import MASK_IT, ROUNDING, Fault
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion

@@ -7,7 +7,7 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import converted, leaves, map_arrays
-from sparkdl_criteria.criteria.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 
 _OWNER = "check_gradient"
 _STEP = 1e-6

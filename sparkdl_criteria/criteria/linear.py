@@ -8,12 +8,14 @@ from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
-from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.engine.batch import Frame, Work
+from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.criteria.engine.base import Decoder
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.labels import SKIPPED, LabelReader, Labels, read_classes
 from sparkdl_criteria.criteria.engine.linear_softmax import Block, Head
 from sparkdl_criteria.criteria.engine.loops import CountedWork
-from sparkdl_criteria.criteria.engine.totals import SUM, Rule
+from sparkdl_criteria.criteria.engine.totals import SUM, Reduction
 from sparkdl_criteria.layers.linear import Linear
 
 
@@ -25,8 +27,8 @@ def _read_classes(given: Labels, classes: np.ndarray) -> None:
 class _LinearWork(CountedWork):
     """Tokens that do not count are left out before any product."""
 
-    def __init__(self, owner: "LinearCrossEntropyCriterion", x: np.ndarray, frame: Frame, labels: Labels) -> None:
-        super().__init__(Rule(owner.size_average), x, frame, len(labels[0]), 1)
+    def __init__(self, owner: "LinearCrossEntropyCriterion", x: np.ndarray, frame: BatchInfo, labels: Labels) -> None:
+        super().__init__(Reduction(owner.size_average), x, frame, len(labels[0]), 1)
         self._owner, self._labels = owner, labels
 
     def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
@@ -55,16 +57,18 @@ class _LinearWork(CountedWork):
             self._table[SUM] += np.bincount(columns, weights * losses, frame.n_columns)
             for parameter, own in zip(owner._parameters(), sums, strict=False) if coefficients is not None else ():
                 if parameter.value.dtype != own.dtype:
-                    parameter.entries[...] += own.reshape(parameter.shape)
+                    parameter.grad_values[...] += own.reshape(parameter.shape)
 
 
 def _gradients_in(dtype: np.dtype, parameters: list[Parameter], classes: int) -> list[np.ndarray]:
     """The flat gradients of weight and bias, or zeros in place of one that has another type or does not exist."""
-    sums = [own.entries.ravel() if own.value.dtype == dtype else np.zeros(own.value.size, dtype) for own in parameters]
+    sums = [
+        own.grad_values.ravel() if own.value.dtype == dtype else np.zeros(own.value.size, dtype) for own in parameters
+    ]
     return sums if len(sums) == 2 else [*sums, np.zeros(classes, dtype)]
 
 
-class LinearCrossEntropyCriterion(LabelReader):
+class LinearCrossEntropyCriterion(LabelReader, Decoder):
     """`Linear(input_size, n_classes)` and `CrossEntropyCriterion` in one, without the logits of the whole batch.
 
     Input is [batch, input_size] and target [batch], or [input_size] and one number. `weights` are those of the classes.
@@ -123,10 +127,36 @@ class LinearCrossEntropyCriterion(LabelReader):
         labels += self.index_base
         return like(batch, labels.reshape(*values.shape[:-1], k)), like(batch, scores.reshape(*values.shape[:-1], k))
 
-    def _own_layer(self) -> Linear:
+    def decode(self, input: Batch) -> Batch:
+        """The likeliest label for each vector, the lower one among equals.
+
+        Parameters
+        ----------
+        input : array of shape [..., input_size], or Sequences
+
+        Returns
+        -------
+        int64 array of shape [...], or Sequences
+        """
+        labels = self.predict(input)[0]
+        return like(labels, values_of(labels)[..., 0])
+
+    def _ranked_classes(self) -> int:
+        return self.n_classes
+
+    def _top_k(self, input: Batch, k: int) -> tuple[Batch, Batch]:
+        return self.predict(input, k)
+
+    def _output_layer(self) -> Linear:
         return self._linear
 
-    def _work(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _local_parameters(self) -> list[Parameter]:
+        return self._linear._local_parameters()
+
+    def _parameter_holders(self) -> dict[str, Trainable]:
+        return {"linear": self._linear}
+
+    def _work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         if not self._built_in:
             raise TypeError(
                 f"{self._name}: a subclass that redefines forward or backward cannot scale its weights' gradient for "
@@ -134,7 +164,7 @@ class LinearCrossEntropyCriterion(LabelReader):
             )
         return super()._work(input, target, frame)
 
-    def _layout(self, x: np.ndarray, y: np.ndarray, frame: Frame) -> tuple[int, int, int]:
+    def _layout(self, x: np.ndarray, y: np.ndarray, frame: BatchInfo) -> tuple[int, int, int]:
         samples, features, plane = super()._layout(x, y, frame)
         if samples and features != self.input_size:
             raise self._bad_shapes(x, y, False)
@@ -144,7 +174,7 @@ class LinearCrossEntropyCriterion(LabelReader):
     def _class_axis(self) -> str:  # type: ignore[override]
         return str(self.input_size)
 
-    def _labelled(self, x: np.ndarray, frame: Frame, samples: int, plane: int, labels: Labels) -> CountedWork:
+    def _labelled(self, x: np.ndarray, frame: BatchInfo, samples: int, plane: int, labels: Labels) -> CountedWork:
         return _LinearWork(self, x, frame, labels)
 
     def _head(self, dtype: np.dtype) -> Head:
@@ -155,14 +185,3 @@ class LinearCrossEntropyCriterion(LabelReader):
         arrays = self._linear.weight, np.zeros(self.n_classes) if bias is None else bias, shares
         with np.errstate(over="ignore"):
             return Head(*(np.ascontiguousarray(array, dtype) for array in arrays))
-
-
-def last_layer(owner: str, criterion: Criterion) -> LinearCrossEntropyCriterion:
-    """The one `LinearCrossEntropyCriterion` that `criterion` is or holds."""
-    found = {member for member in criterion._members() if isinstance(member, LinearCrossEntropyCriterion)}
-    if len(found) != 1:
-        raise ValueError(
-            f"{owner}: this {criterion._name} has {len(found)} of LinearCrossEntropyCriterion, expected exactly one; "
-            "pass that one, or no criterion for the model's own output"
-        )
-    return found.pop()

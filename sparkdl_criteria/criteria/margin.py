@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.backend.simd.rows import TERMS_PER_LANE
-from sparkdl_criteria.backend.simd.strided import lane_numbers, lanes_as
+from sparkdl_criteria.backend.simd.strided import cast_vector, lane_indices
 from sparkdl_criteria.backend.simd.vector_math import ONE, TWO, ZERO, sign
 from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store_part, sum_of, where, width
 from sparkdl_criteria.backend.tuples import rows_of
@@ -117,14 +117,14 @@ def _hinges(x: Any, own: Any, gap: Any, squared: bool, label: int, factor: Any, 
             if count == lanes and not c <= label < c + lanes:
                 shortfall = gap + (load(x, c) - own)
             else:
-                numbers, shortfall = lane_numbers(x, x), gap + (load_part(x, c, count, 0) - own)
+                numbers, shortfall = lane_indices(x, x), gap + (load_part(x, c, count, 0) - own)
                 shortfall = where(numbers < count, where(numbers != label - c, shortfall, zero), zero)
             loss = where(shortfall < ZERO, ZERO, shortfall)
             slope = TWO * loss if squared else where(loss > ZERO, ONE, loss)
             losses, pulls = losses + (loss * loss if squared else loss), pulls + slope
             if len(slopes):
                 store_part(slopes, c, count, slope * factor)
-        total, pull = total + sum_of(lanes_as(losses, total)), pull + sum_of(lanes_as(pulls, pull))
+        total, pull = total + sum_of(cast_vector(losses, total)), pull + sum_of(cast_vector(pulls, pull))
     return total, pull
 
 

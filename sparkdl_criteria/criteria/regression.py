@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import as_type_of
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, TWO, ZERO, clip, log, log1p, sign
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.engine.domains import MASK_IT, Fault, nan_if
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
-from sparkdl_criteria.criteria.engine.totals import Rule
+from sparkdl_criteria.criteria.engine.totals import Reduction
 
 #: Keeps the criteria that BigDL took from Keras away from a division by 0 and the logarithm of 0.
 GUARD = 1e-7
@@ -96,8 +96,8 @@ class SmoothL1CriterionWithWeights(PointwiseCriterion):
     def _formula_name(self, targets: int) -> str:
         return "formula" if targets == 1 else "_weighted_formula"
 
-    def _rule(self) -> Rule:
-        return Rule(self.num == 0, 1 / (self.num or 1))
+    def _rule(self) -> Reduction:
+        return Reduction(self.num == 0, 1 / (self.num or 1))
 
 
 class MeanAbsolutePercentageCriterion(PointwiseCriterion):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, to_bits
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, to_bits
 from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.engine.domains import Fault, is_no_probability, not_a_probability, not_a_sign, not_binary

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +12,22 @@ import numpy as np
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.devices import DeviceArray
-from sparkdl_criteria.core.tables import clear, deposit, leaves, map_arrays
+from sparkdl_criteria.core.tables import clear, copy_or_add, leaves, map_arrays
 from sparkdl_criteria.core.warn import WarnOnce
-from sparkdl_criteria.criteria.base import BuiltInCriterion, Criterion, checked_criterion
 from sparkdl_criteria.criteria.engine import plain, zero_padding
-from sparkdl_criteria.criteria.engine.batch import WHOLE, Frame, Work
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.labels import LabelCriterion
 from sparkdl_criteria.criteria.engine.time_steps import TimeSteps
 from sparkdl_criteria.criteria.engine.totals import OverTime, Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 
 
-class _StepwiseWork(Work):
+class _StepwiseWork(BoundLoss):
     """The general route: a clone of the criterion for each time step, each writing its own rows of the gradient."""
 
-    def __init__(self, clones: list[Criterion], input: Any, target: Any, frame: Frame) -> None:
+    def __init__(self, clones: list[Criterion], input: Any, target: Any, frame: BatchInfo) -> None:
         self.input = input
         # All steps add to the one gradient of such weights, so they take turns.
         self._shares_weights = bool(clones[0]._parameters())
@@ -35,14 +36,16 @@ class _StepwiseWork(Work):
         ends = np.cumsum(np.bincount(steps[kept], minlength=len(clones)))
         self._cells = np.split(kept[np.argsort(steps[kept], kind="stable")], ends[:-1])
 
-        def bind(step: int) -> Work:
-            rows = self._cells[step]
-            with checks.restating_rows(rows):
-                x, y = (map_arrays(lambda array: array[rows], side) for side in (input, target))
-                return clones[step]._work(x, y, frame.taken(rows).in_one_column())
+        self._steps: list[Any] = [None] * len(clones)
 
-        self._steps = parallel.run_all(bind, range(len(clones)))
-        rules = self._steps[0].totals._rules
+        def bind(step: int, *_: int) -> None:
+            rows = self._cells[step]
+            with checks.reindexing_errors(rows):
+                x, y = (map_arrays(lambda array: array[rows], side) for side in (input, target))
+                self._steps[step] = clones[step]._work(x, y, frame.taken(rows).in_one_column())
+
+        parallel.parallel_for(bind, len(clones), len(clones))
+        rules = self._steps[0].totals._reductions
         self.totals = Totals._of(rules, [np.zeros((3, frame.n_columns)) for _ in rules])
         self._gather_tables()
 
@@ -52,17 +55,17 @@ class _StepwiseWork(Work):
 
         def run_step(step: int) -> None:
             work = self._steps[step]
-            with checks.restating_rows(self._cells[step]):
+            with checks.reindexing_errors(self._cells[step]):
                 if coefficients is None:
                     work.run()
                     return
-                own = work.new_gradient()
+                own = work.new_grad_input()
                 work.run([column[step : step + 1] for column in coefficients], own)
-            deposit(gradient, own, add, self._cells[step])
+            copy_or_add(gradient, own, add, self._cells[step])
 
         steps = [step for step, cells in enumerate(self._cells) if len(cells)]
         for batch in [[step] for step in steps] if self._shares_weights else [steps]:
-            parallel.run_all(run_step, batch)
+            parallel.parallel_for(lambda k, _, __, some: run_step(some[k]), len(batch), len(batch), batch)
         self._gather_tables()
 
     def _gather_tables(self) -> None:
@@ -70,15 +73,15 @@ class _StepwiseWork(Work):
             table[...] = np.hstack([work.totals._tables[term] for work in self._steps])[:, : table.shape[1]]
 
 
-class _OverTimeWork(Work):
+class _OverTimeWork(BoundLoss):
     """The work of the inner criterion on all cells, seen from outside."""
 
     def __init__(
-        self, inner: Work, steps: TimeSteps, over_time: OverTime, offsets: np.ndarray, done: Callable[[], None]
+        self, inner: BoundLoss, steps: TimeSteps, over_time: OverTime, offsets: np.ndarray, done: Callable[[], None]
     ) -> None:
         self._inner, self._steps, self._offsets, self._done = inner, steps, offsets, done
         self.input = steps.input
-        rules = [rule._replace(over_time=over_time) for rule in inner.totals._rules]
+        rules = [rule._replace(over_time=over_time) for rule in inner.totals._reductions]
         self.totals = Totals._of(rules, inner.totals._tables)
 
     def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
@@ -86,7 +89,7 @@ class _OverTimeWork(Work):
         try:
             self._inner.run(coefficients, folded, add)
         except checks.BadElement as error:
-            raise self._steps.restate(error) from None
+            raise self._steps.reindex_error(error) from None
         self._steps.unfold_into(gradient, folded)
         self._done()
 
@@ -114,15 +117,14 @@ class _TimeDistributed(BuiltInCriterion):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_spare_clones": []}
 
-    def _members(self) -> Iterator[Criterion]:
-        yield self
-        yield from self.criterion._members()
+    def _children(self) -> list[Criterion]:
+        return [self.criterion]
 
-    def _masks_single_targets(self) -> bool:
-        return self.criterion._masks_single_targets()
+    def _masks_elements(self) -> bool:
+        return self.criterion._masks_elements()
 
-    def _doubt_about(self, loss: float) -> str | None:
-        return self.criterion._doubt_about(loss)
+    def _loss_warning(self, loss: float) -> str | None:
+        return self.criterion._loss_warning(loss)
 
     def _require_additive(self, owner: str) -> None:
         if not self._built_in:
@@ -138,7 +140,7 @@ class _TimeDistributed(BuiltInCriterion):
                 f"{self._name}: {self.criterion._name} already runs over time; merge the two time axes and wrap it once"
             )
 
-    def _over_time(self, steps: TimeSteps, outer: Frame, over_time: OverTime, padding: float | None) -> Work:
+    def _over_time(self, steps: TimeSteps, outer: BatchInfo, over_time: OverTime, padding: float | None) -> BoundLoss:
         members, (frame, offsets) = list(self.criterion._members()), steps.frame(outer)
         self._check_members(members)
         input, target, frame = steps.folded_input, steps.folded_target, frame._replace(padding=padding)
@@ -154,7 +156,7 @@ class _TimeDistributed(BuiltInCriterion):
             inner = _StepwiseWork(clones.criteria[:count], input, target, frame)
             return _OverTimeWork(inner, steps, over_time, offsets, lambda: self._spare_clones.append(clones))
         except checks.BadElement as error:
-            raise steps.restate(error) from None
+            raise steps.reindex_error(error) from None
         except checks.BadShapes as error:
             raise steps.bad_shapes(f"what {error.owner} takes at each time step: {error.expected}") from None
 
@@ -165,7 +167,7 @@ class _TimeDistributed(BuiltInCriterion):
             spare = self._spare_clones.pop()
             if list(map(id, spare.attributes)) == list(map(id, attributes)):
                 clones = spare.criteria
-        shared = {id(layer): layer for member in members if (layer := member._own_layer())}
+        shared = {id(parameter): parameter for parameter in self._parameters()}
         added = [copy.deepcopy(self.criterion, dict(shared)) for _ in range(count - len(clones))]
         return _Clones(clones + added, attributes)
 
@@ -184,7 +186,7 @@ class TimeDistributedCriterion(_TimeDistributed):
         self.size_average = checks.flag(self._name, "size_average", size_average)
         self.dimension = checks.whole_number(self._name, "dimension", dimension)
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         if frame.batched and self.dimension == 1:
             raise ValueError(f"{self._name}: dimension is 1, but that axis holds the rows here; use dimension=2")
         steps = TimeSteps(self._name, input, target, self.dimension - 1)
@@ -237,11 +239,11 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
         if input.ndim != 3 or not plain.is_target(target, input.shape[:2]):
             return None
         self._check_members([inner])
-        frame = Frame(True, WHOLE.weights, np.arange(input.shape[1]), input.shape[1], float(self.padding_value))
+        frame = BatchInfo(True, WHOLE.weights, np.arange(input.shape[1]), input.shape[1], float(self.padding_value))
         result = inner._if_plain(input.reshape(target.size, -1), target.ravel(), differentiates, frame)
         return (result[0], result[1].reshape(input.shape)) if result and differentiates else result
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         if target is None:
             raise TypeError(f"{self._name}: target is None, expected an array that marks the padding")
         steps = TimeSteps(self._name, input, target)
@@ -257,5 +259,5 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
             return []
         return [real for real in self.criterion._real_targets(target) if isinstance(real.values, np.ndarray)]
 
-    def _masks_nan(self) -> bool:
+    def _nan_is_padding(self) -> bool:
         return math.isnan(self.padding_value)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.criteria.engine.base import Criterion
 
 
 def as_torch_loss(criterion: Criterion) -> Any:

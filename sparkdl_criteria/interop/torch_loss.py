@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from sparkdl_criteria.core.sequences import Sequences, values_of
 from sparkdl_criteria.core.tables import leaves
-from sparkdl_criteria.criteria.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 
 _OWNER = "as_torch_loss"
 
@@ -46,7 +46,7 @@ class TorchLoss(torch.nn.Module):
         for parameter, tensor in zip(criterion._parameters(), self.weights, strict=True):
             # They part when the module is copied or converted, and then PyTorch's are the ones that count.
             if tensor.data_ptr() != parameter.value.ctypes.data:
-                parameter.adopt(parameter.checked(_array("a weight", tensor)))
+                parameter.assign(parameter.checked(_array("a weight", tensor)))
         if not wanted:
             return criterion.forward(x.arrays, y.arrays), []
         criterion.zero_grad_parameters()

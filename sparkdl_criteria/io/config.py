@@ -1,85 +1,224 @@
-"""Layers, criteria and optimizers as JSON and named arrays. Only the package's public classes are stored or made."""
+"""The serialiser: layers, criteria, optimizers and schedules as JSON and named arrays, and back.
+
+It knows no class. Each object describes itself as a `Configurable`, and only the classes in `PUBLIC_CLASSES` are ever
+stored or built, so a file never names code to import. Layers are listed flat and refer to each other by number,
+because one may be used twice; everything else nests. docs/reference/file-formats.md describes the JSON.
+"""
 
 import inspect
-import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparkdl_criteria.core.checks import UNSTATED_ZERO
-from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.io import model_file
-from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.training.optimizers import Optimizer
-from sparkdl_criteria.training.schedules import LearningRateSchedule
+from sparkdl_criteria.core.configurable import Configurable, settings_of
+from sparkdl_criteria.core.parameter import Buffer
+from sparkdl_criteria.core.regularizers import L1L2Regularizer
+from sparkdl_criteria.core.trainable import Trainable
 
 Arrays = dict[str, np.ndarray]
+Json = Any
+#: One object: its "class", its "settings", and what was added to it.
+Record = dict[str, Json]
+
+MAX_LAYERS = 10_000
+PUBLIC_CLASSES: dict[str, type[Configurable]] = {}
 
 
-def public_classes(*bases: type) -> dict[str, Any]:
-    """Those that derive from one of `bases` and can be made, by name."""
-    return {
-        name: kind
-        for name, kind in vars(sys.modules["sparkdl_criteria"]).items()
-        if isinstance(kind, type) and issubclass(kind, bases) and not inspect.isabstract(kind)
-    }
+class TooNew(Exception):
+    """A sound file from a later release has something that this one does not know."""
+
+    def of(self, file: object) -> ValueError:
+        """The error for the user."""
+        return ValueError(
+            f"load: {file} has {self}, which this release does not know; upgrade sparkdl_criteria, or if the file is "
+            "damaged, copy it again"
+        )
 
 
-def _classes() -> dict[str, Any]:
-    return public_classes(BuiltInCriterion, Optimizer, LearningRateSchedule)
+class Config(NamedTuple):
+    """A serialised object."""
+
+    json: Json
+    arrays: Arrays
 
 
-def describe(whole: Any) -> tuple[Any, Arrays]:
-    """The recipe and the arrays that it names. An optimizer's state is left out."""
-    arrays: Arrays = {}
+class LayerGraph(NamedTuple):
+    """A model as a record for each layer, inner layers first, and its parameters and buffers by their stored names."""
 
-    def recipe(value: Any) -> Any:
-        name = str(len(arrays))
+    records: list[Record]
+    state: dict[str, Buffer]
+
+
+def register(values: Iterable[object]) -> None:
+    """Allow storing and building those of `values` that are concrete `Configurable` classes."""
+    for value in values:
+        if isinstance(value, type) and issubclass(value, Configurable) and not inspect.isabstract(value):
+            PUBLIC_CLASSES[value.__name__] = value
+
+
+def to_config(value: object) -> Config:
+    """Serialise an object with its weights. An optimizer's state is left out."""
+    writer = _Writer()
+    return Config(writer.value(value), writer.arrays)
+
+
+def from_config(json: Json, arrays: Arrays) -> Any:
+    """Build what `to_config` was given. The constructors check every value.
+
+    Each array is taken out of `arrays`, and no weight is drawn, so a small file cannot ask for much memory.
+    """
+    return _Reader(arrays).value(json)
+
+
+def layer_graph(model: Trainable) -> LayerGraph:
+    """The structure of any model. A layer of the user's own class is only named, and has no settings."""
+    writer = _GraphWriter()
+    writer.number(model)
+    return LayerGraph(writer.records, writer.state)
+
+
+def model_to_config(model: Trainable) -> Config:
+    """The records and arrays of a model that `model_from_config` can build again."""
+    for layer in model._members():
+        if not _is_public(layer):
+            raise TypeError(f"save: {layer._name} is not a layer of this package; store get_weights() yourself")
+    records, state = layer_graph(model)
+    _check_size("save", records)
+    return Config(records, {name: array.value for name, array in state.items()})
+
+
+def model_from_config(records: list[Record], arrays: Arrays) -> Any:
+    """The model that `model_to_config` was given. This empties `arrays`."""
+    _check_size("load", records)
+    reader = _Reader(arrays)
+    for number, record in enumerate(records):
+        if record["settings"] is None:
+            raise ValueError(f"{record['class']!r:.60} is not a layer of this package")
+        reader.layers[number] = reader.construct(record, f"{number}.")
+    if arrays:
+        raise ValueError(f"no layer owns {min(arrays)!r:.60}")
+    return reader.layers[len(records) - 1]
+
+
+class _Writer:
+    """Writes nested records."""
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+
+    def value(self, value: object) -> Json:
+        name = str(len(self.arrays))
         if isinstance(value, bool | int | float | str | None):
             return value
         if isinstance(value, np.ndarray):
-            arrays[name] = np.ascontiguousarray(value)
+            self.arrays[name] = np.ascontiguousarray(value)
             return {"array": name}
-        if isinstance(value, Layer):
-            records, tensors = model_file.contents(value)
-            arrays.update({f"{name}/{key}": tensor for key, tensor in tensors.items()})
-            return {"layers": records, "arrays": f"{name}/" if tensors else None}
-        if _classes().get(type(value).__name__) is not type(value):
+        if isinstance(value, Trainable) and value._by_reference:
+            records, arrays = model_to_config(value)
+            self.arrays |= {f"{name}/{key}": array for key, array in arrays.items()}
+            return {"layers": records, "arrays": f"{name}/" if arrays else None}
+        if not (isinstance(value, Configurable) and _is_public(value)):
             raise TypeError(
                 f"save: {type(value).__name__} is not a class of this package, and no code is stored; "
                 "save the fitted model, which does not need it, or set it again after loading"
             )
-        settings = {name: getattr(value, name, None) for name in inspect.signature(type(value)).parameters}
-        if layer := isinstance(value, BuiltInCriterion) and value._own_layer():
-            settings |= {f"init_{own.name}": own.value for own in layer._own_parameters()}
+        settings = dict.fromkeys(inspect.signature(type(value)).parameters) | settings_of(value)
+        for parameter in value._local_parameters() if isinstance(value, Trainable) else ():
+            settings[f"init_{parameter.name}"] = parameter.value
         return {
-            "class": type(value).__name__,
-            "settings": {name: recipe(own) for name, own in settings.items() if own is not UNSTATED_ZERO},
-            "parts": [[recipe(part), amount] for part, amount in getattr(value, "_parts", ())],
+            "class": value._name,
+            "settings": {key: self.value(setting) for key, setting in settings.items() if setting is not UNSTATED_ZERO},
+            "parts": [[self.value(part.member), *part.options.values()] for part in value._added_parts()],
         }
 
-    return recipe(whole), arrays
+
+class _GraphWriter:
+    """Writes the flat records of one model."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.state: dict[str, Buffer] = {}
+        self._numbers: dict[int, int] = {}
+
+    def number(self, layer: Trainable) -> int:
+        """The number of a layer's record, which is written if this is its first use."""
+        if id(layer) in self._numbers:
+            return self._numbers[id(layer)]
+        record: Record = {"class": layer._name, "settings": None}
+        if _is_public(layer):
+            record["settings"] = {name: self._setting(value) for name, value in settings_of(layer).items()}
+        for child in layer._children():
+            self.number(child)
+        if hasattr(layer, "add"):
+            record["members"] = [self._numbers[id(part.member)] for part in layer._added_parts()]
+        number = self._numbers[id(layer)] = len(self.records)
+        self.records.append(record)
+        self.state |= {f"{number}.{array.name}": array for array in layer._local_parameters() + layer._local_buffers()}
+        return number
+
+    def _setting(self, value: object) -> Json:
+        if isinstance(value, L1L2Regularizer):
+            return {"l1": value.l1, "l2": value.l2}
+        return {"layer": self.number(value)} if isinstance(value, Trainable) else value
 
 
-def build(recipe: Any, arrays: Arrays) -> Any:
-    """What `describe` was given. The constructors check every value.
+class _Reader:
+    """Builds objects from records of both forms."""
 
-    Each array is taken out of `arrays`, and no weight is drawn, so a small file cannot ask for much memory.
-    """
-    if not isinstance(recipe, dict):
-        return recipe
-    if "array" in recipe:
-        return arrays.pop(recipe["array"])
-    if "layers" in recipe:
-        prefix = recipe["arrays"]
-        names = [name for name in arrays if prefix and name.startswith(prefix)]
-        return model_file.rebuild(recipe["layers"], {name.removeprefix(prefix): arrays.pop(name) for name in names})
-    if (kind := _classes().get(recipe["class"])) is None:
-        raise model_file.TooNew(f"the class {recipe['class']!r:.60}")
-    settings = {name: build(own, arrays) for name, own in recipe["settings"].items()}
-    if "init_weight" in inspect.signature(kind).parameters and settings.get("init_weight") is None:
-        raise ValueError(f"the weights of its {kind.__name__} are missing")
-    made = kind(**settings)
-    for part, amount in recipe["parts"]:
-        made.add(build(part, arrays), amount)
-    return made
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self.layers: dict[int, Configurable] = {}
+
+    def value(self, json: Json) -> Any:
+        if not isinstance(json, dict):
+            return json
+        if "array" in json:
+            return self._arrays.pop(json["array"])
+        if "layer" in json:
+            return self.layers[json["layer"]]
+        if "l1" in json:
+            return L1L2Regularizer(**json)
+        if "layers" in json:
+            prefix = json["arrays"]
+            names = [name for name in self._arrays if prefix and name.startswith(prefix)]
+            return model_from_config(json["layers"], {name[len(prefix) :]: self._arrays.pop(name) for name in names})
+        return self.construct(json, None)
+
+    def construct(self, record: Record, prefix: str | None) -> Configurable:
+        """The object of a record. A layer's arrays have names that start with `prefix`; other records have none."""
+        cls = PUBLIC_CLASSES.get(record["class"])
+        if cls is None or cls._by_reference != (prefix is not None):
+            raise TooNew(f"{'a layer of' if prefix else 'the'} class {record['class']!r:.60}")
+        settings = {name: self.value(setting) for name, setting in record["settings"].items()}
+        # Given its weights, a constructor compares them with the stated sizes before it allocates anything.
+        weights = ("init_weight", "init_bias") if settings.get("with_bias", True) else ("init_weight",)
+        for name in filter(lambda name: name.startswith(weights), inspect.signature(cls).parameters):
+            if prefix is not None:
+                settings[name] = self._arrays.pop(prefix + name.removeprefix("init_"))
+            elif settings.get(name) is None:
+                raise ValueError(f"the weights of its {cls.__name__} are missing")
+        built: Any = cls(**settings)
+        for buffer in built._local_buffers() if prefix is not None else ():
+            buffer.assign(buffer.checked(self._arrays.pop(f"{prefix}{buffer.name}")))
+        for number in record.get("members", []):
+            built.add(self.layers[number])
+        for part, *options in record["parts"] if prefix is None else ():
+            built.add(self.value(part), *options)
+        return built
+
+
+def _is_public(value: Configurable) -> bool:
+    return PUBLIC_CLASSES.get(value._name) is type(value)
+
+
+def _check_size(owner: str, records: list[Record]) -> None:
+    """A few records that each use the one before twice would take for ever to run."""
+    uses: list[int] = []
+    for record in records:
+        settings = (record["settings"] or {}).values()
+        inner = [setting["layer"] for setting in settings if isinstance(setting, dict) and "layer" in setting]
+        uses.append(1 + sum(uses[number] for number in [*inner, *record.get("members", [])]))
+        if max(uses[-1], len(uses)) > MAX_LAYERS:
+            raise ValueError(f"{owner}: the model has more than {MAX_LAYERS:,} layers, each use of one counted")

@@ -1,4 +1,7 @@
-"""All that decides a run's weights, as named texts, so that a refusal can say what differs."""
+"""A fingerprint of all that decides a run's weights. A checkpoint continues only a run with the same one.
+
+It is made of named texts, so that a refusal can say what differs. Checkpoints store them, so they must not change.
+"""
 
 import abc
 import dataclasses
@@ -8,32 +11,28 @@ import fractions
 import inspect
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.core.regularizers import L1L2Regularizer
-from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.containers import WeightedSum
-from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.layers.containers import Container
-from sparkdl_criteria.training.optimizers import Optimizer
-from sparkdl_criteria.training.schedules import LearningRateSchedule, SequentialSchedule
+from sparkdl_criteria.core.configurable import Configurable, settings_of
+from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.trainable import Trainable
 
-Identity = dict[str, str]
-_PLAIN = (bool, int, float, str, type(None), np.generic)
-_SPELT_OUT = (enum.Enum, range, slice, bytes, complex, decimal.Decimal, fractions.Fraction)
+Fingerprint = dict[str, str]
+_SCALARS = (bool, int, float, str, type(None), np.generic)
+_SHOWN_BY_REPR = (enum.Enum, range, slice, bytes, complex, decimal.Decimal, fractions.Fraction)
 _COLLECTIONS = (list, tuple, set, frozenset)
-_OPENED = (Layer, Criterion, Optimizer, LearningRateSchedule, L1L2Regularizer)
 
 
-def describe(**settings: Any) -> Identity:
-    """Entries such as "optimizer.beta1": "0.8". Checkpoints store them, so their names and texts must not change."""
+def describe(**arguments: object) -> Fingerprint:
+    """Entries such as "optimizer.beta1": "0.8"."""
+    trainables = [value for value in arguments.values() if isinstance(value, Trainable)]
+    trained = {parameter for trainable in trainables for parameter in trainable._parameters()}
     seen: dict[int, str] = {}
-    return {name: text for argument, value in settings.items() for name, text in _entries(argument, value, seen, True)}
+    return dict(entry for name, value in arguments.items() for entry in _entries(name, value, seen, trained))
 
 
-def difference(stored: Identity, given: Identity) -> str | None:
+def difference(stored: Fingerprint, given: Fingerprint) -> str | None:
     """The first entry that differs, in words."""
     for name in [*given, *stored]:
         if stored.get(name) != given.get(name):
@@ -42,62 +41,61 @@ def difference(stored: Identity, given: Identity) -> str | None:
     return None
 
 
-def _entries(name: str, value: Any, seen: dict[int, str], trained: bool) -> Iterator[tuple[str, str]]:
+def _entries(name: str, value: object, seen: dict[int, str], trained: set[Parameter]) -> Iterator[tuple[str, str]]:
+    if not isinstance(value, Configurable):
+        yield name, _text(value)
+        return
     # A layer used twice shares its weights, and a user's criterion may refer to itself.
-    has_identity = isinstance(value, Layer) or (isinstance(value, Criterion) and not _is_ours(type(value)))
-    if has_identity and seen.setdefault(id(value), name) != name:
+    tracked = isinstance(value, Trainable) and (value._by_reference or not _is_ours(type(value)))
+    if tracked and seen.setdefault(id(value), name) != name:
         yield name, f"the same as {seen[id(value)]}"
-    elif isinstance(value, _OPENED):
-        yield name, type(value).__name__
-        for suffix, inner in _contents(value).items():
-            yield from _entries(name + suffix, inner, seen, trained and not isinstance(value, Criterion))
-        if isinstance(value, Criterion) and (layer := value._own_layer()):
-            yield from _entries(f"{name}.linear", layer, seen, True)
-        for parameter in value._own_parameters() if isinstance(value, Layer) else []:
+        return
+    yield name, value._name
+    for suffix, inner in _contents(value).items():
+        yield from _entries(name + suffix, inner, seen, trained)
+    if isinstance(value, Trainable):
+        for attribute, layer in value._parameter_holders().items():
+            yield from _entries(f"{name}.{attribute}", layer, seen, trained)
+        for parameter in [] if value._parameter_holders() else value._local_parameters():
             # A script that is run again draws other first weights, which does no harm where a checkpoint replaces them.
-            any_draw = trained and parameter.arbitrary
+            any_draw = parameter.unseeded and parameter in trained
             text = f"drawn at random in {parameter.value.dtype}" if any_draw else _text(parameter.value)
             yield f"the first {name}.{parameter.name}", text
-    else:
-        yield name, _text(value)
 
 
-def _contents(value: Any) -> dict[str, Any]:
-    settings = {
-        name: getattr(value, name) for name in inspect.signature(type(value)).parameters if hasattr(value, name)
-    }
-    if users := [
-        kind for kind in reversed(type(value).__mro__) if not _is_ours(kind) and kind not in (object, abc.ABC)
-    ]:
-        # Not the other arrays of a user's class, which may be buffers of an earlier call.
-        attributes = {name: own for holder in (*users, value) for name, own in vars(holder).items()}
-        settings |= {name: own for name, own in attributes.items() if name[0] != "_" and _is_plain(own)}
+def _contents(value: Configurable) -> dict[str, object]:
+    """The settings that differ from their defaults and the added parts, by the suffix of their entries."""
+    settings, classes = settings_of(value), type(value).__mro__
+    if user_classes := [cls for cls in reversed(classes) if not _is_ours(cls) and cls not in (object, abc.ABC)]:
+        # Arrays that are no argument of the constructor are left out: they may be results of an earlier call.
+        attributes = {name: item for holder in (*user_classes, value) for name, item in vars(holder).items()}
+        settings |= {name: item for name, item in attributes.items() if name[0] != "_" and _is_plain(item)}
     # Without the defaults, a checkpoint stays valid when a later release adds an option.
-    options = inspect.signature(next(filter(_is_ours, type(value).__mro__))).parameters
+    options = inspect.signature(next(filter(_is_ours, classes))).parameters
     unchanged = [name for name in options if name in settings and _text(settings[name]) == _text(options[name].default)]
-    contents = {f".{name}": own for name, own in settings.items() if name not in unchanged}
-    for k, layer in enumerate(value.layers if isinstance(value, Container) else []):
-        contents[f"[{k}]"] = layer
-    for k, (part, weight) in enumerate(value._parts if isinstance(value, WeightedSum) else []):
-        contents |= {f"[{k}]": part, f"[{k}]'s weight": weight}
-    for k, (schedule, length) in enumerate(value._parts if isinstance(value, SequentialSchedule) else []):
-        contents |= {f"[{k}]": schedule, f"[{k}]'s max_iteration": length}
+    contents = {f".{name}": setting for name, setting in settings.items() if name not in unchanged}
+    for k, part in enumerate(value._added_parts()):
+        contents |= {f"[{k}]": part.member} | {f"[{k}]'s {name}": option for name, option in part.options.items()}
     return contents
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     members = value.values() if isinstance(value, dict) else value if isinstance(value, _COLLECTIONS) else None
-    return isinstance(value, _PLAIN + _SPELT_OUT + _OPENED) if members is None else all(map(_is_plain, members))
+    return (
+        isinstance(value, (*_SCALARS, *_SHOWN_BY_REPR, Configurable))
+        if members is None
+        else all(map(_is_plain, members))
+    )
 
 
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("sparkdl_criteria.")
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("sparkdl_criteria.")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, type):
         return value.__name__
-    if isinstance(value, _SPELT_OUT):
+    if isinstance(value, _SHOWN_BY_REPR):
         return repr(value)
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
         array = np.asarray(value)
@@ -115,7 +113,7 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, dict):
         return _text(sorted(value.items(), key=lambda item: _text(item[0])))
-    if isinstance(value, _PLAIN):
+    if isinstance(value, _SCALARS):
         number = value.item() if isinstance(value, np.generic) else value
         return repr(int(number) if isinstance(number, float) and number.is_integer() and abs(number) < 1e15 else number)
     return getattr(value, "__name__", type(value).__name__)

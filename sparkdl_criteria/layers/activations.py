@@ -7,24 +7,25 @@ import numpy as np
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.compiler import interleave
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, scratch
-from sparkdl_criteria.backend.jit import helper, made_from
+from sparkdl_criteria.backend.jit import helper, named_after
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.backend.simd.rows import row_exp_sum, row_max
-from sparkdl_criteria.backend.simd.streaming import STAGED, finish_streams, is_large, stream
+from sparkdl_criteria.backend.simd.streaming import BUFFER_STEP, finish_streams, is_large, stream
 from sparkdl_criteria.backend.simd.vector_math import ONE, TWO, ZERO, exp_nonpositive, log, sigmoid, tanh
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_of
-from sparkdl_criteria.layers.base import Context, Layer, float_values, has_features
+from sparkdl_criteria.layers.base import Layer, float_values, has_features
 
 
-def _elementwise(formula: Callable[..., Any]) -> Callable[..., int]:
-    @shared
-    @made_from(formula)
+def _elementwise(formula: Callable[..., Any]) -> ParallelKernel:
+    @parallel_kernel
+    @named_after(formula)
     def apply(_: int, start: int, stop: int, inputs: np.ndarray, gradients: np.ndarray, result: np.ndarray) -> None:
-        stage, stages = scratch(STAGED, result), is_large(result)
-        for at in range(start, stop, STAGED):
-            x, gradient = inputs[at : min(at + STAGED, stop)], gradients[at:]
+        stage, stages = scratch(BUFFER_STEP, result), is_large(result)
+        for at in range(start, stop, BUFFER_STEP):
+            x, gradient = inputs[at : min(at + BUFFER_STEP, stop)], gradients[at:]
             out = stage if stages else result[at:]
             if len(gradient):
                 for k in range(len(x)):
@@ -36,7 +37,7 @@ def _elementwise(formula: Callable[..., Any]) -> Callable[..., int]:
                     out[k] = formula(x[k])[0]
                     interleave()
             if stages:
-                stream(stage, result[at : at + len(x)], (x, gradient if len(gradient) else x), STAGED)
+                stream(stage, result[at : at + len(x)], (x, gradient if len(gradient) else x), BUFFER_STEP)
         finish_streams()
 
     return apply
@@ -45,13 +46,13 @@ def _elementwise(formula: Callable[..., Any]) -> Callable[..., int]:
 class _Activation(Layer):
     """Runs `_kernel` on pieces of axis 0 of (x, gradient, out). An empty gradient asks for the forward pass."""
 
-    _kernel: ClassVar[Callable[..., int]]
+    _kernel: ClassVar[ParallelKernel]
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         values = float_values(x)
         return like(x, self._run(values, self._view(values)[:0])), None
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
         slopes = values_of(gradient)
         return like(x, self._run(values_of(x).astype(slopes.dtype, copy=False), self._view(slopes))) if wanted else None
 
@@ -59,7 +60,9 @@ class _Activation(Layer):
         result = np.empty(values.shape, values.dtype)
         x, out = self._view(values), self._view(result)
         if x.size:
-            parallel.share(type(self)._kernel, len(x), parallel.pieces_for(len(x), x.size // len(x)), x, slopes, out)
+            parallel.parallel_for(
+                type(self)._kernel, len(x), parallel.chunk_count(len(x), x.size // len(x)), x, slopes, out
+            )
         return result
 
     def _view(self, array: np.ndarray) -> np.ndarray:
@@ -103,7 +106,7 @@ class Sigmoid(_Pointwise):
         return sigmoid(x), small / ((ONE + small) * (ONE + small))
 
 
-@shared
+@parallel_kernel
 def _log_softmax(_: int, start: int, stop: int, x: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
     size = x.shape[1]
     for k in range(start, stop):

@@ -2,50 +2,26 @@
 
 import abc
 import dataclasses
-import inspect
 import os
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.hashing import derive
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, same_layout, values_of
 from sparkdl_criteria.core.tables import converted, is_table, leaves, map_arrays, map_leaves, shapes_of
 from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.io import model_file
 
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
-_INITIAL_ARRAYS = ("init_weight", "init_bias", "init_grad")
 _NOTHING = bytes(16)
 #: The note of a layer whose output has zeros that stand for padding.
 PADDED = object()
 
 
-class Context(NamedTuple):
-    """What a layer is told about a pass beside the numbers in it."""
-
-    #: Axis 0 is known to count samples, so the input is not one unbatched sample.
-    batched: bool = False
-    #: Other processes hold the rest of the batch. Weights then change only in `_settle`, and so stay alike.
-    replicated: bool = False
-    #: A backward pass may follow.
-    remember: bool = True
-    #: A random key for each sample, or None to draw from NumPy's global state.
-    keys: np.ndarray | None = None
-    #: How many times each sample counts, or None for once.
-    weights: np.ndarray | None = None
-    #: What layers of this pass left for later ones, as max pooling does for its unpooling. `_call` starts it.
-    notes: Any = None
-
-    def branch(self, number: int) -> "Context":
-        """The context of a container's member, whose random draws must differ from those of the others."""
-        return self if self.keys is None else self._replace(keys=derive(self.keys, number))
-
-
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class ArraySpec:
     """The number of axes, that of the samples included, and the dtype of an array that does not exist yet."""
 
     rank: int
@@ -57,7 +33,7 @@ class _Pass(NamedTuple):
 
     input: Any
     output: Any
-    memo: Any
+    saved: Any
 
 
 class Layer(Trainable, abc.ABC):
@@ -76,6 +52,7 @@ class Layer(Trainable, abc.ABC):
     _random: bool = False
     #: Whether the input may be a table.
     _takes_tables: bool = False
+    _by_reference = True
     _training = True
     _latest: _Pass | None = None
     #: What this layer added to `Context.notes` in the latest `forward` of itself or of a container around it.
@@ -85,10 +62,10 @@ class Layer(Trainable, abc.ABC):
         """The output."""
         x, context = self._checked("input", input, self._takes_tables), Context(notes={})
         self._latest = None
-        y, memo = self._call(x, context)
+        y, saved = self._call(x, context)
         for layer, note in context.notes.items():
             layer._note = note
-        self._latest = _Pass(_outline(x), _outline(y), memo)
+        self._latest = _Pass(_outline(x), _outline(y), saved)
         return _unshared(y, x)
 
     def backward(self, input: Any, grad_output: Any) -> Any:
@@ -104,7 +81,7 @@ class Layer(Trainable, abc.ABC):
                     f"{'and the lengths ' if isinstance(expected, Sequences) else ''}as in the latest forward"
                 )
         gradient = map_leaves(in_type_of, gradient, latest.output)
-        result = self._backward(x, latest.memo, gradient, True)
+        result = self._backward(x, latest.saved, gradient, True)
         self._finish_backward(replicated=False)
         return _unshared(with_zeros(result, x, values_of(leaves(gradient)[0]).dtype), gradient)
 
@@ -124,21 +101,14 @@ class Layer(Trainable, abc.ABC):
 
     def save(self, path: str | os.PathLike[str], *, over_write: bool = True) -> None:
         """Write structure and weights to one file, which appears whole or not at all. `load` reads it."""
-        from sparkdl_criteria.io import model_file
-
         model_file.save(self, path, checks.flag(self._name, "over_write", over_write))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None, "_note": None}
 
-    def __repr__(self) -> str:
-        parameters = inspect.signature(type(self)).parameters
-        changed = [f"{name}={value!r}" for name, value in self._settings().items() if value != parameters[name].default]
-        return f"{self._name}({', '.join(changed)})"
-
     def _call(self, x: Any, context: Context) -> tuple[Any, Any]:
         """`_forward`, for callers outside the layer."""
-        self._admit(x)
+        self._check_input(x)
         return self._forward(x, context._replace(notes={}) if context.notes is None else context)
 
     @abc.abstractmethod
@@ -146,28 +116,28 @@ class Layer(Trainable, abc.ABC):
         """The output, which may be `x` itself, and a memo for `_backward`. The layer itself keeps nothing."""
 
     @abc.abstractmethod
-    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
+    def _backward(self, x: Any, saved: Any, gradient: Any, wanted: bool) -> Any:
         """Add to the gradients of the weights. Return that of `x`, with None for all that is 0 or not `wanted`."""
 
     def _finish_backward(self, replicated: bool) -> None:
         """Do what is done once for the whole batch. If `replicated`, all replicas' gradients have been added up."""
         for member in self._members():
-            member._settle(replicated)
-            for parameter in member._own_parameters():
+            member._finalize_grad(replicated)
+            for parameter in member._local_parameters():
                 parameter.regularize()
 
-    def _settle(self, replicated: bool) -> None:
+    def _finalize_grad(self, replicated: bool) -> None:
         """This layer's own part of `_finish_backward`."""
 
-    def _output_kind(self, kind: Any) -> Any:
-        """The `Kind` of the output, or a table of them, which Spark must be told before there is any."""
-        self._admit(kind)
-        return self._kind_after(kind)
+    def _output_spec(self, kind: Any) -> Any:
+        """The `ArraySpec` of the output, or a table of them, which Spark must be told before there is any."""
+        self._check_input(kind)
+        return self._infer_output(kind)
 
-    def _kind_after(self, kind: Any) -> Any:
-        return Kind(kind.rank, float_type(kind.dtype, checks.FLOAT32))
+    def _infer_output(self, kind: Any) -> Any:
+        return ArraySpec(kind.rank, float_type(kind.dtype, checks.FLOAT32))
 
-    def _admit(self, x: Any) -> None:
+    def _check_input(self, x: Any) -> None:
         if isinstance(x, list) and not self._takes_tables:
             raise TypeError(
                 f"{self._name}: input is a table of {len(x)}, expected one array; "
@@ -180,28 +150,27 @@ class Layer(Trainable, abc.ABC):
             return converted(self._name, name, value, checks.numeric)
         return checks.numeric(self._name, name, value)
 
-    def _settings(self) -> dict[str, Any]:
-        """The constructor's arguments, weights apart."""
-        names = inspect.signature(type(self)).parameters
-        return {name: getattr(self, name) for name in names if not name.startswith(_INITIAL_ARRAYS)}
 
-    def _children(self) -> list["Layer"]:
-        return []
+def load(path: str | os.PathLike[str]) -> Layer:
+    """Read a model that `Layer.save` wrote, or the model in a checkpoint. Nothing in the file is run.
 
-    def _own_parameters(self) -> list[Parameter]:
-        return []
+    Parameters
+    ----------
+    path : str or path-like
+        A file on a local or mounted disk.
 
-    def _members(self) -> Iterator["Layer"]:
-        """This layer and all inside it. One that is used twice comes once."""
-        seen, waiting = set(), [self]
-        while waiting:
-            if (layer := waiting.pop()) not in seen:
-                seen.add(layer)
-                yield layer
-                waiting.extend(reversed(layer._children()))
+    Returns
+    -------
+    Layer
+        The model, in evaluation mode.
 
-    def _parameters(self) -> list[Parameter]:
-        return [parameter for member in self._members() for parameter in member._own_parameters()]
+    Examples
+    --------
+    >>> sdc.Linear(3, 2).save("model.safetensors")
+    >>> sdc.load("model.safetensors")
+    Linear(input_size=3, output_size=2)
+    """
+    return model_file.load(path).evaluate()
 
 
 def checked_layer(owner: str, name: str, value: Any) -> Layer:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.tables import converted, shapes_of
-from sparkdl_criteria.layers.base import Context, Kind, Layer, float_type, in_type_of, same_form
+from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type, in_type_of, same_form
 from sparkdl_criteria.layers.containers import Container
 
 
@@ -20,13 +21,13 @@ class Identity(Layer):
     def __init__(self) -> None:
         pass
 
-    def _kind_after(self, kind: Any) -> Any:
+    def _infer_output(self, kind: Any) -> Any:
         return kind
 
     def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
         return x, None
 
-    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
+    def _backward(self, x: Any, saved: Any, gradient: Any, wanted: bool) -> Any:
         return gradient
 
 
@@ -36,24 +37,24 @@ class _Branches(Container):
     def _inputs(self, x: Any) -> list[Any]:
         raise NotImplementedError
 
-    def _admit(self, x: Any) -> None:
+    def _check_input(self, x: Any) -> None:
         if not self._layers:
             raise ValueError(f"{self._name}: there are no layers; call add(layer) first")
 
-    def _kind_after(self, kind: Any) -> Any:
-        return list(map(lambda layer, own: layer._output_kind(own), self._layers, self._inputs(kind)))
+    def _infer_output(self, kind: Any) -> Any:
+        return list(map(lambda layer, own: layer._output_spec(own), self._layers, self._inputs(kind)))
 
     def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
         passes = [self._branch(number, own, context.branch(number)) for number, own in enumerate(self._inputs(x))]
-        return [y for y, _ in passes], [(layer, memo) for layer, (_, memo) in zip(self._layers, passes, strict=True)]
+        return [y for y, _ in passes], [(layer, saved) for layer, (_, saved) in zip(self._layers, passes, strict=True)]
 
     def _branch(self, number: int, x: Any, context: Context) -> tuple[Any, Any]:
         return self._layers[number]._call(x, context)
 
-    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
+    def _backward(self, x: Any, saved: Any, gradient: Any, wanted: bool) -> Any:
         return [
             None if slopes is None else layer._backward(own, own_memo, slopes, wanted)
-            for (layer, own_memo), own, slopes in zip(memo, self._inputs(x), gradient, strict=True)
+            for (layer, own_memo), own, slopes in zip(saved, self._inputs(x), gradient, strict=True)
         ]
 
 
@@ -67,8 +68,8 @@ class ConcatTable(_Branches):
     def _inputs(self, x: Any) -> list[Any]:
         return [x] * len(self._layers)
 
-    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
-        parts = super()._backward(x, memo, gradient, wanted)
+    def _backward(self, x: Any, saved: Any, gradient: Any, wanted: bool) -> Any:
+        parts = super()._backward(x, saved, gradient, wanted)
         return functools.reduce(added, parts) if wanted else None
 
 
@@ -86,8 +87,8 @@ class _TableReader(Layer):
 class ParallelTable(_TableReader, _Branches):
     """Applies its layer k to member k of a table, and gives the list of the outputs."""
 
-    def _admit(self, x: Any) -> None:
-        super()._admit(x)
+    def _check_input(self, x: Any) -> None:
+        super()._check_input(x)
         if not isinstance(x, list) or len(x) != len(self._layers):
             raise TypeError(
                 f"{self._name}: input is {f'a table of {len(x)}' if isinstance(x, list) else 'one array'}, expected "
@@ -108,13 +109,13 @@ class ParallelTable(_TableReader, _Branches):
 class _Merge(_TableReader):
     """Makes one array of a table of arrays, in the widest of their float types."""
 
-    def _admit(self, x: Any) -> None:
+    def _check_input(self, x: Any) -> None:
         if not isinstance(x, list) or not x or any(isinstance(member, list) for member in x):
             given = "one array" if not isinstance(x, list) else "a nested table" if x else "an empty table"
             raise TypeError(f"{self._name}: input is {given}, expected a list of arrays, as from a ConcatTable")
 
-    def _kind_after(self, kind: Any) -> Kind:
-        return Kind(kind[0].rank, _widest([own.dtype for own in kind]))
+    def _infer_output(self, kind: Any) -> ArraySpec:
+        return ArraySpec(kind[0].rank, _widest([own.dtype for own in kind]))
 
     def _floats(self, x: list[Batch]) -> list[Batch]:
         """The members in one dtype, and all as `Sequences` if any is."""
@@ -138,7 +139,7 @@ class CAddTable(_Merge):
             raise checks.BadShape(self._name, shapes_of(x), "members of one shape; nothing is broadcast")
         return functools.reduce(added, members), None
 
-    def _backward(self, x: list[Batch], memo: Any, gradient: Batch, wanted: bool) -> Any:
+    def _backward(self, x: list[Batch], saved: Any, gradient: Batch, wanted: bool) -> Any:
         return [_as_gradient_of(own, values_of(gradient)) for own in x] if wanted else None
 
 
@@ -173,10 +174,10 @@ class JoinTable(_Merge):
         order = np.argsort(np.concatenate([np.repeat(np.arange(len(first)), own) for own in lengths]), kind="stable")
         return Sequences._trusted(y[order], offsets_of(np.sum(lengths, axis=0))), (axis, cuts, order)
 
-    def _backward(self, x: list[Batch], memo: Any, gradient: Batch, wanted: bool) -> Any:
+    def _backward(self, x: list[Batch], saved: Any, gradient: Batch, wanted: bool) -> Any:
         if not wanted:
             return None
-        (axis, cuts, order), slopes = memo, values_of(gradient)
+        (axis, cuts, order), slopes = saved, values_of(gradient)
         parts = np.split(slopes if order is None else slopes[np.argsort(order)], cuts, axis)
         return [_as_gradient_of(own, np.ascontiguousarray(part)) for own, part in zip(x, parts, strict=True)]
 

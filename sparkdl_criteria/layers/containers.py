@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.configurable import Part
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.hashing import derive
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.tables import leaves, map_leaves, shapes_of
-from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer, checked_layer
+from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer, checked_layer
 from sparkdl_criteria.layers.lookup import LookupTable
 
 AnyContainer = TypeVar("AnyContainer", bound="Container")
@@ -44,12 +46,12 @@ class _Packing(NamedTuple):
         y[self.kept] = packed
         return like(ids, y.reshape(*self.shape, *packed.shape[1:]))
 
-    def restate(self, error: checks.BadElement, ids: Batch) -> checks.BadElement:
+    def reindex_error(self, error: checks.BadElement, ids: Batch) -> checks.BadElement:
         if len(error.position) < 2:
             return error
         row, step = error.position[:2]
         error = error.at(*map(int, np.unravel_index(self.kept[self.offsets[row] + step], self.shape)))
-        return ids._restate(error) if isinstance(ids, Sequences) else error
+        return ids._reindex_error(error) if isinstance(ids, Sequences) else error
 
 
 class Container(Layer):
@@ -71,9 +73,11 @@ class Container(Layer):
         """The layers, in order."""
         return list(self._layers)
 
-    def __repr__(self) -> str:
-        added = (textwrap.indent(f".add({layer!r})", "  ") for layer in self._layers)
-        return "\n".join([super().__repr__(), *added])
+    def _added_parts(self) -> list[Part]:
+        return [Part(layer, {}) for layer in self._layers]
+
+    def _repr_part(self, part: Part) -> str:
+        return "\n" + textwrap.indent(super()._repr_part(part), "  ")
 
     @property
     def _keeps_steps(self) -> bool:  # type: ignore[override]
@@ -83,7 +87,7 @@ class Container(Layer):
     def _pools_steps(self) -> bool:  # type: ignore[override]
         return all(layer._pools_steps for layer in self._layers)
 
-    def _admit(self, x: Any) -> None:
+    def _check_input(self, x: Any) -> None:
         pass
 
     def _children(self) -> list[Layer]:
@@ -107,9 +111,9 @@ class Sequential(Container):
         others = (layer for layer in self._layers if not _gives_steps(layer))
         return next((layer._pools_steps for layer in others), False)
 
-    def _kind_after(self, kind: Any) -> Any:
+    def _infer_output(self, kind: Any) -> Any:
         for layer in self._layers:
-            kind = layer._output_kind(kind)
+            kind = layer._output_spec(kind)
         return kind
 
     def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
@@ -117,13 +121,13 @@ class Sequential(Container):
         y = x if packing is None else packing.pack(x)
         try:
             for number, layer in enumerate(self._layers):
-                input, (y, memo) = y, layer._call(y, context.branch(number))
-                if context.remember:
-                    tape.append((layer, input, memo))
+                input, (y, saved) = y, layer._call(y, context.branch(number))
+                if context.needs_grad:
+                    tape.append((layer, input, saved))
         except checks.BadElement as error:
             if error.name == "input" and (source := self._last_weighted(number)):
                 error.name = f"the output of {source}"
-            raise (error if packing is None else packing.restate(error, x)) from None
+            raise (error if packing is None else packing.reindex_error(error, x)) from None
         except checks.BadShape as error:
             error.source = error.source or self._last_weighted(number)
             raise
@@ -135,10 +139,10 @@ class Sequential(Container):
     def _last_weighted(self, number: int) -> str | None:
         """The last layer with weights before this one. Its output is no longer the user's data, to be blamed on it."""
         members = [member for layer in self._layers[:number] for member in layer._members()]
-        return next((member._name for member in reversed(members) if member._own_parameters()), None)
+        return next((member._name for member in reversed(members) if member._local_parameters()), None)
 
-    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
-        packing, tape = memo
+    def _backward(self, x: Any, saved: Any, gradient: Any, wanted: bool) -> Any:
+        packing, tape = saved
         result = map_leaves(packing.pack, gradient) if packing is not None and self._keeps_steps else gradient
         for number, (layer, input, own_memo) in reversed(list(enumerate(tape))):
             input = x if number == 0 and packing is None else input
@@ -173,9 +177,9 @@ class TimeDistributed(Layer):
     def _children(self) -> list[Layer]:
         return [self.model]
 
-    def _kind_after(self, kind: Any) -> Any:
-        of_steps = self.model._output_kind(map_leaves(lambda own: Kind(own.rank - 1, own.dtype), kind))
-        return map_leaves(lambda own: Kind(own.rank + 1, own.dtype), of_steps)
+    def _infer_output(self, kind: Any) -> Any:
+        of_steps = self.model._output_spec(map_leaves(lambda own: ArraySpec(own.rank - 1, own.dtype), kind))
+        return map_leaves(lambda own: ArraySpec(own.rank + 1, own.dtype), of_steps)
 
     def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
         if any(isinstance(own, np.ndarray) and own.ndim < 2 for own in leaves(x)):
@@ -187,13 +191,13 @@ class TimeDistributed(Layer):
             keys = derive(np.repeat(keys, sequences.lengths), sequences._steps())
         weights = None if context.weights is None else np.repeat(context.weights, sequences.lengths)
         try:
-            y, memo = self.model._call(_folded(x), context._replace(batched=True, keys=keys, weights=weights))
+            y, saved = self.model._call(_folded(x), context._replace(batched=True, keys=keys, weights=weights))
         except checks.BadElement as error:
-            raise sequences._restate(error) from None
-        return _unfolded(y, leaves(x)[0]), memo
+            raise sequences._reindex_error(error) from None
+        return _unfolded(y, leaves(x)[0]), saved
 
-    def _backward(self, x: Any, memo: Any, gradient: Any, wanted: bool) -> Any:
-        return _unfolded(self.model._backward(_folded(x), memo, _folded(gradient), wanted), x)
+    def _backward(self, x: Any, saved: Any, gradient: Any, wanted: bool) -> Any:
+        return _unfolded(self.model._backward(_folded(x), saved, _folded(gradient), wanted), x)
 
 
 def _gives_steps(layer: Layer) -> bool:

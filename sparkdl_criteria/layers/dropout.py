@@ -5,19 +5,20 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.intrinsics import as_type_of
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ZERO
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks, hashing
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import random_source
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, values_of
-from sparkdl_criteria.layers.base import Context, Layer, float_values
+from sparkdl_criteria.layers.base import Layer, float_values
 
 _draw = helper(hashing.draw)
 
 
-@shared
+@parallel_kernel
 def _drop(_: int, start: int, stop: int, x: Any, offsets: Any, keys: Any, rate: float, factor: float, out: Any) -> None:
     threshold, kept = np.uint64(rate * 2.0**64), as_type_of(factor, x)
     for k in range(start, stop):
@@ -47,8 +48,8 @@ class Dropout(Layer):
             keys = random_source().integers(1 << 64, size=samples, dtype=np.uint64)
         return self._apply(x, keys), keys
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        return self._apply(gradient, memo) if wanted else None
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
+        return self._apply(gradient, saved) if wanted else None
 
     def _apply(self, batch: Batch, keys: np.ndarray | None) -> Batch:
         values = float_values(batch)
@@ -60,6 +61,6 @@ class Dropout(Layer):
             offsets = np.arange(len(keys) + 1) * (values.size // len(keys))
         result, factor = np.empty_like(values), 1 / (1 - self.init_p) if self.scale else 1.0
         x, out = values.reshape(-1), result.reshape(-1)
-        pieces = parallel.pieces_for(len(keys), x.size // len(keys))
-        parallel.share(_drop, len(keys), pieces, x, offsets, keys, self.init_p, factor, out)
+        pieces = parallel.chunk_count(len(keys), x.size // len(keys))
+        parallel.parallel_for(_drop, len(keys), pieces, x, offsets, keys, self.init_p, factor, out)
         return like(batch, result)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape
-from sparkdl_criteria.layers.base import Context
 
 #: As padding: as much as makes ceil(size / stride) windows, with the odd cell last.
 SAME = -1

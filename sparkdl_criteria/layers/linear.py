@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import Parameter, uniform
 from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_of
-from sparkdl_criteria.layers.base import Context, Kind, Layer, float_type, float_values, has_features
+from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type, float_values, has_features
 
 # Infinity and NaN pass through layers as they do through kernels; `fit` is what stops on them.
 quietly = functools.partial(np.errstate, over="ignore", invalid="ignore")
@@ -46,7 +47,7 @@ class Affine(Layer):
             if parameter:
                 parameter.regularizer = regularizers[name]
                 if gradient is not None:
-                    parameter.entries[...] = parameter.checked(gradient)
+                    parameter.grad_values[...] = parameter.checked(gradient)
 
     @property
     def weight(self) -> np.ndarray:
@@ -61,18 +62,18 @@ class Affine(Layer):
     @property
     def grad_weight(self) -> np.ndarray:
         """The sum over backward passes since `zero_grad_parameters`."""
-        return self._weight.gradient
+        return self._weight.grad
 
     @property
     def grad_bias(self) -> np.ndarray | None:
         """The sum over backward passes since `zero_grad_parameters`."""
-        return self._bias.gradient if self._bias else None
+        return self._bias.grad if self._bias else None
 
-    def _own_parameters(self) -> list[Parameter]:
+    def _local_parameters(self) -> list[Parameter]:
         return [self._weight, self._bias] if self._bias else [self._weight]
 
-    def _kind_after(self, kind: Kind) -> Kind:
-        return Kind(kind.rank, float_type(kind.dtype, self.weight.dtype))
+    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
+        return ArraySpec(kind.rank, float_type(kind.dtype, self.weight.dtype))
 
     def _project(self, rows: np.ndarray, out: np.ndarray) -> None:
         with quietly():
@@ -84,9 +85,9 @@ class Affine(Layer):
         """Add to the gradients of weight and bias, and return that of `rows` if it is wanted."""
         with quietly():
             if not self._weight.frozen:
-                self._weight.entries[...] += weight_slopes(gradient.T, rows)
+                self._weight.grad_values[...] += weight_slopes(gradient.T, rows)
             if self._bias and not self._bias.frozen:
-                self._bias.entries[...] += np.ones(len(gradient), gradient.dtype) @ gradient
+                self._bias.grad_values[...] += np.ones(len(gradient), gradient.dtype) @ gradient
             return gradient @ self.weight.astype(gradient.dtype, copy=False) if wanted else None
 
 
@@ -123,7 +124,7 @@ class Linear(Affine):
         self._project(values.reshape(-1, self.input_size), y.reshape(-1, self.output_size))
         return like(x, y), None
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
         slopes = values_of(gradient).reshape(-1, self.output_size)
         rows = values_of(x).astype(slopes.dtype, copy=False).reshape(-1, self.input_size)
         result = self._project_back(rows, slopes, wanted)

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.intrinsics import scratch
 from sparkdl_criteria.backend.jit import kernel
-from sparkdl_criteria.backend.simd.streaming import STAGE, STAGED, finish_streams, is_large, stream
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.simd.intrinsics import scratch
+from sparkdl_criteria.backend.simd.streaming import BUFFER_SIZE, BUFFER_STEP, finish_streams, is_large, stream
+from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.parameter import Parameter, RowGradient, TableParameter, fetch_row, standard_normal
+from sparkdl_criteria.core.context import Context
+from sparkdl_criteria.core.parameter import Parameter, standard_normal
 from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, values_of
-from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer
+from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer
+from sparkdl_criteria.layers.row_gradient import EmbeddingParameter, RowGradient, fetch_row
 
 _NO_LIMIT = sys.float_info.max
 _NORM_GUARD = 1e-7
@@ -32,12 +34,12 @@ def _read_rows(ids: np.ndarray, base: int, size: int, padding: float, rows: np.n
     return -1
 
 
-@shared
+@parallel_kernel
 def _take(_: int, start: int, stop: int, weight: np.ndarray, rows: np.ndarray, y: np.ndarray) -> None:
     """Padding that has no row gets the first, and is zeroed later."""
-    size, stage = weight.shape[1], scratch(STAGE, y)
-    stages = is_large(y) and size <= STAGE
-    step = max(STAGED // size if stages else stop - start, 1)
+    size, stage = weight.shape[1], scratch(BUFFER_SIZE, y)
+    stages = is_large(y) and size <= BUFFER_SIZE
+    step = max(BUFFER_STEP // size if stages else stop - start, 1)
     for first in range(start, stop, step):
         result = y[first * size : min(first + step, stop) * size]
         room = stage if stages else result
@@ -102,7 +104,7 @@ class LookupTable(Layer):
         self.max_norm = min(checks.real_number(owner, "max_norm", max_norm, "(0, inf]"), _NO_LIMIT)
         self.norm_type = min(checks.real_number(owner, "norm_type", norm_type, "(0, inf]"), _NO_LIMIT)
         self.should_scale_grad_by_freq = checks.flag(owner, "should_scale_grad_by_freq", should_scale_grad_by_freq)
-        self._weight = TableParameter(owner, "weight", (self.n_index, self.n_output), standard_normal, init_weight)
+        self._weight = EmbeddingParameter(owner, "weight", (self.n_index, self.n_output), standard_normal, init_weight)
         #: The gradient of the running backward pass, while its rows' counts are not yet known.
         self._uncounted: RowGradient | None = None
 
@@ -114,13 +116,13 @@ class LookupTable(Layer):
     @property
     def grad_weight(self) -> RowGradient:
         """The sum over backward passes since `zero_grad_parameters`, as touched rows."""
-        return self._weight.gradient
+        return self._weight.grad
 
-    def _own_parameters(self) -> list[Parameter]:
+    def _local_parameters(self) -> list[Parameter]:
         return [self._weight]
 
-    def _kind_after(self, kind: Kind) -> Kind:
-        return Kind(kind.rank + 1, self.weight.dtype)
+    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
+        return ArraySpec(kind.rank + 1, self.weight.dtype)
 
     @property
     def _padding_row(self) -> int:
@@ -132,7 +134,9 @@ class LookupTable(Layer):
         if not context.replicated:
             self._constrain(rows)
         y = np.empty((len(rows), self.n_output), self.weight.dtype)
-        parallel.share(_take, len(rows), parallel.pieces_for(len(rows), self.n_output), self.weight, rows, y.ravel())
+        parallel.parallel_for(
+            _take, len(rows), parallel.chunk_count(len(rows), self.n_output), self.weight, rows, y.ravel()
+        )
         if context.replicated and self.max_norm < _NO_LIMIT:
             y = self._shrunk(y)
         if self.mask_zero:
@@ -142,10 +146,10 @@ class LookupTable(Layer):
         counts = _id_weights(x, context.weights) if self.should_scale_grad_by_freq else None
         return like(x, y.reshape(*values_of(x).shape, self.n_output)), (rows, counts, context.replicated)
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> None:
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> None:
         if self._weight.frozen:
             return
-        (rows, counts, replicated), slopes = memo, values_of(gradient).reshape(-1, self.n_output)
+        (rows, counts, replicated), slopes = saved, values_of(gradient).reshape(-1, self.n_output)
         if self.mask_zero and not (kept := rows != self._padding_row).all():
             rows, slopes, counts = rows[kept], slopes[kept], None if counts is None else counts[kept]
         sums = self.grad_weight
@@ -156,7 +160,7 @@ class LookupTable(Layer):
             sums = self._uncounted
         sums._add(rows, self._scaled(slopes), counts)
 
-    def _settle(self, replicated: bool) -> None:
+    def _finalize_grad(self, replicated: bool) -> None:
         if self._weight.frozen:
             return
         gradient = self.grad_weight
@@ -169,7 +173,7 @@ class LookupTable(Layer):
             gradient._add(own.rows, own.values / own._counts[:, None])
             own._clear()
         if self.wRegularizer is not None:
-            gradient._add(np.arange(self.n_index), self._scaled(self.wRegularizer._slopes(self.weight)))
+            gradient._add(np.arange(self.n_index), self._scaled(self.wRegularizer._grad(self.weight)))
         if self._padding_row >= 0:
             gradient._zero_row(self._padding_row)
 
@@ -187,7 +191,7 @@ class LookupTable(Layer):
             error = checks.bad_index(self._name, "input", ids, bad, "an id", base, self.n_index)
             if error.value == self.padding_value:
                 error.expected += "; if it is padding, pass mask_zero=True"
-            raise x._restate(error) if isinstance(x, Sequences) else error
+            raise x._reindex_error(error) if isinstance(x, Sequences) else error
         return rows
 
     def _constrain(self, rows: np.ndarray) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.core.warn import WarnOnce
-from sparkdl_criteria.layers.base import PADDED, Context, Kind, Layer, float_type, float_values
+from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer, float_type, float_values
 from sparkdl_criteria.layers.linear import quietly
 
 _COUNTS_PADDING = (
@@ -47,8 +48,8 @@ class Mean(Layer):
         """Counted from 0."""
         return rank + self.dimension if self.dimension < 0 else self.dimension - 1 + (0 < self.n_input_dims == rank - 1)
 
-    def _kind_after(self, kind: Kind) -> Kind:
-        return Kind(kind.rank - self.squeeze, float_type(kind.dtype, checks.FLOAT32))
+    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
+        return ArraySpec(kind.rank - self.squeeze, float_type(kind.dtype, checks.FLOAT32))
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         values, ragged = float_values(x), isinstance(x, Sequences)
@@ -73,14 +74,14 @@ class Mean(Layer):
             y = values.mean(axis - ragged, np.float64, keepdims=not self.squeeze)
         return like(x, np.asarray(y, values.dtype)), axis
 
-    def _backward(self, x: Batch, memo: int, gradient: Batch, wanted: bool) -> Batch | None:
+    def _backward(self, x: Batch, saved: int, gradient: Batch, wanted: bool) -> Batch | None:
         if not wanted:
             return None
         shape, grad_output = values_of(x).shape, values_of(gradient)
-        if isinstance(x, Sequences) and memo == 1:
+        if isinstance(x, Sequences) and saved == 1:
             shares = grad_output.reshape(len(x), *shape[1:]).T / x.lengths.astype(grad_output.dtype)
             return x._with(np.repeat(shares.T, x.lengths, 0))
-        axis = memo - isinstance(x, Sequences)
+        axis = saved - isinstance(x, Sequences)
         shares = grad_output.reshape(*shape[:axis], 1, *shape[axis + 1 :]) / shape[axis]
         return like(x, np.repeat(shares, shape[axis], axis))
 

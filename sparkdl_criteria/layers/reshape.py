@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape
-from sparkdl_criteria.layers.base import Context, Kind, Layer
+from sparkdl_criteria.layers.base import ArraySpec, Layer
 
 
 class Reshape(Layer):
@@ -26,8 +27,8 @@ class Reshape(Layer):
         self.size = [checks.whole_number(self._name, f"size[{k}]", length) for k, length in enumerate(size)]
         self.batch_mode = None if batch_mode is None else checks.flag(self._name, "batch_mode", batch_mode)
 
-    def _kind_after(self, kind: Kind) -> Kind:
-        return Kind(1 + len(self.size), kind.dtype)
+    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
+        return ArraySpec(1 + len(self.size), kind.dtype)
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         count = math.prod(self.size)
@@ -44,5 +45,5 @@ class Reshape(Layer):
             raise checks.BadShape(self._name, x.shape, f"{count} numbers{' per sample' * batched} for size {self.size}")
         return x.reshape((*samples, *self.size)), None
 
-    def _backward(self, x: np.ndarray, memo: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray:
+    def _backward(self, x: np.ndarray, saved: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray:
         return gradient.reshape(x.shape)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from sparkdl_criteria.criteria.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
 from sparkdl_criteria.spark import survey
 from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks

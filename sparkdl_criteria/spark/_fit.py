@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.criteria.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer
 from sparkdl_criteria.spark.cluster import attempts
@@ -112,7 +112,7 @@ def fit(
         stopping=Stopping.checked(patience, min_delta, keep_best, validation is not None),
     )
     for parameter in plan.parameters():
-        parameter.zero_gradient()
+        parameter.zero_grad()
     workers = checks.whole_number("fit", "num_workers", num_workers, 1, SHARDS)
     timeouts = Timeouts(
         checks.real_number("fit", "heartbeat_timeout", heartbeat_timeout, "[1, inf]"),
@@ -122,7 +122,7 @@ def fit(
     spark, shown = df.sparkSession, checks.flag("fit", "progress", progress)
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
-    model._output_kind(columns.input_kinds(roles, selected))  # Refuses a table that the model cannot take.
+    model._output_spec(columns.input_specs(roles, selected))  # Refuses a table that the model cannot take.
     rows, sources = _hashed(df, selected, "training", 0), [(df, selected)]
     if weight_col is not None:  # Absent rows must not take places in the batches.
         rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))
@@ -168,7 +168,7 @@ def _finished(plan: Plan, results: list[bytes]) -> Run:
     outcome, weights = Outcome(*json.loads(results[0])), io.BytesIO(b"".join(results[1:]))
     for parameter in plan.parameters():
         weights.readinto(parameter.value.data)
-        parameter.arbitrary = False
+        parameter.unseeded = False
     for file in outcome.damaged:
         warnings.warn(f"fit: {file} was damaged, so the run went on from step {outcome.resumed_steps}", stacklevel=3)
     return Run(plan.model.evaluate(), outcome.history, outcome.resumed_steps, plan.criterion)

@@ -9,9 +9,9 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.criteria.base import Criterion, checked_criterion
-from sparkdl_criteria.criteria.linear import last_layer
-from sparkdl_criteria.layers.base import Kind, Layer, checked_layer
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.layers.base import ArraySpec, Layer, checked_layer
+from sparkdl_criteria.layers.branches import Identity
 from sparkdl_criteria.spark import survey
 from sparkdl_criteria.spark.cluster import worker_warnings
 from sparkdl_criteria.spark.data import columns
@@ -40,12 +40,12 @@ def predict(
     columns.checked_frame("predict", "df", df)
     model = copy.deepcopy(checked_layer("predict", "model", model)).evaluate()
     roles, sources = columns.select_roles("predict", df, input_col, None, None)
-    kinds = model._output_kind(columns.input_kinds(roles, sources))
+    kinds = model._output_spec(columns.input_specs(roles, sources))
     output = NewColumns(
         output_col, kinds, lambda samples: model._call(samples.input, SCORING)[0], keeps_empty=not model._pools_steps
     )
     if criterion is not None:
-        output = _ranked(output, checked_criterion("predict", criterion), 1 if top_k is None else top_k, score_col)
+        output = _decoded(output, checked_criterion("predict", criterion), top_k, score_col)
     elif top_k is not None or score_col is not None:
         raise ValueError(
             "predict: top_k and score_col need a LinearCrossEntropyCriterion; pass criterion=run.criterion"
@@ -53,23 +53,28 @@ def predict(
     return append("predict", df, roles, sources, output)
 
 
-def _ranked(hidden: NewColumns, criterion: Criterion, top_k: int, score_col: str | None) -> NewColumns:
-    head = copy.deepcopy(last_layer("predict", criterion))
-    top_k, count = checks.whole_number("predict", "top_k", top_k, 1, head.n_classes), 1 if score_col is None else 2
+def _decoded(hidden: NewColumns, criterion: Criterion, top_k: int | None, score_col: str | None) -> NewColumns:
+    """The columns of labels, and perhaps of their scores, that `criterion` makes of the model's output."""
+    decoder = copy.deepcopy(criterion._decoder("predict"))
+    classes, count = decoder._ranked_classes(), 1 if score_col is None else 2
+    if not classes and (top_k is not None or score_col is not None):
+        raise ValueError(f"predict: {decoder._name} gives only the likeliest labels; leave out top_k and score_col")
+    k = checks.whole_number("predict", "top_k", 1 if top_k is None else top_k, 1, classes or 1)
     if isinstance(hidden.kinds, list):
         raise TypeError("predict: the model gives a table, expected the one array that the criterion reads")
-    kinds = [Kind(hidden.kinds.rank, np.dtype(np.int64)), head.linear._output_kind(hidden.kinds)]
-    names = [hidden.names, score_col]
+    labels = ArraySpec(hidden.kinds.rank if classes else hidden.kinds.rank - 1, np.dtype(np.int64))
+    scores = (decoder._output_layer() or Identity())._output_spec(hidden.kinds)
 
-    def rank(samples: Samples) -> list[Any]:
+    def decode(samples: Samples) -> list[Any]:
         states = hidden.compute(samples)
         try:
-            return list(head.predict(states, top_k)[:count])
+            return list(decoder._top_k(states, k)[:count]) if classes else [decoder.decode(states)]
         except checks.BadShape as error:
             error.source = "model"
             raise
 
-    return NewColumns(names[:count], kinds[:count], rank, keeps_empty=hidden.keeps_empty)
+    names = [hidden.names, score_col]
+    return NewColumns(names[:count], [labels, scores][:count], decode, keeps_empty=hidden.keeps_empty)
 
 
 def with_loss(
@@ -95,4 +100,6 @@ def with_loss(
                 warn(warning)
         return work.totals._group_losses(work.group_offsets())
 
-    return append("with_loss", df, roles, sources, NewColumns(output_col, Kind(1, checks.FLOAT64), losses, criterion))
+    return append(
+        "with_loss", df, roles, sources, NewColumns(output_col, ArraySpec(1, checks.FLOAT64), losses, criterion)
+    )

@@ -14,9 +14,8 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.core.checks import FLOAT64
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import leaves
-from sparkdl_criteria.criteria.base import checked_criterion
-from sparkdl_criteria.criteria.linear import last_layer
-from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.criteria.engine.base import checked_criterion
+from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import fit
 from sparkdl_criteria.spark.data import columns
@@ -42,7 +41,7 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         if (rate := self.getLearningRate()) is not None:
             optimizer.learning_rate = optimizer._checked("learning_rate", rate)
         if criterion._parameters():
-            last_layer("NetworkEstimator", criterion)
+            _output_layer(criterion)
         training, validation = self._split(columns.checked_frame("NetworkEstimator", "dataset", dataset))
         run = fit(
             training,
@@ -67,7 +66,7 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         )
         trained = run.model
         if criterion._parameters():
-            trained = sdc.Sequential().add(trained).add(last_layer("NetworkEstimator", run.criterion).linear).evaluate()
+            trained = sdc.Sequential().add(trained).add(_output_layer(run.criterion)).evaluate()
         fitted = self._copyValues(NetworkModel(criterion=criterion)).setModel(trained)
         fitted.history = run.history
         if fitted._reading and fitted._reading.index_base == 0 and isinstance(label := self.getLabelCol(), str):
@@ -104,7 +103,7 @@ class NetworkModel(Model, NetworkParams):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         df, model = columns.checked_frame("NetworkModel", "dataset", dataset), copy.deepcopy(_network(self)).evaluate()
         roles, sources = columns.select_roles("NetworkModel", df, self.getFeaturesCol(), None, None)
-        outputs = [own for own in self._outputs(model._output_kind(columns.input_kinds(roles, sources))) if own.name]
+        outputs = [own for own in self._outputs(model._output_spec(columns.input_specs(roles, sources))) if own.name]
         if taken := [own.name for own in outputs if own.name.lower() in map(str.lower, df.columns)]:
             raise ValueError(
                 f"NetworkModel: there is already a column {taken[0]!r}; drop it, or change rawPredictionCol, "
@@ -140,12 +139,14 @@ class NetworkModel(Model, NetworkParams):
             return outputs
         if reading is None:
             if kinds.rank == 2 and _last_size(_network(self)) == 1:
-                return [*outputs, _Output(self.getPredictionCol(), Kind(1, FLOAT64), _only_number, False)]
-            return [*outputs, _Output(self.getPredictionCol(), Kind(kinds.rank, FLOAT64), lambda y: y, False)]
+                return [*outputs, _Output(self.getPredictionCol(), ArraySpec(1, FLOAT64), _only_number, False)]
+            return [*outputs, _Output(self.getPredictionCol(), ArraySpec(kinds.rank, FLOAT64), lambda y: y, False)]
         outputs[0] = outputs[0]._replace(compute=reading.centred)
         if reading.scores != "margins":
-            outputs.append(_Output(self.getProbabilityCol(), Kind(kinds.rank, FLOAT64), reading.probabilities, True))
-        labels = Kind(reading.label_rank(kinds.rank), FLOAT64)
+            outputs.append(
+                _Output(self.getProbabilityCol(), ArraySpec(kinds.rank, FLOAT64), reading.probabilities, True)
+            )
+        labels = ArraySpec(reading.label_rank(kinds.rank), FLOAT64)
         return [*outputs, _Output(self.getPredictionCol(), labels, reading.labels, False)]
 
     def _state(self) -> dict[str, Any]:
@@ -192,11 +193,22 @@ class CriterionEvaluator(Evaluator, LossParams):
         return result.loss
 
 
+def _output_layer(criterion: sdc.Criterion) -> sdc.Layer:
+    """The layer by which the weights of a criterion become part of the fitted model."""
+    layer = criterion._decoder("NetworkEstimator")._output_layer()
+    if layer is None:
+        raise ValueError(
+            f"NetworkEstimator: the weights of this {criterion._name} cannot become a layer of the fitted model; "
+            "use fit, and predict with criterion="
+        )
+    return layer
+
+
 class _Output(NamedTuple):
     """A new column, and how it follows from the network's output. A flat array may become a Spark ML vector."""
 
     name: str
-    kind: Kind
+    kind: ArraySpec
     compute: Callable[..., Any]
     is_vector: bool
 

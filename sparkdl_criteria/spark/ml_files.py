@@ -84,7 +84,7 @@ class _Writer(MLWriter):
             "recipes": {},
         }
         for name, value in held.items():
-            self._header["recipes"][name], arrays = config.describe(value)  # type: ignore[index]
+            self._header["recipes"][name], arrays = config.to_config(value)  # type: ignore[index]
             self._arrays |= {f"{name}:{key}": array for key, array in arrays.items()}
         super().save(os.fspath(path))
 
@@ -138,7 +138,7 @@ class _Reader(MLReader):
         arrays, values = model_file.decode(data) if data else {}, metadata["paramMap"] | header["state"]
         for name, recipe in header["recipes"].items():
             own = {key.partition(":")[2]: array for key, array in arrays.items() if key.startswith(f"{name}:")}
-            values[name] = Held(config.build(recipe, own))
+            values[name] = Held(config.from_config(recipe, own))
         params = {param.name for param in stage.params}
         stage._set(**{name: value for name, value in values.items() if name in params})
         stage._restore(values)

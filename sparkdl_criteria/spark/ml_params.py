@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from pyspark.ml.param import Param, Params, TypeConverters
 from pyspark.ml.param.shared import HasWeightCol
 
-from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.classification import CrossEntropyCriterion
+from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.spark.ml_files import Held, Storable
 from sparkdl_criteria.training.optimizers import Adam, Optimizer

@@ -14,7 +14,7 @@ from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.containers import WeightedSum
 from sparkdl_criteria.criteria.engine import zero_padding
 from sparkdl_criteria.spark.predictions import Reading, skipped_labels
-from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.samples import Samples
 
 READ_PROBABILITIES = "ClassNLLCriterion(logProbAsInput=False)"
@@ -39,7 +39,7 @@ class Check:
         """Once all is merged."""
         return None
 
-    def warn_with(self, group: Group) -> None:
+    def warn_with(self, group: ProcessGroup) -> None:
         """Merge what all workers of `fit` have seen, and warn if that is due."""
         for message in group.all_gather({"maxima": self.maxima}):
             self.merge(message["maxima"])

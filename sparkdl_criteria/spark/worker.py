@@ -21,7 +21,7 @@ from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
 from sparkdl_criteria.spark.transport.reports import Address, Reporter
 from sparkdl_criteria.spark.transport.sockets import Keys
 from sparkdl_criteria.training.batching import SHARDS
-from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.loop import NoRows, Plan, Replica
 from sparkdl_criteria.training.samples import Roles
 from sparkdl_criteria.training.store import Store
@@ -70,10 +70,12 @@ class Job(NamedTuple):
                     yield from (data[start : start + _CHUNK].tobytes() for start in range(0, len(data), _CHUNK))
 
     @contextlib.contextmanager
-    def _meeting(self, context: zmq.Context, keys: Keys, rank: int) -> Iterator[tuple[Group, Callable[[], None]]]:
+    def _meeting(
+        self, context: zmq.Context, keys: Keys, rank: int
+    ) -> Iterator[tuple[ProcessGroup, Callable[[], None]]]:
         """The group, and a function that waits until it can be used. An error in the block stops the others."""
         if self.workers == 1:
-            yield Group(), lambda: None
+            yield ProcessGroup(), lambda: None
             return
         barrier = BarrierTaskContext.get()
         hosts = [task.address.rpartition(":")[0] for task in barrier.getTaskInfos()]

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.core.parameter import Parameter
-from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.io import checksums, model_file
-from sparkdl_criteria.io.fingerprint import Identity, difference
+from sparkdl_criteria.io import checksums, config, model_file
+from sparkdl_criteria.io.fingerprint import Fingerprint, difference
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.training.folder import Folder
-from sparkdl_criteria.training.group import Group, Message
+from sparkdl_criteria.training.group import Message, ProcessGroup
 from sparkdl_criteria.training.optimizers import Optimizer
 
 #: The entries of an identity that stand for the training and the validation rows.
@@ -34,7 +34,7 @@ class Checkpointing(NamedTuple):
 
     location: str
     seconds: float
-    identity: Identity
+    identity: Fingerprint
     #: Whether the driver has made the folder, so that a worker which lacks it is on another disk.
     prepared: bool = False
 
@@ -65,10 +65,16 @@ class Checkpoints:
     """A worker's side. The first worker reads and writes for all, since their replicas are alike."""
 
     def __init__(
-        self, settings: Checkpointing, trained: tuple[Layer, Criterion], optimizer: Optimizer, epochs: int, group: Group
+        self,
+        settings: Checkpointing,
+        trained: tuple[Layer, Criterion],
+        optimizer: Optimizer,
+        epochs: int,
+        group: ProcessGroup,
     ) -> None:
         self._settings, self._optimizer, self._epochs, self._group = settings, optimizer, epochs, group
-        self._layers, self._parameters = model_file.structure(trained[0])
+        self._layers, state = config.layer_graph(trained[0])
+        self._parameters = {name: array for name, array in state.items() if isinstance(array, Parameter)}
         others = [own for own in trained[1]._parameters() if own not in self._parameters.values()]
         self._parameters |= {f"criterion.{k}.{own.name}": own for k, own in enumerate(others)}
         self._folder = Folder(settings.location)
@@ -176,7 +182,7 @@ def _tensors(folder: Folder, name: str, header: dict[str, Any], largest: int) ->
     return tensors if checksums.of_tensors(sorted(tensors.items())) == header[checksums.KEY] else None
 
 
-def _check(folder: Folder, names: Iterable[str], identity: Identity, epochs: int) -> None:
+def _check(folder: Folder, names: Iterable[str], identity: Fingerprint, epochs: int) -> None:
     for name in names:
         # The worker of a cancelled run saves, and deletes older files, for the seconds until Spark kills it.
         with contextlib.suppress(FileNotFoundError):
@@ -184,7 +190,7 @@ def _check(folder: Folder, names: Iterable[str], identity: Identity, epochs: int
                 _compare(folder, header, identity, epochs)
 
 
-def _compare(folder: Folder, header: dict[str, Any], identity: Identity, epochs: int) -> None:
+def _compare(folder: Folder, header: dict[str, Any], identity: Fingerprint, epochs: int) -> None:
     if header["format_version"] != model_file.FORMAT_VERSION:
         raise ValueError(
             f"fit: checkpoint_dir {folder.name} has format version {header['format_version']}, "

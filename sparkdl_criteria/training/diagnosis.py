@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.core.trainable import parameters_of
-from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.engine.advice import NAN_PADDING
-from sparkdl_criteria.layers.base import Context, Layer
-from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.samples import MODEL_OUTPUT, Samples, describe_origin
 
 ADVICE = "look for NaN or infinity in the data, lower the learning rate, or pass max_grad_norm"
@@ -44,14 +45,14 @@ def find(trained: tuple[Layer, Criterion], samples: Samples, context: Context) -
         return f"{value} in {origin}; {fill}"
     if value := _not_finite([MODEL_OUTPUT] * len(leaves(output)), output, row):
         return f"{value} for {origin}, whose inputs are finite; {_DIVERGED}"
-    masks_nan = criterion._masks_nan() and criterion._masks_single_targets()
+    masks_nan = criterion._nan_is_padding() and criterion._masks_elements()
     if value := _not_finite(leaves(samples.roles.target), samples.target, row, masks_nan):
-        in_array = criterion._masks_single_targets() and all(np.ndim(own[row]) for own in leaves(samples.target))
+        in_array = criterion._masks_elements() and all(np.ndim(own[row]) for own in leaves(samples.target))
         return f"{value} in {origin}; {fill}" + f", or {NAN_PADDING}" * (in_array and not masks_nan)
     return f"so is that of {origin} alone, though its values and the model's output are finite; {_DIVERGED}"
 
 
-def first(group: Group, cause: str | None) -> str:
+def first(group: ProcessGroup, cause: str | None) -> str:
     """The cause that the first worker with one has found, on every worker."""
     messages = group.all_gather({"cause": np.frombuffer((cause or "").encode(), np.uint8)})
     return next(filter(None, (message["cause"].tobytes().decode() for message in messages)), ADVICE)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-Message = dict[str, np.ndarray]
+from sparkdl_criteria.core.collective import Message
 
 
-class Group:
+class ProcessGroup:
     """One worker's view of all, which make the same calls in the same order. This class alone is a group of one."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:

@@ -7,18 +7,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.trainable import parameters_of
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.engine.batch import Work
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.layers.base import Context, Layer
+from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.training import diagnosis
 from sparkdl_criteria.training.batching import Schedule
 from sparkdl_criteria.training.checkpoints import ROWS, Checkpointing, Checkpoints, Position
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
-from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.optimizers import Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.replicas import join_gradients, joint_totals
 from sparkdl_criteria.training.samples import Samples
@@ -26,7 +27,7 @@ from sparkdl_criteria.training.stopping import Stopping, best_epoch
 from sparkdl_criteria.training.store import Store
 
 #: How a model is run when nothing is learnt.
-SCORING = Context(batched=True, replicated=True, remember=False)
+SCORING = Context(batched=True, replicated=True, needs_grad=False)
 
 
 class NoRows(Exception):
@@ -55,7 +56,7 @@ class Plan(NamedTuple):
         """Those of the model, then those of the criterion."""
         return parameters_of("fit", self.trained)
 
-    def scoring(self, samples: Samples) -> Work:
+    def scoring(self, samples: Samples) -> BoundLoss:
         """The criterion's work on the model's output, when nothing is learnt."""
         return samples.bind(self.criterion, self.model._call(samples.input, SCORING)[0])
 
@@ -125,7 +126,7 @@ class Outcome(NamedTuple):
 class Replica:
     """Trains the model and the criterion of `plan` in place, in step with the other members of `group`."""
 
-    def __init__(self, plan: Plan, group: Group, store: Store, validation: Store | None) -> None:
+    def __init__(self, plan: Plan, group: ProcessGroup, store: Store, validation: Store | None) -> None:
         self._plan, self._group, self._store, self._validation = plan, group, store, validation
         self._parameters = plan.parameters()
         self._needs_keys = any(layer._random for layer in plan.model._members())
@@ -189,7 +190,7 @@ class Replica:
     def _finish_epoch(self, at: Position, state: Progress) -> dict[str, float]:
         if at.totals._counts_nothing():
             raise ValueError(f"fit: no target of the DataFrame counts, so nothing is learnt; {NOTHING_COUNTS}")
-        if doubt := self._plan.criterion._doubt_about(state.loss):
+        if doubt := self._plan.criterion._loss_warning(state.loss):
             warn(doubt)
         record = {"epoch": state.epoch, "step": at.step, "loss": state.loss, "rows": self._schedule.rows}
         record |= {"targets": at.totals.count, "seconds": at.seconds, "targets_per_second": state.targets_per_second}
@@ -205,8 +206,10 @@ class Replica:
     def _step(self, rows: np.ndarray, keys: np.ndarray, name: str) -> Totals:
         plan, samples = self._plan, self._store.take(rows)
         for parameter in self._parameters:
-            parameter.zero_gradient()
-        context = Context(True, True, keys=keys if self._needs_keys else None, weights=samples.weights)
+            parameter.zero_grad()
+        context = Context(
+            batched=True, replicated=True, keys=keys if self._needs_keys else None, weights=samples.weights
+        )
         totals = Totals()
         if samples.is_blank:
             joint_totals(self._group, totals)
@@ -226,12 +229,12 @@ class Replica:
         """Add this worker's part of the gradient. It is scaled by the divisors of the whole batch."""
         model, x = self._plan.model, samples.input
         with samples.naming_rows():
-            y, memo = model._call(x, context)
+            y, saved = model._call(x, context)
         with samples.naming_rows(after_model=True):
             work = samples.bind(self._plan.criterion, y)
-            gradient = work.new_gradient()
-            work.run(joint_totals(self._group, work.totals)._coefficients(), gradient)
-        model._backward(x, memo, gradient, False)
+            gradient = work.new_grad_input()
+            work.run(joint_totals(self._group, work.totals)._grad_scales(), gradient)
+        model._backward(x, saved, gradient, False)
         return work.totals
 
     def _validate(self, store: Store, epoch: int) -> float:

@@ -2,7 +2,6 @@
 
 import abc
 import copy
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -10,13 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of
-from sparkdl_criteria.backend.jit import helper, kernel, made_from
+from sparkdl_criteria.backend.jit import helper, kernel, named_after
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ZERO
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.parameter import Parameter, TableParameter, fetch_row
+from sparkdl_criteria.core.configurable import Configurable
+from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.trainable import Trainables, parameters_of
+from sparkdl_criteria.layers.row_gradient import EmbeddingParameter, fetch_row
 from sparkdl_criteria.training.schedules import LearningRateSchedule, checked_schedule
 
 _ALL_ROWS = np.empty(0, np.int64)
@@ -24,11 +25,11 @@ _ALL_ROWS = np.empty(0, np.int64)
 _NEGLIGIBLE = {np.dtype(real): float(np.finfo(real).smallest_normal) for real in (np.float32, np.float64)}
 
 
-def _updating(rule: Callable[..., None]) -> Callable[..., int]:
+def _updating(rule: Callable[..., None]) -> ParallelKernel:
     """The kernel around `rule(weight, gradient, first state, second state, settings)`, which works on flat arrays."""
 
-    @shared
-    @made_from(rule)
+    @parallel_kernel
+    @named_after(rule)
     def update(
         _: int, start: int, stop: int, rows: Any, size: int, weight: Any, gradient: Any, states: Any, settings: Any
     ) -> None:
@@ -70,7 +71,7 @@ def _adam(weight: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np
         weight[c] -= rate * first / (as_type_of(np.sqrt(second), weight) * correction + epsilon)
 
 
-class Optimizer(abc.ABC):
+class Optimizer(Configurable, abc.ABC):
     """Turns a model's gradients into a change of its weights. Step t, from 0, has the learning rate
 
         learning_rate / (1 + t * learning_rate_decay),
@@ -80,7 +81,9 @@ class Optimizer(abc.ABC):
     Of a lookup table only the touched rows move and update their state, unless there is weight decay.
     """
 
-    _kernel: ClassVar[Callable[..., int]]
+    _repr_shows_defaults = True
+
+    _kernel: ClassVar[ParallelKernel]
 
     def __init__(self, learning_rate: float, learning_rate_decay: float, schedule: LearningRateSchedule | None) -> None:
         self.learning_rate = self._checked("learning_rate", learning_rate)
@@ -95,11 +98,6 @@ class Optimizer(abc.ABC):
         """Update the weights of a layer, a criterion or a list of them. Gradients stay until `zero_grad_parameters`."""
         for parameter in parameters_of(type(self).__name__, model):
             self._update(parameter)
-
-    def __repr__(self) -> str:
-        settings = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-        stated = (f"{name}={value!r}" for name, value in settings.items() if value is not None)
-        return f"{type(self).__name__}({', '.join(stated)})"
 
     @abc.abstractmethod
     def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
@@ -135,15 +133,15 @@ class Optimizer(abc.ABC):
             np.zeros(len(weight), weight.dtype) if k < self._state_count() and not len(state) else state
             for k, state in enumerate(state.astype(weight.dtype, copy=False) for state in before)
         )
-        self._states[parameter], parameter.arbitrary = (steps + 1, (first, second)), False
-        if isinstance(parameter, TableParameter) and not self._moves_every_row():
-            rows, gradient, size = parameter.gradient.rows, parameter.entries.reshape(-1), parameter.shape[1]
+        self._states[parameter], parameter.unseeded = (steps + 1, (first, second)), False
+        if isinstance(parameter, EmbeddingParameter) and not self._moves_every_row():
+            rows, gradient, size = parameter.grad.rows, parameter.grad_values.reshape(-1), parameter.shape[1]
         else:
-            rows, gradient, size = _ALL_ROWS, np.asarray(parameter.gradient).reshape(-1), 1
+            rows, gradient, size = _ALL_ROWS, np.asarray(parameter.grad).reshape(-1), 1
         with np.errstate(over="ignore"):
             settings = tuple(np.array([*self._settings(rate, steps), _NEGLIGIBLE[weight.dtype]], weight.dtype))
         count, arguments = len(gradient) // size, (rows, size, weight, gradient, (first, second), settings)
-        parallel.share(type(self)._kernel, count, parallel.pieces_for(count, size), *arguments)
+        parallel.parallel_for(type(self)._kernel, count, parallel.chunk_count(count, size), *arguments)
 
 
 class SGD(Optimizer):
@@ -225,8 +223,8 @@ def clip_gradient_norm(model: Trainables, max_norm: float) -> float:
     """
     max_norm = checks.real_number("clip_gradient_norm", "max_norm", max_norm, "(0, inf]")
     parameters = parameters_of("clip_gradient_norm", model)
-    norm = math.sqrt(sum(_sum_of_squares(parameter.entries.reshape(-1)) for parameter in parameters))
+    norm = math.sqrt(sum(_sum_of_squares(parameter.grad_values.reshape(-1)) for parameter in parameters))
     if max_norm < norm < math.inf:
         for parameter in parameters:
-            parameter.entries[...] *= max_norm / norm
+            parameter.grad_values[...] *= max_norm / norm
     return norm

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from sparkdl_criteria.core.parameter import Parameter, TableParameter
+from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.training.group import Group, Message
+from sparkdl_criteria.layers.row_gradient import EmbeddingParameter
+from sparkdl_criteria.training.group import Message, ProcessGroup
 
 
-def joint_totals(group: Group, totals: Totals) -> Totals:
+def joint_totals(group: ProcessGroup, totals: Totals) -> Totals:
     """The totals of the whole batch."""
     if group.size == 1:
         return totals
@@ -16,12 +17,14 @@ def joint_totals(group: Group, totals: Totals) -> Totals:
     return _added([group.all_merge(_message(totals), lambda *both: _message(_added(list(both))))])
 
 
-def join_gradients(group: Group, parameters: list[Parameter], totals: Totals) -> Totals:
+def join_gradients(group: ProcessGroup, parameters: list[Parameter], totals: Totals) -> Totals:
     """Give each parameter the gradient of the whole batch, and return its totals. Tables send touched rows only."""
     if group.size == 1:
         return totals
-    tables = [parameter.gradient for parameter in parameters if isinstance(parameter, TableParameter)]
-    dense = [parameter.entries.reshape(-1) for parameter in parameters if not isinstance(parameter, TableParameter)]
+    tables = [parameter.grad for parameter in parameters if isinstance(parameter, EmbeddingParameter)]
+    dense = [
+        parameter.grad_values.reshape(-1) for parameter in parameters if not isinstance(parameter, EmbeddingParameter)
+    ]
     vector, own = np.concatenate([np.empty(0, np.float32), *dense]), _message(totals)
     for k, table in enumerate(tables):
         own |= {f"rows {k}": table.rows.copy(), f"values {k}": table.values.copy(), f"counts {k}": table._counts.copy()}

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
 from sparkdl_criteria.core.tables import leaves, map_leaves
-from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.criteria.engine.batch import Frame, Work, weighted
+from sparkdl_criteria.criteria.engine.base import Criterion, bind
+from sparkdl_criteria.criteria.engine.batch import rows_info
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 
 # An origin is a row's partition above these bits and its number within the partition below them.
 ROW_BITS = 33
@@ -60,14 +62,16 @@ class Samples(NamedTuple):
         data = [values_of(column) for column in self.columns[: len(self.columns) - (self.roles.weight is not None)]]
         return not len(self.origins) or (not any(own.size for own in data) and any(own.ndim > 1 for own in data))
 
-    def bind(self, criterion: Criterion, output: Any, groups: np.ndarray | None = None, gpu: int | None = None) -> Work:
-        """The work of `criterion` on `output` and these rows' targets and weights, apart for each of their `groups`."""
-        frame = Frame(batched=True) if self.roles.weight is None else weighted(criterion._name, self.weights, True)
-        if groups is not None:
-            frame = frame._replace(columns=groups, n_columns=int(groups.max(initial=0)) + 1)
-        if gpu is not None:
-            return criterion._work_on_gpu(output, self.target, frame, gpu)
-        return criterion._work(output, self.target, frame)
+    def bind(
+        self,
+        criterion: Criterion,
+        output: Any,
+        groups: np.ndarray | None = None,
+        gpu: int | None = None,
+        collective: Collective = SINGLE_WORKER,
+    ) -> BoundLoss:
+        """Bind `criterion` to `output` and to these rows' targets and weights. The totals keep `groups` apart."""
+        return bind(criterion, output, self.target, rows_info(criterion._name, self.weights, groups, gpu, collective))
 
     def pieces(self, size: Callable[[], int] = lambda: PIECE) -> Iterator["Samples"]:
         """Runs of whole rows, each with about `size()` numbers in the first column."""

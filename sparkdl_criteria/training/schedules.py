@@ -2,23 +2,20 @@
 
 import abc
 import copy
-import inspect
 import math
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.configurable import Configurable, Part
 
 
-class LearningRateSchedule(abc.ABC):
+class LearningRateSchedule(Configurable, abc.ABC):
     """What an optimizer takes as `learning_rate_schedule`. It keeps no state, so a resumed run needs none from it."""
+
+    _repr_shows_defaults = True
 
     @abc.abstractmethod
     def rate(self, learning_rate: float, step: int) -> float:
         """The rate after `step` steps, for an optimizer that was given `learning_rate`."""
-
-    def __repr__(self) -> str:
-        settings = {name: getattr(self, name, None) for name in inspect.signature(type(self)).parameters}
-        stated = (f"{name}={value!r}" for name, value in settings.items() if value is not None)
-        return f"{type(self).__name__}({', '.join(stated)})"
 
 
 class Step(LearningRateSchedule):
@@ -90,8 +87,8 @@ class SequentialSchedule(LearningRateSchedule):
             learning_rate, step = part.rate(learning_rate, length), step - length
         return learning_rate
 
-    def __repr__(self) -> str:
-        return super().__repr__() + "".join(f".add({part!r}, {length})" for part, length in self._parts)
+    def _added_parts(self) -> list[Part]:
+        return [Part(schedule, {"max_iteration": length}) for schedule, length in self._parts]
 
 
 def checked_schedule(owner: str, name: str, value: object) -> LearningRateSchedule:

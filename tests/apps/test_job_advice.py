@@ -14,7 +14,7 @@ from pyspark.sql import types
 
 from sparkdl_criteria.apps.data import tables, values
 from sparkdl_criteria.apps.data.numbers import Spelling
-from sparkdl_criteria.apps.data.sources import Kind, Source
+from sparkdl_criteria.apps.data.sources import ArraySpec, Source
 
 PROBABILITIES = 'prediction,label\n"[0.9, 0.1]",1\n"[0.2, 0.8]",2\n'
 LOG_LOSS = -math.log(0.9 * 0.8) / 2
@@ -120,7 +120,7 @@ def test_a_table_in_another_encoding(spark, tmp_path, encoding):
         files |= {"a.jsonl": f'{{"text": "{word}", "n": [1]}}\n\n', "a.txt": f"{word}\r\n"}
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode(encoding))
-        table = tables.read(spark, "job", str(tmp_path / name), Kind.TEXT, ["text"], encoding)
+        table = tables.read(spark, "job", str(tmp_path / name), ArraySpec.TEXT, ["text"], encoding)
         assert [(row.text, row[tables.PLACE].row) for row in table.placed.collect()] == [(word, 1)]
 
 
@@ -132,7 +132,7 @@ def test_an_encoding_that_is_unknown_or_wrong(scored):
 def read_cells(spark, cells, read):
     rows = spark.createDataFrame([(cell,) for cell in cells], "cell string").coalesce(1)
     placed = rows.withColumn(tables.PLACE, sql.struct(sql.lit("a").alias("file"), sql.lit(1).alias("row")))
-    table = tables.Table(Source(spark, "job", "a", Kind.CSV, [], {}), rows, placed)
+    table = tables.Table(Source(spark, "job", "a", ArraySpec.CSV, [], {}), rows, placed)
     column = read(table, tables.Field("cell", rows.cell, types.StringType(), {}))
     return [row[0] for row in rows.select(column).collect()]
 

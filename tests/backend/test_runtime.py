@@ -57,7 +57,7 @@ def test_cold_processes_fill_the_cache_together_and_damage_is_mended(tmp_path):
 def test_an_edit_to_a_helper_in_another_file_expires_the_cache(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
     assert finish(start(tmp_path)) == "2.5 compiled"
-    source = copy / "runtime" / "intrinsics.py"
+    source = copy / "backend" / "simd" / "intrinsics.py"
     source.write_text(source.read_text().replace("builder.fadd(", "builder.fsub("))
     assert finish(start(tmp_path)) == "-2.5 compiled"
 
@@ -86,13 +86,15 @@ def test_the_pool_survives_a_fork(tmp_path):
     """A caller without helpers does all the work itself, so the right loss alone would prove nothing."""
     program = """
 import os, threading, numpy as np, sparkdl_criteria as sdc
-from sparkdl_criteria.runtime import threads
+from sparkdl_criteria.backend.parallel import parallel_for
 sdc.set_num_threads(2)
 
 def run():
     loss = sdc.MSECriterion().forward(np.full(2**20, 2.0), np.zeros(2**20))
     alive, barrier = threading.active_count(), threading.Barrier(2, timeout=30)
-    print(loss, alive, sorted(threads.run_all(lambda _: barrier.wait(), range(2))), flush=True)
+    met = []
+    parallel_for(lambda *_: met.append(barrier.wait()), 2, 2)
+    print(loss, alive, sorted(met), flush=True)
 
 run()
 if os.fork():
@@ -103,11 +105,10 @@ run()
 
 
 def test_masks_and_streams_on_the_plainest_processor():
-    tests = (
-        "criteria/test_criteria.py::test_cross_entropy_for_any_row_length",
-        "backend/test_large_results.py::test_activations",
-    )
-    tests = [Path(__file__).parents[1] / own for own in tests]
+    tests = [
+        Path(__file__).parents[1] / "criteria" / "test_criteria.py::test_cross_entropy_for_any_row_length",
+        Path(__file__).parent / "test_large_results.py::test_activations",
+    ]
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic"}
     subprocess.run([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests], env=environment, check=True)
 

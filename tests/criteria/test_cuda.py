@@ -19,7 +19,7 @@ from numba import cuda
 
 from sparkdl_criteria.backend.cuda import arrays
 from sparkdl_criteria.backend.cuda.jit import SIMULATED
-from sparkdl_criteria.criteria.cuda import binding, tiles
+from sparkdl_criteria.criteria.engine.cuda import binding, tiles
 
 # The simulator computes with NumPy's numbers, which remark on infinity and NaN.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -227,13 +227,13 @@ def test_refusals(call, message):
 @pytest.mark.skipif(not SIMULATED, reason="On hardware the other tests compile them.")
 def test_every_kernel_compiles_to_ptx(monkeypatch, rng):
     """With the types that it is really launched with, for both kinds of float."""
-    launches, launch = {}, arrays.Place.launch
+    launches, launch = {}, arrays.Device.launch
 
     def noting(place, kernel, threads, *arguments, **options):
         launches.setdefault((ptx.name_of(kernel), dtype), ptx.describe(arguments))
         launch(place, kernel, threads, *arguments, **options)
 
-    monkeypatch.setattr(arrays.Place, "launch", noting)
+    monkeypatch.setattr(arrays.Device, "launch", noting)
     for dtype, labels in (("float32", np.int64), ("float64", np.float32)):
         x = up(np.ones((1, 2, 16), dtype))
         for criterion in (sdc.MSECriterion(), sdc.AbsCriterion(), sdc.SmoothL1Criterion()):

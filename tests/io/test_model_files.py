@@ -141,10 +141,10 @@ for path in sys.argv[1:]:
 
 
 def test_a_recipe_makes_no_weights_of_its_own():
-    recipe, arrays = config.describe(sdc.LinearCrossEntropyCriterion(2, 3))
+    recipe, arrays = config.to_config(sdc.LinearCrossEntropyCriterion(2, 3))
     recipe["settings"] |= {"n_classes": 2**31 - 1, "input_size": 2**20, "init_weight": None}
     with pytest.raises(ValueError, match="weights of its LinearCrossEntropyCriterion are missing"):
-        config.build(recipe, arrays)
+        config.from_config(recipe, arrays)
 
 
 def test_a_failed_save_leaves_the_earlier_file(saved):

@@ -46,9 +46,9 @@ def test_the_fingerprints_in_checkpoints_stay(name):
 def test_criteria_and_optimizers_of_spark_ml_stages(name):
     stored = safetensors.numpy.load_file(FOLDER / "config-arrays.safetensors")
     arrays = {key.removeprefix(f"{name}|"): array for key, array in stored.items() if key.startswith(f"{name}|")}
-    built = config.build(EXPECTED["configs"][name], arrays)
+    built = config.from_config(EXPECTED["configs"][name], arrays)
     assert fingerprint.describe(value=built) == EXPECTED["fingerprints"][name]
-    assert json.loads(json.dumps(config.describe(built)[0])) == json.loads(json.dumps(EXPECTED["configs"][name]))
+    assert json.loads(json.dumps(config.to_config(built)[0])) == json.loads(json.dumps(EXPECTED["configs"][name]))
 
 
 @pytest.mark.parametrize("name", EXPECTED["totals"])

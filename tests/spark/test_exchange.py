@@ -20,13 +20,13 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport import sockets
 from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
-from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.replicas import join_gradients, joint_totals
 
 PATIENT = Timeouts(120, 240)
 
 
-class Queued(Group):
+class Queued(ProcessGroup):
     """Threads that talk through queues, and count what they send."""
 
     def __init__(self, rank, size, queues):

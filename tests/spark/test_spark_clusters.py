@@ -68,7 +68,7 @@ class Site:
         assert eventually(lambda: ready in self.log(name), 180), self.log(name)
 
     def run(self, launcher, workers, ending, **variables):
-        script = [ROOT / "tests" / "cluster_job.py", self.folder, workers, ending]
+        script = [ROOT / "tests" / "support" / "cluster_job.py", self.folder, workers, ending]
         status = self.start("driver", [*launcher, *script], **variables).wait(900)
         lines = [line for line in self.log("driver").splitlines() if not re.match(r".* INFO |\tat ", line)]
         assert (status == 0, (self.folder / "seen.json").exists()) == (ending == "none", True), "\n".join(lines[-60:])

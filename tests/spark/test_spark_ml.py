@@ -176,17 +176,17 @@ def test_every_criterion_is_stored_whole_or_refused(name, rng):
     record = RECORDS[name]
     if any(type(own).__module__ in ("own_criteria", "criterion_records") for own in record.criterion._members()):
         with pytest.raises(TypeError, match="no code is stored"):
-            config.describe(record.criterion)
+            config.to_config(record.criterion)
         return
-    recipe, arrays = config.describe(record.criterion)
-    rebuilt, batch = config.build(json.loads(json.dumps(recipe)), arrays), record.sample(rng, 6)
+    recipe, arrays = config.to_config(record.criterion)
+    rebuilt, batch = config.from_config(json.loads(json.dumps(recipe)), arrays), record.sample(rng, 6)
     assert (repr(rebuilt), rebuilt.forward(*batch)) == (repr(record.criterion), record.criterion.forward(*batch))
 
 
 def test_an_optimizer_is_stored_with_its_schedules():
     schedule = sdc.SequentialSchedule().add(sdc.Warmup(steps=3), 3).add(sdc.Step(2, 0.5), 9)
     optimizer = sdc.SGD(0.3, momentum=0.9, learning_rate_schedule=schedule)
-    assert repr(config.build(*config.describe(optimizer))) == repr(optimizer)
+    assert repr(config.from_config(*config.to_config(optimizer))) == repr(optimizer)
 
 
 def test_params():

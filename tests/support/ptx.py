@@ -11,8 +11,8 @@ from numba import cuda
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.backend.cuda import arrays
-from sparkdl_criteria.criteria.cuda import kernels as losses
-from sparkdl_criteria.criteria.cuda import tiles
+from sparkdl_criteria.criteria.engine.cuda import kernels as losses
+from sparkdl_criteria.criteria.engine.cuda import tiles
 
 
 def kernels():

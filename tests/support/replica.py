@@ -10,7 +10,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.training.batching import SHARD_BITS
 from sparkdl_criteria.training.checkpoints import Checkpointing
-from sparkdl_criteria.training.group import Group
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.loop import Plan, Replica
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store
@@ -51,7 +51,7 @@ def new_plan(folder=None, seconds=0, epochs=2, optimizer=None, rows=30):
 
 def train(plan, group=None, listener=None):
     """Each sentence is a shard of its own, and serves for validation too."""
-    group, rng = group or Group(), np.random.default_rng(0)
+    group, rng = group or ProcessGroup(), np.random.default_rng(0)
     words = [rng.integers(1, 31, length) for length in rng.integers(0, 9, ROWS)]
     own = np.arange(group.rank, ROWS, group.size)
     ids = sdc.Sequences.from_list([words[k] for k in own])

@@ -3,7 +3,7 @@
 import math
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from pyspark.sql import DataFrame, SparkSession
@@ -17,7 +17,6 @@ from sparkdl_criteria.apps.language_model import corpus
 from sparkdl_criteria.apps.language_model.model import LanguageModel, LineScore, new_network, unigram
 from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW, Lexicon, Splitter
 from sparkdl_criteria.apps.results import ResultFolder
-from sparkdl_criteria.criteria.linear import last_layer
 from sparkdl_criteria.spark import fit
 from sparkdl_criteria.spark.cluster.slots import check_slots
 
@@ -93,7 +92,9 @@ def train(
         **folders,
     )
     seconds = time.perf_counter() - started
-    model = LanguageModel(trained.model, last_layer(_OWNER, trained.criterion), lexicon)
+    model = LanguageModel(
+        trained.model, cast(sdc.LinearCrossEntropyCriterion, trained.criterion._decoder(_OWNER)), lexicon
+    )
     best = trained.history[(trained.best_epoch or 0) - 1]
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(best["validation_loss"]))

@@ -46,7 +46,7 @@ def _empty(dtype: np.dtype) -> Any:
     return cuda.device_array(0, dtype)
 
 
-class Foreign:
+class UserArray:
     """What `__cuda_array_interface__` tells of an array."""
 
     def __init__(self, owner: str, name: str, array: Any) -> None:
@@ -95,7 +95,7 @@ class Foreign:
         failure, number = driver.cuPointerGetAttribute(attribute, self.address)
         return None if failure else int(number)
 
-    def overlaps(self, other: "Foreign") -> bool:
+    def overlaps(self, other: "UserArray") -> bool:
         """Whether the stretches of memory that the two span have a byte in common."""
         (low, high), (other_low, other_high) = self._span(), other._span()
         return bool(self.size and other.size) and low < other_high and other_low < high
@@ -113,10 +113,10 @@ class Foreign:
         return cuda.from_cuda_array_interface({**self.interface, **form, "stream": None}, self.array, sync=False)
 
 
-class Place:
+class Device:
     """Where a call works: on the GPU, the stream and the allocator of its input, or else on the given GPU."""
 
-    def __init__(self, owner: str, input: Foreign | None, gpu: int | None = None) -> None:
+    def __init__(self, owner: str, input: UserArray | None, gpu: int | None = None) -> None:
         self._owner = owner
         self._like: Any = input and input.array
         self._gpu, self._handle = (input.gpu, input.stream) if input else (gpu, _LEGACY_STREAM)
@@ -150,7 +150,7 @@ class Place:
 
     def vector(self, size: int, dtype: np.dtype = checks.FLOAT64) -> Any:
         """Room for a kernel."""
-        return Foreign(self._owner, "room", self.new((size,), dtype)).view() if size else _empty(dtype)
+        return UserArray(self._owner, "room", self.new((size,), dtype)).view() if size else _empty(dtype)
 
     def upload(self, array: np.ndarray) -> Any:
         """A vector with the numbers of a contiguous array."""
@@ -169,7 +169,7 @@ class Place:
         """For all that was started."""
         self._stream.synchronize()
 
-    def admit(self, array: Foreign) -> None:
+    def admit(self, array: UserArray) -> None:
         """Make another array of the caller safe to use on this stream."""
         if None not in (array.gpu, self._gpu) and array.gpu != self._gpu:
             raise ValueError(
@@ -183,7 +183,7 @@ class Place:
         if not is_on_gpu(value):
             array = convert(owner, name, value)
             return DeviceArray(self.upload(array), array.shape, self)
-        given = Foreign(owner, name, value)
+        given = UserArray(owner, name, value)
         self.admit(given)
         dtype = convert(owner, name, np.empty(0, given.dtype)).dtype
         if given.is_contiguous and dtype == given.dtype:

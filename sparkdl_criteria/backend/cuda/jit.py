@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numba import config, cuda
 
-from sparkdl_criteria.backend import intrinsics
-from sparkdl_criteria.backend.simd import vector_math
+from sparkdl_criteria.backend.simd import intrinsics, vector_math
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 #: The most threads of a block.

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import prefetch
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import prefetch
 from sparkdl_criteria.backend.simd.vector_math import exp_nonpositive
 from sparkdl_criteria.backend.simd.vectors import (
     load,

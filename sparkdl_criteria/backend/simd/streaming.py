@@ -12,12 +12,12 @@ from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 from numba.np import arrayobj
 
-from sparkdl_criteria.backend.intrinsics import prefetch
 from sparkdl_criteria.backend.jit import helper
-from sparkdl_criteria.backend.simd.vectors import lanes_of, load, splat, width
+from sparkdl_criteria.backend.simd.intrinsics import prefetch
+from sparkdl_criteria.backend.simd.vectors import load, splat, vector_type, width
 
 #: The size of a stage, which only long rows fill, and how many numbers of a result it otherwise takes at a time.
-STAGE, STAGED = 16384, 1024
+BUFFER_SIZE, BUFFER_STEP = 16384, 1024
 _LARGE_BYTES, _CACHE_LINE = 1 << 24, 64
 # These Xeons write no faster past the cache, and compute nothing meanwhile.
 _PAYS = (config.CPU_NAME or binding.get_host_cpu_name()) not in ("skylake-avx512", "cascadelake")
@@ -30,7 +30,7 @@ def is_large(result: np.ndarray) -> bool:
 
 
 @intrinsic
-def stand_ins(_: Any, results: Any, stage: Any, start: Any, count: Any) -> Any:
+def buffer_views(_: Any, results: Any, stage: Any, start: Any, count: Any) -> Any:
     """For each of a tuple of results, an array whose `[start : start + count]` is the next stretch of `stage`."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -65,7 +65,7 @@ def _store_line(_: Any, array: Any, at: Any, lanes: Any) -> Any:
         store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, lanes_of(array)), generate
+    return types.none(array, types.intp, vector_type(array)), generate
 
 
 @intrinsic

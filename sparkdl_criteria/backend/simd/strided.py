@@ -1,4 +1,4 @@
-"""`Lanes` whose numbers lie `step` apart in a flat array, as the cells of neighbouring windows do.
+"""`Vector` whose numbers lie `step` apart in a flat array, as the cells of neighbouring windows do.
 
 Only the lanes in `range(low, high)` touch memory, so the others may fall outside the array. `step` times the number
 of lanes must fit 31 bits. Steps up to 3 are masked moves and a shuffle. With longer ones a full vector moves a number
@@ -14,12 +14,12 @@ from numba.extending import intrinsic
 
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.vectors import (
-    Lanes,
+    Vector,
     element_type,
-    lanes_of,
     masked_move,
     shuffle,
     store_first,
+    vector_type,
     widen,
 )
 
@@ -43,7 +43,7 @@ def _move(
     first, number = builder.gep(memory.data, [at]), context.get_data_type(array.dtype)
 
     def everywhere(value: Any, size: int) -> Any:
-        return widen(context, builder, value, types.intp, Lanes(types.int32, size))
+        return widen(context, builder, value, types.intp, Vector(types.int32, size))
 
     def mask(lanes: list[int]) -> Any:
         from_low = builder.icmp_signed(">=", _integers(lanes), everywhere(low, len(lanes)))
@@ -100,20 +100,20 @@ def _move(
 
 
 @intrinsic
-def load_every(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any) -> Any:
+def load_strided(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any) -> Any:
     """`array[at + k * step]` in lane k, and 0 in the lanes that are not used."""
-    kind = lanes_of(array)
+    kind = vector_type(array)
     signature = kind(array, *[types.intp] * 4)
     return signature, lambda context, builder, _, args: _move(context, builder, array, kind.count, args)
 
 
 @intrinsic
-def load_loosely(_: Any, array: Any, at: Any, step: Any, high: Any, like: Any) -> Any:
-    """`load_every` from lane 0, in as many lanes as a load from the array `like` has. The others may hold anything.
+def load_strided_unmasked(_: Any, array: Any, at: Any, step: Any, high: Any, like: Any) -> Any:
+    """`load_strided` from lane 0, in as many lanes as a load from the array `like` has. The others may hold anything.
 
     That spares the masks, except at the very end of the array.
     """
-    kind = Lanes(array.dtype, lanes_of(like).count)
+    kind = Vector(array.dtype, vector_type(like).count)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         memory, (at, step, high) = context.make_array(array)(context, builder, args[0]), args[1:4]
@@ -146,7 +146,7 @@ def doubled(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def store_every(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any, lanes: Any) -> Any:
+def store_strided(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any, lanes: Any) -> Any:
     """Write lane k to `array[at + k * step]`."""
     if lanes.dtype != array.dtype:
         return None
@@ -159,23 +159,23 @@ def store_every(_: Any, array: Any, at: Any, step: Any, low: Any, high: Any, lan
 
 
 @helper
-def add_every(array: Any, at: int, step: int, low: int, high: int, lanes: Any) -> None:
+def add_strided(array: Any, at: int, step: int, low: int, high: int, lanes: Any) -> None:
     """Add lane k to `array[at + k * step]`."""
-    store_every(array, at, step, low, high, load_every(array, at, step, low, high) + lanes)
+    store_strided(array, at, step, low, high, load_strided(array, at, step, low, high) + lanes)
 
 
 @intrinsic
-def lane_numbers(_: Any, like: Any, integers: Any) -> Any:
+def lane_indices(_: Any, like: Any, integers: Any) -> Any:
     """0, 1, 2, ... in as many lanes as a load from the array `like` has, in the type of the array `integers`."""
-    kind = Lanes(integers.dtype, lanes_of(like).count)
+    kind = Vector(integers.dtype, vector_type(like).count)
     numbers = list(range(kind.count))
     return kind(like, integers), lambda context, *_: ir.Constant(context.get_value_type(kind), numbers)
 
 
 @intrinsic
-def lanes_as(_: Any, lanes: Any, like: Any) -> Any:
+def cast_vector(_: Any, lanes: Any, like: Any) -> Any:
     """The same lanes in the float type of `like`, a number or an array."""
-    kind = Lanes(element_type(like), lanes.count)
+    kind = Vector(element_type(like), lanes.count)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         if kind == lanes:

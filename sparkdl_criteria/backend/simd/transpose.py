@@ -11,9 +11,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from sparkdl_criteria.backend.intrinsics import opaque, prefetch, scratch
 from sparkdl_criteria.backend.jit import helper
-from sparkdl_criteria.backend.simd.vectors import lanes_of, shuffle, width
+from sparkdl_criteria.backend.simd.intrinsics import opaque, prefetch, scratch
+from sparkdl_criteria.backend.simd.vectors import shuffle, vector_type, width
 
 _QUARTERS, _AHEAD = 4, 4096
 
@@ -37,7 +37,7 @@ def _moving_chunks(inwards: bool) -> Any:
     @intrinsic
     def move(_: Any, x: Any, starts: Any, tile: Any, pitch: Any) -> Any:
         """Between `x[starts[k] + c]` and `tile[c * pitch + k]`, for each lane k and each c of a chunk."""
-        kind = lanes_of(x)
+        kind = vector_type(x)
         side = kind.count // _QUARTERS
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -75,7 +75,9 @@ _turn_in, _turn_out = _moving_chunks(True), _moving_chunks(False)
 
 
 @helper
-def turn(x: np.ndarray, rows: np.ndarray, size: int, tile: np.ndarray, pitch: int, inwards: bool, later: Any) -> None:
+def transpose_rows(
+    x: np.ndarray, rows: np.ndarray, size: int, tile: np.ndarray, pitch: int, inwards: bool, later: Any
+) -> None:
     """Copy between `x[rows[k] * size + c]` and `tile[c * pitch + k]`, whose columns are filled up to whole vectors.
 
     On the way in, those rows of `later` are fetched.

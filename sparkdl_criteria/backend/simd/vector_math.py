@@ -12,8 +12,8 @@ import numpy as np
 from numba.extending import overload
 
 from sparkdl_criteria.backend.compiler import HelperCompiler
-from sparkdl_criteria.backend.intrinsics import from_bits, to_bits
 from sparkdl_criteria.backend.jit import FLAGS, helper
+from sparkdl_criteria.backend.simd.intrinsics import from_bits, to_bits
 from sparkdl_criteria.backend.simd.vectors import element_type, where
 
 Real = TypeVar("Real", bound=Any)
@@ -79,7 +79,7 @@ def exp(real: Any, info: np.finfo) -> Any:
 
 @_per_float_type
 def exp_nonpositive(real: Any, info: np.finfo) -> Any:
-    """A cheaper exp for x <= 0 or NaN, also in `Lanes`. Results below the smallest normal number become 0."""
+    """A cheaper exp for x <= 0 or NaN, also in `Vector`. Results below the smallest normal number become 0."""
     lowest, bias, shift = real(info.minexp * math.log(2)), info.maxexp - 1, info.nmant
 
     def implementation(x: Any) -> Any:
@@ -92,7 +92,7 @@ def exp_nonpositive(real: Any, info: np.finfo) -> Any:
 
 @_per_float_type
 def tanh(real: Any, info: np.finfo) -> Any:
-    """The hyperbolic tangent, also in `Lanes`, through exp(-2|x|) - 1 formed without cancellation."""
+    """The hyperbolic tangent, also in `Vector`, through exp(-2|x|) - 1 formed without cancellation."""
     lowest, bias, shift = real(-40), info.maxexp - 1, info.nmant
 
     def implementation(x: Any) -> Any:
@@ -159,7 +159,7 @@ def log1p_of_fraction(real: Any, info: np.finfo) -> Any:
 
 @helper
 def sigmoid(x: Real) -> Real:
-    """1 / (1 + exp(-x)), without overflow, also in `Lanes`."""
+    """1 / (1 + exp(-x)), without overflow, also in `Vector`."""
     small = exp_nonpositive(math.copysign(x, -ONE))
     return where(x > ZERO, ONE, small) / (ONE + small)
 

@@ -1,7 +1,7 @@
 """Explicit vectors of one cache line, for loops along rows.
 
 LLVM's own vectoriser ends each loop with scalar steps, which are most of a short row, and gives up on a loop that
-prefetches. `Lanes` take `+ - * / << < > != |` and `math.copysign` with each other and with numbers, and load and store
+prefetches. `Vector` take `+ - * / << < > != |` and `math.copysign` with each other and with numbers, and load and store
 under a mask. On a processor with narrower registers LLVM splits them, so a sum is formed in the same order everywhere.
 """
 
@@ -17,7 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _BITS = 512
 
 
-class Lanes(types.Type):
+class Vector(types.Type):
     """numba's type for `count` numbers in one register."""
 
     def __init__(self, dtype: Any, count: int) -> None:
@@ -25,29 +25,29 @@ class Lanes(types.Type):
         super().__init__(f"Lanes({dtype}, {count})")
 
 
-@register_model(Lanes)
+@register_model(Vector)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Lanes) -> None:
+    def __init__(self, manager: Any, kind: Vector) -> None:
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.count))
 
 
 def element_type(kind: Any) -> Any:
     """The type of one number of an array, of lanes, or of a number."""
-    return kind.dtype if isinstance(kind, Lanes | types.Array) else types.unliteral(kind)
+    return kind.dtype if isinstance(kind, Vector | types.Array) else types.unliteral(kind)
 
 
 def shaped_like(kind: Any, dtype: Any) -> Any:
     """`dtype`, in lanes if `kind` is."""
-    return Lanes(dtype, kind.count) if isinstance(kind, Lanes) else dtype
+    return Vector(dtype, kind.count) if isinstance(kind, Vector) else dtype
 
 
-def lanes_of(like: Any) -> Lanes:
+def vector_type(like: Any) -> Vector:
     """The type of one load from the array `like`."""
-    return Lanes(element_type(like), _BITS // element_type(like).bitwidth)
+    return Vector(element_type(like), _BITS // element_type(like).bitwidth)
 
 
 def has_wide_registers(context: Any) -> bool:
-    """Whether code is being made for 32 registers that each hold one `Lanes`."""
+    """Whether code is being made for 32 registers that each hold one `Vector`."""
     return "+avx512f" in context.codegen().magic_tuple()[2].split(",")
 
 
@@ -58,10 +58,10 @@ def shuffle(builder: Any, vector: Any, indices: Any) -> Any:
 
 def widen(context: Any, builder: Any, value: Any, given: Any, kind: Any) -> Any:
     """Lanes as they are, or a number in every lane."""
-    if isinstance(given, Lanes):
+    if isinstance(given, Vector):
         return value
     number = context.cast(builder, value, given, element_type(kind))
-    if not isinstance(kind, Lanes):
+    if not isinstance(kind, Vector):
         return number
     first = builder.insert_element(ir.Constant(context.get_value_type(kind), ir.Undefined), number, cgutils.int32_t(0))
     return shuffle(builder, first, [0] * kind.count)
@@ -69,19 +69,19 @@ def widen(context: Any, builder: Any, value: Any, given: Any, kind: Any) -> Any:
 
 def _define(operation: Any, for_floats: Callable[..., Any], for_integers: Any, compares: bool = False) -> None:
     def result_type(a: Any, b: Any) -> Any:
-        kind = a if isinstance(a, Lanes) else b
-        if not isinstance(kind, Lanes):
+        kind = a if isinstance(a, Vector) else b
+        if not isinstance(kind, Vector):
             return None
         return shaped_like(kind, types.boolean) if compares else kind
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         a, b = signature.args
-        kind = a if isinstance(a, Lanes) else b
+        kind = a if isinstance(a, Vector) else b
         emit = for_floats if isinstance(kind.dtype, types.Float) else for_integers
         return emit(builder, widen(context, builder, args[0], a, kind), widen(context, builder, args[1], b, kind))
 
     type_callable(operation)(lambda _: result_type)
-    for operands in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(operation, *operands)(generate)
 
 
@@ -112,13 +112,13 @@ _define(operator.or_, ir.IRBuilder.or_, ir.IRBuilder.or_)
 @intrinsic
 def width(_: Any, like: Any) -> Any:
     """How many numbers of the array `like` one load takes."""
-    return types.intp(like), lambda *_: cgutils.intp_t(lanes_of(like).count)
+    return types.intp(like), lambda *_: cgutils.intp_t(vector_type(like).count)
 
 
 @intrinsic
 def splat(_: Any, value: Any, like: Any) -> Any:
     """`value` in every lane, in the type of the array `like`."""
-    kind = lanes_of(like)
+    kind = vector_type(like)
     return kind(value, like), lambda context, builder, _, args: widen(context, builder, args[0], value, kind)
 
 
@@ -133,7 +133,7 @@ def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
 
 
 def _address(context: Any, builder: Any, array: Any, args: Any, count: Any = None) -> Any:
-    vector, kind = context.make_array(array)(context, builder, args[0]), lanes_of(array)
+    vector, kind = context.make_array(array)(context, builder, args[0]), vector_type(array)
     if context.enable_boundscheck:
         last = builder.add(args[1], builder.sub(count or cgutils.intp_t(kind.count), cgutils.intp_t(1)))
         for index in (args[1], last):
@@ -153,7 +153,7 @@ def masked_move(builder: Any, name: str, address: Any, mask: Any, vector: Any, s
 
 def first_lanes(context: Any, builder: Any, count: Any, vector: Any) -> Any:
     """The mask of the first `count` lanes of `vector`."""
-    index = Lanes(types.int64 if vector.type.element == ir.DoubleType() else types.int32, vector.type.count)
+    index = Vector(types.int64 if vector.type.element == ir.DoubleType() else types.int32, vector.type.count)
     limit = widen(context, builder, count, types.intp, index)
     return builder.icmp_signed("<", ir.Constant(limit.type, list(range(index.count))), limit)
 
@@ -185,13 +185,13 @@ def load(_: Any, array: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, array, args), align=1)
 
-    return lanes_of(array)(array, types.intp), generate
+    return vector_type(array)(array, types.intp), generate
 
 
 @intrinsic
 def load_part(_: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
     """`array[at : at + count]`, with `fill` in the lanes that are left."""
-    kind = lanes_of(array)
+    kind = vector_type(array)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         address, rest = _address(context, builder, array, args, args[2]), widen(context, builder, args[3], fill, kind)
@@ -208,7 +208,7 @@ def store(_: Any, array: Any, at: Any, lanes: Any) -> Any:
         builder.store(args[2], _address(context, builder, array, args), align=1)
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, lanes_of(array)), generate
+    return types.none(array, types.intp, vector_type(array)), generate
 
 
 @intrinsic
@@ -219,7 +219,7 @@ def store_part(_: Any, array: Any, at: Any, count: Any, lanes: Any) -> Any:
         store_first(context, builder, _address(context, builder, array, args, args[2]), *args[2:])
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, types.intp, lanes_of(array)), generate
+    return types.none(array, types.intp, types.intp, vector_type(array)), generate
 
 
 def folded(builder: Any, vector: Any, combine: Callable[[Any, Any, Any], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""`Lanes` of one length in every type, so that labels, scores and float64 sums of the same positions go together."""
+"""`Vector` of one length in every type, so that labels, scores and float64 sums of the same positions go together."""
 
 from typing import Any
 
@@ -6,22 +6,22 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from sparkdl_criteria.backend.simd.vectors import Lanes, element_type, first_lanes, masked_move, store_first, widen
+from sparkdl_criteria.backend.simd.vectors import Vector, element_type, first_lanes, masked_move, store_first, widen
 
-BROAD = 32
+WIDE = 32
 
 
 def _move(context: Any, builder: Any, array: Any, args: Any, stored: Any = None) -> Any:
     """`args` start with array, at and count. Masks are slow without AVX-512, so a full vector goes without."""
     memory, kind = (
         context.make_array(array)(context, builder, args[0]),
-        context.get_value_type(Lanes(array.dtype, BROAD)),
+        context.get_value_type(Vector(array.dtype, WIDE)),
     )
     if context.enable_boundscheck:
         for index in (args[1], builder.add(args[1], builder.sub(args[2], cgutils.intp_t(1)))):
             cgutils.do_boundscheck(context, builder, index, memory.nitems)
     address, results = builder.bitcast(builder.gep(memory.data, [args[1]]), kind.as_pointer()), []
-    with builder.if_else(builder.icmp_signed("==", args[2], cgutils.intp_t(BROAD)), True) as (full, partial):
+    with builder.if_else(builder.icmp_signed("==", args[2], cgutils.intp_t(WIDE)), True) as (full, partial):
         with full:
             moved = builder.load(address, align=1) if stored is None else builder.store(stored, address, 1)
             results.append((moved, builder.block))
@@ -41,21 +41,21 @@ def _move(context: Any, builder: Any, array: Any, args: Any, stored: Any = None)
 
 
 @intrinsic
-def load_broad(_: Any, array: Any, at: Any, count: Any) -> Any:
-    """`array[at : at + count]` for a count in 1..`BROAD`, with 0 in the lanes that are left."""
-    signature = Lanes(array.dtype, BROAD)(array, types.intp, types.intp)
+def load_wide(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """`array[at : at + count]` for a count in 1..`WIDE`, with 0 in the lanes that are left."""
+    signature = Vector(array.dtype, WIDE)(array, types.intp, types.intp)
     return signature, lambda context, builder, _, args: _move(context, builder, array, args)
 
 
 @intrinsic
-def store_broad(_: Any, array: Any, at: Any, count: Any, lanes: Any) -> Any:
+def store_wide(_: Any, array: Any, at: Any, count: Any, lanes: Any) -> Any:
     """Write the first `count` lanes to `array[at:]`."""
-    signature = types.none(array, types.intp, types.intp, Lanes(array.dtype, BROAD))
+    signature = types.none(array, types.intp, types.intp, Vector(array.dtype, WIDE))
     return signature, lambda context, builder, _, args: _move(context, builder, array, args, args[3])
 
 
 @intrinsic
-def broad(_: Any, value: Any, like: Any) -> Any:
-    """`value` in `BROAD` lanes, in the type of `like`, a number or an array."""
-    kind = Lanes(element_type(like), BROAD)
+def splat_wide(_: Any, value: Any, like: Any) -> Any:
+    """`value` in `WIDE` lanes, in the type of `like`, a number or an array."""
+    kind = Vector(element_type(like), WIDE)
     return kind(value, like), lambda context, builder, _, args: widen(context, builder, args[0], value, kind)

@@ -1,17 +1,15 @@
 """The private contract between a criterion and whatever drives it: a caller, a container, or a training step."""
 
-import abc
 import importlib.util
-import sys
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
+from sparkdl_criteria.backend.cuda import require_cuda
 from sparkdl_criteria.backend.jit import helper, kernel
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.tables import leaves, map_arrays
-from sparkdl_criteria.criteria.engine.totals import Totals
+from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective
+from sparkdl_criteria.core.tables import leaves
 
 _ONE_COLUMN = np.zeros(1, np.int64)
 _UNWEIGHTED = np.empty(0)
@@ -33,7 +31,7 @@ def _mark_unpadded(rows: np.ndarray, padding: float, kept: np.ndarray) -> None:
                 break
 
 
-class Frame(NamedTuple):
+class BatchInfo(NamedTuple):
     """What a criterion is told about a batch beside the numbers in it."""
 
     #: Axis 0 is known to count samples, so a vector is not one unbatched sample.
@@ -46,8 +44,10 @@ class Frame(NamedTuple):
     n_columns: int = 1
     #: Targets with this value do not count.
     padding: float | None = None
+    gpu: int | None = None
+    collective: Collective = SINGLE_WORKER
 
-    def sized(self, owner: str, samples: int) -> "Frame":
+    def sized(self, owner: str, samples: int) -> "BatchInfo":
         """This frame, checked against the number of samples, which only the criterion can tell."""
         if self.weights is not _UNWEIGHTED and len(self.weights) != samples:
             raise ValueError(f"{owner}: sample_weights has {len(self.weights)} entries for {samples} samples")
@@ -63,19 +63,19 @@ class Frame(NamedTuple):
             return np.array([self.weights.sum() if len(self.weights) else samples])
         return np.bincount(self.each_column(samples), self.weights if len(self.weights) else None, self.n_columns)
 
-    def repeated(self, owner: str, lengths: np.ndarray) -> "Frame":
+    def repeated(self, owner: str, lengths: np.ndarray) -> "BatchInfo":
         """The frame whose samples are the time steps of these samples."""
         frame = self.sized(owner, len(lengths))
         weights = np.repeat(frame.weights, lengths) if len(frame.weights) else _UNWEIGHTED
         columns = _ONE_COLUMN if frame.n_columns == 1 else np.repeat(frame.each_column(len(lengths)), lengths)
-        return Frame(True, weights, columns, frame.n_columns)
+        return BatchInfo(True, weights, columns, frame.n_columns)
 
-    def taken(self, samples: np.ndarray) -> "Frame":
+    def taken(self, samples: np.ndarray) -> "BatchInfo":
         """The frame of some of the samples."""
         weights = self.weights[samples] if len(self.weights) else _UNWEIGHTED
-        return Frame(True, weights, self.columns[samples % max(len(self.columns), 1)], self.n_columns, self.padding)
+        return BatchInfo(True, weights, self.columns[samples % max(len(self.columns), 1)], self.n_columns, self.padding)
 
-    def in_one_column(self) -> "Frame":
+    def in_one_column(self) -> "BatchInfo":
         """The same samples, not told apart."""
         return self._replace(columns=_ONE_COLUMN, n_columns=1)
 
@@ -100,7 +100,7 @@ class Frame(NamedTuple):
             _mark_unpadded(array.reshape(samples, -1), self.padding_for(array)[1], kept)
         return kept
 
-    def masking_samples(self, target: Any, samples: int) -> "Frame":
+    def masking_samples(self, target: Any, samples: int) -> "BatchInfo":
         """This frame for a criterion that reads whole rows: in place of a mask, padded samples have weight 0."""
         if self.padding is None:
             return self
@@ -108,16 +108,24 @@ class Frame(NamedTuple):
         return self._replace(weights=kept * (self.weights if len(self.weights) else 1.0), padding=None)
 
 
-WHOLE = Frame()
+WHOLE = BatchInfo()
 #: A column for each sample.
-EACH = Frame(n_columns=_PER_SAMPLE)
+EACH = BatchInfo(n_columns=_PER_SAMPLE)
 
 
-def weighted(owner: str, sample_weights: Any, batched: bool = False) -> Frame:
+def weighted(owner: str, sample_weights: Any, batched: bool = False) -> BatchInfo:
     """The frame of a batch with a user's weights, or without."""
     if sample_weights is None:
-        return Frame(batched)
-    return Frame(batched, weight_vector(owner, "sample_weights", sample_weights))
+        return BatchInfo(batched)
+    return BatchInfo(batched, weight_vector(owner, "sample_weights", sample_weights))
+
+
+def rows_info(
+    owner: str, weights: np.ndarray | None, groups: np.ndarray | None, gpu: int | None, collective: Collective
+) -> BatchInfo:
+    """The info of rows of a DataFrame. Given `groups`, a number for each row, the totals keep the groups apart."""
+    info = weighted(owner, weights, True)._replace(gpu=gpu, collective=collective)
+    return info if groups is None else info._replace(columns=groups, n_columns=int(groups.max(initial=0)) + 1)
 
 
 def weight_array(owner: str, name: str, value: Any) -> np.ndarray:
@@ -139,31 +147,5 @@ def weight_vector(owner: str, name: str, value: Any) -> np.ndarray:
 
 def cuda_binding(owner: str) -> Any:
     """The module `cuda.binding`, which is imported only now."""
-    if not (numba.config.ENABLE_CUDASIM or "numba_cuda" in sys.modules or importlib.util.find_spec("numba_cuda")):
-        raise ModuleNotFoundError(f"{owner}: a GPU needs the extra cuda; pip install 'numba-cuda[cu13]', or [cu12]")
-    return importlib.import_module("sparkdl_criteria.criteria.cuda.binding")
-
-
-class Work(abc.ABC):
-    """A criterion bound to one checked batch.
-
-    Making it fills the divisors and counts of `totals`. That comes first because a gradient is scaled by divisors,
-    which under `fit` are those of all workers together. `run` then fills the sums.
-    """
-
-    #: The input as it will be read: an array, `Sequences`, or a list of them. The gradient has the same form.
-    input: Any
-    totals: Totals
-    on_gpu = False
-
-    @abc.abstractmethod
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
-        """Sum the losses. Given `Totals._coefficients()`, also overwrite or `add` to the contiguous `gradient`."""
-
-    def new_gradient(self) -> Any:
-        """Uninitialised room for the gradient."""
-        return map_arrays(np.empty_like, self.input)
-
-    def group_offsets(self) -> list[np.ndarray]:
-        """For each table of `totals`, where the columns of each of the caller's groups start, and the last ones end."""
-        return [np.arange(table.shape[1] + 1) for table in self.totals._tables]
+    require_cuda(owner)
+    return importlib.import_module("sparkdl_criteria.criteria.engine.cuda.binding")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import as_type_of
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ONE
 
 #: Interpolating a mask or mixing two labels can round a few float32 steps beyond 0 or 1.

@@ -12,8 +12,8 @@ from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Sequences, values_of
 from sparkdl_criteria.core.tables import converted, is_table, leaves, map_arrays, shapes_of
-from sparkdl_criteria.criteria.base import BuiltInCriterion
-from sparkdl_criteria.criteria.engine.batch import Frame
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.domains import Fault
 from sparkdl_criteria.criteria.engine.loops import Kernel
 from sparkdl_criteria.criteria.engine.plain import is_input, is_target
@@ -41,13 +41,13 @@ class FormulaCriterion(BuiltInCriterion):
         """Where the formula gives NaN on purpose. Asked only after a NaN loss, so good input pays nothing for it."""
         return []
 
-    def _explain_nan(self, inputs: list[np.ndarray], targets: list[np.ndarray], frame: Frame, samples: int) -> None:
+    def _explain_nan(self, inputs: list[np.ndarray], targets: list[np.ndarray], frame: BatchInfo, samples: int) -> None:
         for fault in self._faults(inputs, targets):
             wrong = self._counted(fault.wrong.reshape(samples, -1), targets, frame)
             if wrong.any():
                 raise checks.bad_element(self._name, fault.name, fault.array, int(wrong.argmax()), fault.expected)
 
-    def _counted(self, marks: np.ndarray, targets: list[np.ndarray], frame: Frame) -> np.ndarray:
+    def _counted(self, marks: np.ndarray, targets: list[np.ndarray], frame: BatchInfo) -> np.ndarray:
         """Boolean [samples, elements], without the marks on padding and on samples of weight 0."""
         if frame.padding is not None:
             marks = marks & ~frame.is_padding(targets[0]).reshape(marks.shape)
@@ -84,7 +84,7 @@ class FormulaCriterion(BuiltInCriterion):
             return x if is_target(input[1], x.shape) and input[1].dtype == x.dtype else None
         return None
 
-    def _operands(self, input: Any, target: Any, frame: Frame) -> tuple[Any, Any]:
+    def _operands(self, input: Any, target: Any, frame: BatchInfo) -> tuple[Any, Any]:
         """The input in one float type, and the target, each an array, `Sequences` or a list of them."""
         owner, names = self._name, self._input_names
         if names:
@@ -124,7 +124,9 @@ def defining_class(kind: type, name: str) -> type:
     raise TypeError(f"{kind.__name__}: there is no formula; define a static method formula(x, y)")
 
 
-def one_array(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray], frame: Frame) -> Any:
+def one_array(
+    owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray], frame: BatchInfo
+) -> Any:
     """An array or `Sequences`. A caller's list of rows is stacked, but a table whose members have rows is not."""
     if isinstance(value, np.ndarray):
         return convert(owner, name, value)

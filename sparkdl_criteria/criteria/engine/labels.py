@@ -6,20 +6,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import as_type_of, is_whole
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of, is_whole
 from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.devices import DeviceArray
 from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.core.tables import shapes_of
-from sparkdl_criteria.criteria.base import BuiltInCriterion
 from sparkdl_criteria.criteria.engine import plain
 from sparkdl_criteria.criteria.engine.advice import IGNORE_LABEL, MASK_LABEL, for_sequences, for_steps
-from sparkdl_criteria.criteria.engine.batch import WHOLE, Frame, Work, cuda_binding, is_padding, weight_vector
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
+from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo, cuda_binding, is_padding, weight_vector
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.formulas import one_array
 from sparkdl_criteria.criteria.engine.loops import CountedWork, Kernel, Rows, ScanWork, counting
-from sparkdl_criteria.criteria.engine.totals import OverTime, Rule
+from sparkdl_criteria.criteria.engine.totals import OverTime, Reduction
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 
 SKIPPED = -1
@@ -106,7 +107,7 @@ class LabelReader(BuiltInCriterion):
         self.index_base = checks.whole_number(self._name, "index_base", index_base, 0, 1)
 
     @abc.abstractmethod
-    def _labelled(self, x: np.ndarray, frame: Frame, samples: int, plane: int, labels: Labels) -> CountedWork:
+    def _labelled(self, x: np.ndarray, frame: BatchInfo, samples: int, plane: int, labels: Labels) -> CountedWork:
         """The work, whose labels are then checked and counted."""
 
     def _divisor(self, input: Any, target: Any, samples: int) -> float:
@@ -119,10 +120,12 @@ class LabelReader(BuiltInCriterion):
     def _ignored(self) -> int:
         return SKIPPED
 
-    def _correct_divisors(self, work: CountedWork, frame: Frame, target: np.ndarray, samples: int, plane: int) -> None:
+    def _correct_divisors(
+        self, work: CountedWork, frame: BatchInfo, target: np.ndarray, samples: int, plane: int
+    ) -> None:
         """For a criterion that does not divide by its labels."""
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         owner = self._name
         if isinstance(input, Sequences) or isinstance(target, Sequences):
             raise self._bad_shapes(input, target, True)
@@ -141,7 +144,7 @@ class LabelReader(BuiltInCriterion):
         self._correct_divisors(work, frame, y, samples, plane)
         return work
 
-    def _coding(self, y: np.ndarray, frame: Frame) -> Coding:
+    def _coding(self, y: np.ndarray, frame: BatchInfo) -> Coding:
         (masked, padding), ignored = frame.padding_for(y), self._ignored()
         number = int if y.dtype.kind != "f" and padding.is_integer() and abs(padding) + ignored < 2**53 else float
         return number(self.index_base), number(ignored), masked, number(padding)
@@ -157,7 +160,7 @@ class LabelReader(BuiltInCriterion):
             )
         return weights
 
-    def _layout(self, x: np.ndarray, y: np.ndarray, frame: Frame) -> tuple[int, int, int]:
+    def _layout(self, x: np.ndarray, y: np.ndarray, frame: BatchInfo) -> tuple[int, int, int]:
         """The numbers of samples, of classes, and of labels in a sample."""
         axes = self._plane_axes
         if x.shape == (0,) and not y.size:  # An empty list does not tell the shape of a sample.
@@ -168,7 +171,7 @@ class LabelReader(BuiltInCriterion):
         if len(shape) < 2 or (axes is not None and len(shape) != 2 + len(axes)):
             raise self._bad_shapes(x, y, len(shape) > 2 + len(axes or ()))
         samples, classes, *plane = shape
-        if not checks.same_apart_from_ones((samples, *plane), y.shape) or (y.size and not classes):
+        if not checks.same_squeezed_shape((samples, *plane), y.shape) or (y.size and not classes):
             raise self._bad_shapes(x, y, False)
         return samples, classes, math.prod(plane)
 
@@ -178,7 +181,7 @@ class LabelReader(BuiltInCriterion):
         advice = (for_sequences if perhaps_sequences else for_steps)(input, target, takes_vectors=False)
         return checks.BadShapes(self._name, shapes_of(input), shapes_of(target), expected, advice)
 
-    def _bad_label(self, target: np.ndarray, flat_index: int, classes: int, frame: Frame) -> checks.BadElement:
+    def _bad_label(self, target: np.ndarray, flat_index: int, classes: int, frame: BatchInfo) -> checks.BadElement:
         """The complaint about a label out of range, with the way to ignore it if it looks meant for that."""
         error = checks.bad_index(self._name, "target", target, flat_index, "a label", self.index_base, classes)
         if error.value < SKIPPED or error.value == _VOID:
@@ -187,7 +190,7 @@ class LabelReader(BuiltInCriterion):
             error.expected += f"; if it marks targets to ignore, {remedy.format(label)}"
         return error
 
-    def _masks_single_targets(self) -> bool:
+    def _masks_elements(self) -> bool:
         return True
 
     def _real_targets(self, target: Any) -> list[RealTarget]:
@@ -207,7 +210,7 @@ class LabelCriterion(LabelReader):
         Its block takes (first, scales, losses, gradients, inputs, labels, *settings).
         """
 
-    def _if_plain(self, input: Any, target: Any, differentiates: bool, frame: Frame = WHOLE) -> plain.Result:
+    def _if_plain(self, input: Any, target: Any, differentiates: bool, frame: BatchInfo = WHOLE) -> plain.Result:
         """A frame with padding is that of the cells of `TimeDistributedMaskCriterion`."""
         if self._plane_axes or not plain.is_input(input) or input.ndim != 2:
             return None
@@ -219,11 +222,11 @@ class LabelCriterion(LabelReader):
         dividing = labels if self._weights_divide else (*labels[:3], _EQUAL_WEIGHTS)
         if (table := plain.counted(_count_labels, frame, samples, dividing)) is None:
             return None
-        rule = Rule(self.size_average, 1.0, OverTime.NO_TIME if frame.padding is None else OverTime.MASKED)
+        rule = Reduction(self.size_average, 1.0, OverTime.NO_TIME if frame.padding is None else OverTime.MASKED)
         rows = (classes, ()) if self._staged else None
         return plain.summed(kernel, rule, table, frame, input, samples, differentiates, (labels, *settings), rows)
 
-    def _labelled(self, x: np.ndarray, frame: Frame, samples: int, plane: int, labels: Labels) -> CountedWork:
+    def _labelled(self, x: np.ndarray, frame: BatchInfo, samples: int, plane: int, labels: Labels) -> CountedWork:
         kernel, settings = self._kernel(labels[2], plane, labels[3])
         rows = Rows(labels[2]) if self._staged else None
-        return ScanWork(Rule(self.size_average), x, frame, samples, plane, kernel, (labels, *settings), rows)
+        return ScanWork(Reduction(self.size_average), x, frame, samples, plane, kernel, (labels, *settings), rows)

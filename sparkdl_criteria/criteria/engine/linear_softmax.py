@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.gemm import NEGLIGIBLE, PANEL, aligned_empty, multiply, pack
-from sparkdl_criteria.backend.intrinsics import scratch
+from sparkdl_criteria.backend.gemm import NEGLIGIBLE, PANEL, aligned_empty, gemm, pack
 from sparkdl_criteria.backend.jit import helper, kernel
+from sparkdl_criteria.backend.simd.intrinsics import scratch
 from sparkdl_criteria.backend.simd.vector_math import ZERO, exp_nonpositive
 from sparkdl_criteria.backend.simd.vectors import load, splat, store, sum_of, where, width
 
@@ -81,7 +81,7 @@ def _exponentiate(
             start, at = panel * PANEL, (number * panels + panel) * PANEL
             out, count = kept[at * _CLASSES :][:_TILE] if len(kept) else tile, min(tokens - start, PANEL)
             columns = (count + lanes - 1) & -lanes
-            multiply(classes, columns, size, rows, (x[start * size :], 0), (tile, PANEL), False, out)
+            gemm(classes, columns, size, rows, (x[start * size :], 0), (tile, PANEL), False, out)
             for k in range(0, columns, lanes):
                 peak, spread = splat(lowest, x), splat(0, x)  # Not -inf, which may be all that the tile holds.
                 for c in range(classes):
@@ -142,14 +142,12 @@ def _differentiate(
                     tile[c * PANEL + k] -= pulls[token + k]
                     class_sums[c * lanes + k % lanes] -= pulls[token + k]
             pair, result = ((weight[first * size :], 1, size), (tile, 0)), (x_slopes[token * size :], PANEL)
-            multiply(size, columns, classes, *pair, result, number > start, terms[_TILE : 2 * _TILE])
+            gemm(size, columns, classes, *pair, result, number > start, terms[_TILE : 2 * _TILE])
             pair, result = (
                 ((tile, PANEL, 1), (x[token * PANEL :], tokens * PANEL)),
                 (weight_slopes[first * size :], size),
             )
-            multiply(
-                classes, size, count, *pair, result, True, weight[(first + classes) * size + panel * share :][:share]
-            )
+            gemm(classes, size, count, *pair, result, True, weight[(first + classes) * size + panel * share :][:share])
         for c in range(classes):
             bias_slopes[first + c] += sum_of(load(class_sums, c * lanes))
 
@@ -181,7 +179,10 @@ class Block:
         self._kept, shape = self._columns[:0], (len(self._x), count)
         scores, labels = np.full(shape, -np.inf, self._x.dtype), np.full(shape, len(self._head.bias))
         picks, cost = (_NO_CLASSES, self._kept, scores, labels), self._head.weight.size * PANEL
-        parallel.split(lambda a, b: self._run((0, self._tiles, a, b), picks), self._panels, cost, _FEWEST_PRODUCTS)
+        chunks = parallel.chunk_count(self._panels, cost, _FEWEST_PRODUCTS)
+        parallel.parallel_for(
+            lambda _, start, stop: self._run((0, self._tiles, start, stop), picks), self._panels, chunks
+        )
         (top, log_totals), order = self._normalise(), np.lexsort((labels, -scores))
         labels, scores = (np.take_along_axis(own, order, 1) for own in (labels, scores))
         return labels, (scores - top[:, None]) - log_totals[:, None]
@@ -216,7 +217,13 @@ class Block:
     def _over_tiles(self, task: Any) -> list[Any]:
         cost = _CLASSES * self._x.size
         smallest = max(max(self._tiles // _MOST_PIECES, _FEWEST_TILES) * cost, _FEWEST_PRODUCTS)
-        return parallel.split(task, self._tiles, cost, smallest)
+        results = [None] * parallel.chunk_count(self._tiles, cost, smallest)
+
+        def run_chunk(chunk: int, start: int, stop: int) -> None:
+            results[chunk] = task(start, stop)
+
+        parallel.parallel_for(run_chunk, self._tiles, len(results))
+        return results
 
     def _normalise(self) -> tuple[np.ndarray, np.ndarray]:
         """Each token's largest logit, and the log of the sum of exp(logits - that)."""

@@ -5,7 +5,6 @@ block of positions at a time, on buffers that stay in the first-level cache. The
 sample weights, and add the results to the right column of the totals: the time step, in the fused masked criteria.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,14 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.intrinsics import accumulate, scratch
-from sparkdl_criteria.backend.jit import helper, made_from
-from sparkdl_criteria.backend.simd.streaming import STAGE, STAGED, finish_streams, is_large, stand_ins, stream
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.jit import helper, named_after
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, scratch
+from sparkdl_criteria.backend.simd.streaming import (
+    BUFFER_SIZE,
+    BUFFER_STEP,
+    buffer_views,
+    finish_streams,
+    is_large,
+    stream,
+)
+from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core.sequences import values_of
-from sparkdl_criteria.core.tables import deposit, leaves
-from sparkdl_criteria.criteria.engine.batch import Frame, Work
-from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR, SUM, Rule, Totals
+from sparkdl_criteria.core.tables import copy_or_add, leaves
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR, SUM, Reduction, Totals
 
 BLOCK = 512
 #: What counting a position costs, in elements read.
@@ -30,7 +37,7 @@ _DIRECT, STREAMED, _ADDED = range(3)
 NO_COEFFICIENTS = np.empty(0)
 NO_GRADIENT = {np.dtype(real): np.empty(0, real) for real in (np.float32, np.float64)}
 
-Kernel = Callable[..., Any]
+Kernel = Any
 
 
 @helper
@@ -92,8 +99,8 @@ def counting(block: Kernel) -> Kernel:
     The block also checks the targets, and returns the position of the first bad one or else -1.
     """
 
-    @shared
-    @made_from(block)
+    @parallel_kernel
+    @named_after(block)
     def count(piece: int, start: int, stop: int, tables: Any, width: int, columns: Any, weights: Any, data: Any) -> int:
         divisors, counts, table = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), tables[piece]
         for first in range(start, stop, BLOCK):
@@ -115,8 +122,8 @@ def summing(block: Kernel) -> Kernel:
     Inputs and gradients are tuples of flat arrays. Scales and losses have the type of the input.
     """
 
-    @shared
-    @made_from(block)
+    @parallel_kernel
+    @named_after(block)
     def total(
         piece: int, start: int, stop: int, tables: Any, width: int, columns: Any, weights: Any, coefficients: Any,
         data: Any,
@@ -150,18 +157,18 @@ def staged(block: Kernel) -> Kernel:
     """
 
     @helper
-    @made_from(block)
+    @named_after(block)
     def stage_rows(
         first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, way: int, size: int, targets: Any, data: Any
     ) -> None:
-        stage = scratch(STAGE, losses)
-        if size * len(gradients) > STAGE or (way == STREAMED and not is_large(gradients[0])):
+        stage = scratch(BUFFER_SIZE, losses)
+        if size * len(gradients) > BUFFER_SIZE or (way == STREAMED and not is_large(gradients[0])):
             way = _DIRECT
-        step = BLOCK if way == _DIRECT else max(STAGED // size, 1)
+        step = BLOCK if way == _DIRECT else max(BUFFER_STEP // size, 1)
         for done in range(0, len(losses), step):
             own = losses[done : done + step]
             at, count = (first + done) * size, len(own) * size
-            slopes = gradients if way == _DIRECT else stand_ins(gradients, stage, at, count)
+            slopes = gradients if way == _DIRECT else buffer_views(gradients, stage, at, count)
             block(first + done, scales[done:], own, slopes, inputs, *data)
             for k in range(0 if way == _DIRECT else len(gradients)):
                 rows, result = stage[k * count :], gradients[k][at : at + count]
@@ -173,16 +180,16 @@ def staged(block: Kernel) -> Kernel:
     return stage_rows
 
 
-def over_pieces(scan: Kernel, table: Any, frame: Frame, size: int, width: int, cost: int, *arguments: Any) -> int:
+def over_pieces(scan: Kernel, table: Any, frame: BatchInfo, size: int, width: int, cost: int, *arguments: Any) -> int:
     """Run a kernel on `size` positions, add to the [1, 3, columns] `table`, and give the kernel's refusal or 0.
 
     Each piece has a table of its own, which must stay small beside the piece.
     """
-    pieces = parallel.pieces_for(size, cost, 16 * table.size)
+    pieces = parallel.chunk_count(size, cost, 16 * table.size)
     if pieces == 1:
-        return scan(parallel.ALONE, 0, size, 1, (table, width, frame.columns, frame.weights, *arguments))
+        return scan.serial(0, size, table, width, frame.columns, frame.weights, *arguments)
     tables = np.zeros((pieces, *table.shape[1:]))
-    refusal = parallel.share(scan, size, pieces, tables, width, frame.columns, frame.weights, *arguments)
+    refusal = parallel.parallel_for(scan, size, pieces, tables, width, frame.columns, frame.weights, *arguments)
     _add(table, tables)
     return refusal
 
@@ -192,10 +199,10 @@ def _add(table: np.ndarray, tables: Any) -> None:
         table += np.add.reduce(tables)
 
 
-class CountedWork(Work):
+class CountedWork(BoundLoss):
     """A batch with one table of totals, over which kernels run in pieces that share no buffer."""
 
-    def __init__(self, rule: Rule, input: Any, frame: Frame, samples: int, width: int) -> None:
+    def __init__(self, rule: Reduction, input: Any, frame: BatchInfo, samples: int, width: int) -> None:
         self.input, self._frame, self._samples, self._width = input, frame, samples, width
         self._one_table = np.zeros((1, 3, frame.n_columns))
         self._table = self._one_table[0]
@@ -225,8 +232,8 @@ class ScanWork(CountedWork):
     explain_nan: Callable[[], None] | None = None
 
     def __init__(
-        self, rule: Rule, input: Any, frame: Frame, samples: int, width: int, total: Kernel, data: tuple[Any, ...],
-        rows: Rows | None = None,
+        self, rule: Reduction, input: Any, frame: BatchInfo, samples: int, width: int, total: Kernel,
+        data: tuple[Any, ...], rows: Rows | None = None,
     ) -> None:  # fmt: skip
         super().__init__(rule, input, frame, samples, width)
         self._total, self._data, self._rows = total, data, rows
@@ -240,13 +247,21 @@ class ScanWork(CountedWork):
         if not (numbers := inputs[0].size):
             return
         rows, add = self._rows, add and coefficients is not None
-        adds_itself = rows is not None and rows.size * len(inputs) <= STAGE
+        adds_itself = rows is not None and rows.size * len(inputs) <= BUFFER_SIZE
         mends = (add and not adds_itself) or (coefficients is not None and len(self._frame.weights) > 0)
         way = _DIRECT if mends else _ADDED if add else STREAMED
         data = (gradients, inputs, *self._data) if rows is None else (gradients, inputs, way, *rows, self._data)
         if mends:
-            task = functools.partial(self._mending, scales, data, add)
-            _add(self._table, parallel.split(task, samples, numbers // samples, 16 * self._table.size))
+            chunks = parallel.chunk_count(
+                samples, numbers // samples, max(parallel.PYTHON_GRAIN, 16 * self._table.size)
+            )
+            tables = np.zeros((chunks, *self._table.shape))
+
+            def task(chunk: int, start: int, stop: int) -> None:
+                tables[chunk] = self._mending(scales, data, add, start, stop)
+
+            parallel.parallel_for(task, samples, chunks)
+            _add(self._table, tables)
         else:
             self._scan(self._total, numbers // (samples * width), scales, data)
         if self.explain_nan and any(map(math.isnan, self._table[SUM].tolist())):
@@ -258,11 +273,11 @@ class ScanWork(CountedWork):
         pieces = [gradient.reshape(self._samples, -1)[start:stop] for gradient in data[0]]
         before = [piece.copy() for piece in pieces] if add else []
         arguments = tables, width, frame.columns, frame.weights, scales, data
-        self._total(parallel.ALONE, start * width, stop * width, 1, arguments)
+        self._total.serial(start * width, stop * width, *arguments)
         for piece in pieces if len(frame.weights) else ():
             piece[frame.weights[start:stop] == 0] = 0  # A sample of weight 0 is absent, even if it holds NaN.
         if add:
-            deposit(pieces, before, add)
+            copy_or_add(pieces, before, add)
         return tables[0]
 
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Sequences
-from sparkdl_criteria.core.tables import clear, converted, deposit, leaves, map_arrays, shapes_of
+from sparkdl_criteria.core.tables import clear, converted, copy_or_add, leaves, map_arrays, shapes_of
 from sparkdl_criteria.criteria.engine.advice import for_sequences, for_steps
-from sparkdl_criteria.criteria.engine.batch import Frame, Work
-from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR, SUM, Rule, Totals
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR, SUM, Reduction, Totals
 
 if TYPE_CHECKING:
-    from sparkdl_criteria.criteria.base import Criterion
+    from sparkdl_criteria.criteria.engine.base import Criterion
 
 
 class _Call(NamedTuple):
@@ -28,10 +29,10 @@ class _Call(NamedTuple):
         return self.index if isinstance(self.index, np.ndarray) else None
 
 
-class CustomWork(Work):
+class CustomWork(BoundLoss):
     """Calls the user's code once for each column and distinct sample weight."""
 
-    def __init__(self, criterion: "Criterion", input: Any, target: Any, frame: Frame) -> None:
+    def __init__(self, criterion: "Criterion", input: Any, target: Any, frame: BatchInfo) -> None:
         self._criterion, owner = criterion, criterion._name
         self.input = converted(owner, "input", input, checks.floats)
         self._target = converted(owner, "target", target, checks.numeric)
@@ -42,7 +43,7 @@ class CustomWork(Work):
         samples = len(first) if first.ndim else 1
         if criterion.elementwise and samples:  # The user's arithmetic would broadcast [n, 1] against [n].
             if not all(
-                checks.same_apart_from_ones(first.shape, own.shape) for own in leaves([self.input, self._target])
+                checks.same_squeezed_shape(first.shape, own.shape) for own in leaves([self.input, self._target])
             ):
                 shapes = shapes_of(self.input), shapes_of(self._target)
                 raise checks.BadShapes(owner, *shapes, "equal shapes", for_steps(self.input, self._target))
@@ -54,15 +55,15 @@ class CustomWork(Work):
         self._table = np.zeros((3, frame.n_columns))
         self._divisors = []
         for call in self._calls:
-            with checks.restating_rows(call.rows):
+            with checks.reindexing_errors(call.rows):
                 divisor = criterion._divisor(
                     _select(self.input, call.index), _select(self._target, call.index), call.size
                 )
             self._divisors.append(call.weight * divisor)
             self._table[[DIVISOR, COUNT], call.column] += call.weight * divisor, call.weight * call.size
-        self.totals = Totals._of([Rule(criterion.size_average)], [self._table])
+        self.totals = Totals._of([Reduction(criterion.size_average)], [self._table])
 
-    def _plan(self, frame: Frame, samples: int) -> list[_Call]:
+    def _plan(self, frame: BatchInfo, samples: int) -> list[_Call]:
         arrays, elementwise = leaves([self.input, self._target]), self._criterion.elementwise
         if not samples:
             return []
@@ -96,7 +97,7 @@ class CustomWork(Work):
         for call, divisor in zip(self._calls, self._divisors, strict=True):
             input, target = _select(self.input, call.index), _select(self._target, call.index)
             factor = divisor if criterion.size_average else call.weight
-            with checks.restating_rows(call.rows):
+            with checks.reindexing_errors(call.rows):
                 self._table[SUM, call.column] += factor * float(criterion.forward(input, target))
             if coefficients is None:
                 continue
@@ -109,7 +110,7 @@ class CustomWork(Work):
                 )
             scale = float(factor * coefficients[0][call.column])
             rooms = [_indexable(array, call.index) for array in leaves(gradient)]
-            deposit(rooms, [scale * np.asarray(part) for part in parts], add, call.index)
+            copy_or_add(rooms, [scale * np.asarray(part) for part in parts], add, call.index)
 
 
 def _indexable(array: np.ndarray, index: Any) -> np.ndarray:

@@ -1,15 +1,11 @@
-"""The short way to a kernel, for arrays that need no conversion, in a call without groups, sample weights or `out`.
-
-On a few thousand numbers, making a `Work` takes several times as long as its kernel. This way runs the same kernel on
-the same pieces, so it gives the same bits. It words no error: where one may be due it gives None, and a `Work` is made.
-"""
+"""The short way to a kernel, for arrays that need no conversion."""
 
 from typing import Any
 
 import numpy as np
 
 from sparkdl_criteria.core.checks import KERNEL_TYPES
-from sparkdl_criteria.criteria.engine.batch import Frame
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.loops import (
     COUNTING_COST,
     NO_COEFFICIENTS,
@@ -18,7 +14,7 @@ from sparkdl_criteria.criteria.engine.loops import (
     Kernel,
     over_pieces,
 )
-from sparkdl_criteria.criteria.engine.totals import DIVISOR, Rule
+from sparkdl_criteria.criteria.engine.totals import DIVISOR, Reduction
 
 #: The loss, and the gradient if it was asked for.
 Result = tuple[float, Any] | None
@@ -41,15 +37,15 @@ def with_divisor(divisor: int) -> np.ndarray:
     return table
 
 
-def counted(count: Kernel, frame: Frame, positions: int, data: tuple[Any, ...]) -> np.ndarray | None:
+def counted(count: Kernel, frame: BatchInfo, positions: int, data: tuple[Any, ...]) -> np.ndarray | None:
     """A table for `summed` from a `counting` kernel, unless that finds a bad target."""
     table = np.zeros((1, 3, frame.n_columns))
     return None if over_pieces(count, table, frame, positions, 1, COUNTING_COST, data) else table
 
 
 def summed(
-    total: Kernel, rule: Rule, table: np.ndarray, frame: Frame, input: Any, positions: int, differentiates: bool,
-    data: tuple[Any, ...], rows: tuple[Any, ...] | None,
+    total: Kernel, rule: Reduction, table: np.ndarray, frame: BatchInfo, input: Any, positions: int,
+    differentiates: bool, data: tuple[Any, ...], rows: tuple[Any, ...] | None,
 ) -> Result:  # fmt: skip
     """Run a `summing` kernel, as `ScanWork` would, on an array or a pair. A loss of NaN may need explaining."""
     totals, scales, paired = table[0], NO_COEFFICIENTS, type(input) is not np.ndarray

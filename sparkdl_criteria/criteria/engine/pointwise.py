@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from numba.core.errors import NumbaError
 
 from sparkdl_criteria.backend.compiler import interleave
-from sparkdl_criteria.backend.intrinsics import as_type_of
-from sparkdl_criteria.backend.jit import helper, made_from
+from sparkdl_criteria.backend.jit import CompileError, helper, named_after
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.backend.tuples import elements, store_scaled
 from sparkdl_criteria.core import checks
@@ -19,11 +18,12 @@ from sparkdl_criteria.core.tables import leaves, shapes_of
 from sparkdl_criteria.core.warn import WarnOnce
 from sparkdl_criteria.criteria.engine import plain
 from sparkdl_criteria.criteria.engine.advice import for_sequences, for_steps
-from sparkdl_criteria.criteria.engine.batch import WHOLE, Frame, Work, cuda_binding, is_padding
+from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo, cuda_binding, is_padding
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.formulas import FormulaCriterion, defining_class
 from sparkdl_criteria.criteria.engine.loops import BLOCK, Kernel, Rows, ScanWork, counting, staged, summing
 from sparkdl_criteria.criteria.engine.time_steps import TimeSteps
-from sparkdl_criteria.criteria.engine.totals import Rule
+from sparkdl_criteria.criteria.engine.totals import Reduction
 
 _ARRAYS = frozenset((np.ndarray, DeviceArray))
 
@@ -41,7 +41,7 @@ def _loop(formula: Kernel, home: type["PointwiseCriterion"]) -> Kernel:
     is_suspect: Any = helper(home._is_suspect) if "_is_suspect" in vars(home) else None
 
     @helper
-    @made_from(formula)
+    @named_after(formula)
     def block(
         first: int,
         scales: Any,
@@ -116,8 +116,8 @@ class PointwiseCriterion(FormulaCriterion):
         """Weights in the shape of the input's last axes."""
         return None
 
-    def _rule(self) -> Rule:
-        return Rule(self.size_average)
+    def _rule(self) -> Reduction:
+        return Reduction(self.size_average)
 
     def _formula_name(self, targets: int) -> str:
         return "formula"
@@ -139,13 +139,13 @@ class PointwiseCriterion(FormulaCriterion):
         table = plain.with_divisor(x.size if self.elementwise else len(x))
         try:
             result = plain.summed(kernel, self._rule(), table, WHOLE, input, x.size, differentiates, data, (1, flat))
-        except NumbaError:
+        except CompileError:
             return None
         if found is not None and found[0]:
             self._warn_once(f"{self._name}: {self._warning}")
         return result
 
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         owner, (whole, given) = self._name, self._operands(input, target, frame)
         uses_target = self._target_counts != (0,)
         x, y, steps = whole, given if uses_target or frame.padding is not None else None, None
@@ -191,24 +191,24 @@ class PointwiseCriterion(FormulaCriterion):
         """Where the kernel notes a suspect value, if the formula has any."""
         return np.zeros(1, np.bool_) if "_is_suspect" in vars(defining_class(type(self), "formula")) else None
 
-    def _warn_if_found(self, found: np.ndarray, x: np.ndarray, y: np.ndarray, frame: Frame, samples: int) -> None:
+    def _warn_if_found(self, found: np.ndarray, x: np.ndarray, y: np.ndarray, frame: BatchInfo, samples: int) -> None:
         """The kernel's check does not know which samples have the weight 0."""
         if found[0] and self._warn_once.is_due:
             suspects = type(self)._is_suspect(x.reshape(samples, -1), y.reshape(samples, -1))
             if self._counted(suspects, [y], frame).any():
                 self._warn_once(f"{self._name}: {self._warning}")
 
-    def _counted(self, marks: np.ndarray, targets: list[np.ndarray], frame: Frame) -> np.ndarray:
+    def _counted(self, marks: np.ndarray, targets: list[np.ndarray], frame: BatchInfo) -> np.ndarray:
         if (weights := self._element_weights()) is not None:
             marks = marks & np.resize(weights > 0, marks.shape)
         return super()._counted(marks, targets, frame)
 
-    def _cycle(self, x: np.ndarray, frame: Frame) -> tuple[np.ndarray | None, int]:
+    def _cycle(self, x: np.ndarray, frame: BatchInfo) -> tuple[np.ndarray | None, int]:
         """The element weights, continued so that no block has to wrap around, and their period."""
         if (weights := self._element_weights()) is None:
             return None, 1
         fitting = [x.shape[start:] for start in range(frame.batched, x.ndim + 1)]
-        if x.size and not any(checks.same_apart_from_ones(weights.shape, shape) for shape in fitting[:-1] or fitting):
+        if x.size and not any(checks.same_squeezed_shape(weights.shape, shape) for shape in fitting[:-1] or fitting):
             raise ValueError(
                 f"{self._name}: weights has shape {weights.shape}, expected that of the last axes of a "
                 f"{'sample' if frame.batched else 'batch'}, which has {fitting[0]}"
@@ -228,8 +228,8 @@ class _PointwiseWork(ScanWork):
         try:
             super().run(coefficients, gradient, add)
         except checks.BadElement as error:
-            raise (self.steps.restate(error) if self.steps else error) from None
-        except NumbaError as error:
+            raise (self.steps.reindex_error(error) if self.steps else error) from None
+        except CompileError as error:
             raise TypeError(
                 f"{self.owner}: numba cannot compile formula; it must use plain arithmetic and the math module, "
                 "and return the pair (loss, derivative)"
@@ -239,4 +239,4 @@ class _PointwiseWork(ScanWork):
 
 
 def _alike(first: np.ndarray, second: np.ndarray) -> bool:
-    return checks.same_apart_from_ones(first.shape, second.shape) or first.size == second.size == 0
+    return checks.same_squeezed_shape(first.shape, second.shape) or first.size == second.size == 0

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.backend.compiler import interleave
-from sparkdl_criteria.backend.intrinsics import accumulate, as_type_of, opaque, prefetch, scratch
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, opaque, prefetch, scratch
 from sparkdl_criteria.backend.simd.rows import row_exp_sum, row_max, row_scale
 from sparkdl_criteria.backend.simd.streaming import is_large, stream_value
-from sparkdl_criteria.backend.simd.strided import lanes_as
-from sparkdl_criteria.backend.simd.transpose import turn
+from sparkdl_criteria.backend.simd.strided import cast_vector
+from sparkdl_criteria.backend.simd.transpose import transpose_rows
 from sparkdl_criteria.backend.simd.vector_math import exp_nonpositive, log
 from sparkdl_criteria.backend.simd.vectors import where, width
-from sparkdl_criteria.backend.simd.wide import BROAD, broad, load_broad, store_broad
+from sparkdl_criteria.backend.simd.wide import WIDE, load_wide, splat_wide, store_wide
 from sparkdl_criteria.criteria.engine.labels import SKIPPED, Labels, class_weight, plane_run, read_classes, weigh
 from sparkdl_criteria.criteria.engine.loops import BLOCK, clear, summing
 
@@ -142,38 +142,38 @@ def rows(
 def _exponentiate(
     x: Any, terms: Any, size: int, labels: Any, count: int, sums: Any, smoothing: Any, ahead: Any
 ) -> None:
-    """For up to `BROAD` positions, whose sums stay in registers while the classes pass.
+    """For up to `WIDE` positions, whose sums stay in registers while the classes pass.
 
     `x`, `terms` and the array to fetch `ahead` are each a flat array and the distance between two of its classes.
     """
-    (totals, values, spreads), peak = sums, load_broad(x[0], 0, count)
-    own, classes, source = peak, load_broad(labels, 0, count), terms if len(terms[0]) else x
+    (totals, values, spreads), peak = sums, load_wide(x[0], 0, count)
+    own, classes, source = peak, load_wide(labels, 0, count), terms if len(terms[0]) else x
     for c in range(size):
-        score = load_broad(x[0], c * x[1], count)
+        score = load_wide(x[0], c * x[1], count)
         if len(terms[0]):  # Planes that lie a power of two apart would push each other out of the cache.
-            store_broad(terms[0], c * terms[1], count, score)
+            store_wide(terms[0], c * terms[1], count, score)
         peak, own = where(score > peak, score, peak), where(classes != c, own, score)
-    total, part, spread = broad(0, 0.0), broad(0, x[0]), broad(0, 0.0)
+    total, part, spread = splat_wide(0, 0.0), splat_wide(0, x[0]), splat_wide(0, 0.0)
     for c in range(size):
-        for k in range(0, BROAD if ahead[1] else 0, width(x[0])):  # The processor does not follow so many streams.
+        for k in range(0, WIDE if ahead[1] else 0, width(x[0])):  # The processor does not follow so many streams.
             prefetch(x[0], c * x[1] + _AHEAD + k)
             prefetch(ahead[0], c * ahead[1] + k)
-        score = load_broad(source[0], c * source[1], count)
+        score = load_wide(source[0], c * source[1], count)
         term = exp_nonpositive(score - peak)
         if len(terms[0]):
-            store_broad(terms[0], c * terms[1], count, term)
+            store_wide(terms[0], c * terms[1], count, term)
         part = part + term
         if c % _TERMS_AT_ONCE == _TERMS_AT_ONCE - 1:
-            total, part = total + lanes_as(part, 0.0), broad(0, x[0])
+            total, part = total + cast_vector(part, 0.0), splat_wide(0, x[0])
         if smoothing is not None:
-            share, gap = smoothing[2][c], lanes_as(peak, 0.0) - lanes_as(score, 0.0)
+            share, gap = smoothing[2][c], cast_vector(peak, 0.0) - cast_vector(score, 0.0)
             spread = spread + gap * share if share else spread
     if size >= _TERMS_AT_ONCE:
-        part = lanes_as(total + lanes_as(part, 0.0), totals)
-    store_broad(totals, 0, BROAD, part)
-    store_broad(values, 0, BROAD, peak - own)
+        part = cast_vector(total + cast_vector(part, 0.0), totals)
+    store_wide(totals, 0, WIDE, part)
+    store_wide(values, 0, WIDE, peak - own)
     if smoothing is not None:
-        store_broad(spreads, 0, BROAD, lanes_as(spread, spreads))
+        store_wide(spreads, 0, WIDE, cast_vector(spread, spreads))
 
 
 @helper
@@ -186,11 +186,11 @@ def _side_by_side(
     The exponentials wait in `terms`, which may be `x` or `slopes`, or empty if `slopes` is.
     """
     count, pulls, spreads = len(labels), scratch(BLOCK, losses), scratch(BLOCK, losses)
-    totals, values, whole = scratch(BLOCK, losses), scratch(BLOCK, losses), -(-count // BROAD) * BROAD
-    for k in range(0, count, BROAD):
+    totals, values, whole = scratch(BLOCK, losses), scratch(BLOCK, losses), -(-count // WIDE) * WIDE
+    for k in range(0, count, WIDE):
         sums, ahead = (totals[k:], values[k:], spreads[k:]), (slopes[0][k:], slopes[1] * fetches)
         own = terms[0][k:], terms[1]
-        _exponentiate((x[0][k:], x[1]), own, size, labels[k:], min(count - k, BROAD), sums, smoothing, ahead)
+        _exponentiate((x[0][k:], x[1]), own, size, labels[k:], min(count - k, WIDE), sums, smoothing, ahead)
     for k in range(whole):
         pulls[k] = 1.0
     for k in range(count if len(weights) else 0):
@@ -199,17 +199,17 @@ def _side_by_side(
     shared = 0.0
     if smoothing is not None:
         shared = smoothing[1]
-    for k in range(0, count, BROAD):
-        lanes = min(count - k, BROAD)
-        classes, pull = load_broad(labels, k, lanes), load_broad(pulls, k, BROAD)
-        counts, zero, scale = classes != SKIPPED, broad(0, losses), load_broad(scales, k, lanes)
-        store_broad(losses, k, lanes, where(counts, load_broad(values, k, BROAD), zero))
-        factor, own_pull = scale * (pull + shared) / load_broad(totals, k, BROAD), scale * pull
+    for k in range(0, count, WIDE):
+        lanes = min(count - k, WIDE)
+        classes, pull = load_wide(labels, k, lanes), load_wide(pulls, k, WIDE)
+        counts, zero, scale = classes != SKIPPED, splat_wide(0, losses), load_wide(scales, k, lanes)
+        store_wide(losses, k, lanes, where(counts, load_wide(values, k, WIDE), zero))
+        factor, own_pull = scale * (pull + shared) / load_wide(totals, k, WIDE), scale * pull
         for c in range(size if len(slopes[0]) else 0):
-            slope = load_broad(terms[0], c * terms[1] + k, lanes) * factor - where(classes != c, zero, own_pull)
+            slope = load_wide(terms[0], c * terms[1] + k, lanes) * factor - where(classes != c, zero, own_pull)
             if smoothing is not None:
                 slope = slope - scale * smoothing[2][c]
-            store_broad(slopes[0], c * slopes[1] + k, lanes, where(counts, slope, zero))
+            store_wide(slopes[0], c * slopes[1] + k, lanes, where(counts, slope, zero))
 
 
 @summing
@@ -221,10 +221,10 @@ def planes(
     """For [batch, classes, plane], with vectors along the plane."""
     _, _, size, weights = given
     labels, done = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
-    tile, pitch = scratch(_LARGEST_TILE, inputs[0]), min(max(_TURNED // size, BROAD), _LARGEST_TILE // size) & -BROAD
+    tile, pitch = scratch(_LARGEST_TILE, inputs[0]), min(max(_TURNED // size, WIDE), _LARGEST_TILE // size) & -WIDE
     while done < len(labels):
         at, run = plane_run(first, done, labels, size, plane)
-        x, slopes, run = (inputs[0][at:], plane), (gradients[0][at:], plane), run[: pitch or BROAD]
+        x, slopes, run = (inputs[0][at:], plane), (gradients[0][at:], plane), run[: pitch or WIDE]
         terms = (tile, pitch) if pitch else slopes
         _side_by_side(x, terms, slopes, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
         done += len(run)
@@ -240,7 +240,7 @@ def short_rows(
     labels, kept_rows = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), scratch(BLOCK, 0)
     x, slopes = inputs[0][first * size :], gradients[0][first * size :]
     kept = _keep(labels, kept_rows, losses, slopes, size, is_large(gradients[0]))
-    pitch = min(_TURNED // size & -BROAD, BLOCK)
+    pitch = min(_TURNED // size & -WIDE, BLOCK)
     turned, own_labels, own_scales, own_losses = scratch(_TURNED, x), labels, scales, losses
     if kept < len(labels):
         own_labels, own_scales, own_losses = scratch(BLOCK, labels), scratch(BLOCK, x), scratch(BLOCK, x)
@@ -249,10 +249,10 @@ def short_rows(
     both, results = (turned, pitch), (turned[: _TURNED if len(slopes) else 0], pitch)
     for start in range(0, kept, pitch):
         tile = kept_rows[start : min(start + pitch, kept)]
-        turn(x, tile, size, turned, pitch, True, slopes)
+        transpose_rows(x, tile, size, turned, pitch, True, slopes)
         run, parts = own_labels[start : start + len(tile)], (own_scales[start:], own_losses[start:])
         _side_by_side(both, both, results, size, run, weights, *parts, False, smoothing, gamma)
         if len(slopes):
-            turn(slopes, tile, size, turned, pitch, False, slopes)
+            transpose_rows(slopes, tile, size, turned, pitch, False, slopes)
     for k in range(kept if kept < len(labels) else 0):
         losses[np.uintp(opaque(kept_rows[k]))] = own_losses[k]

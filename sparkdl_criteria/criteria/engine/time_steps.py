@@ -8,7 +8,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, offsets_of
 from sparkdl_criteria.core.tables import converted, leaves, shapes_of
 from sparkdl_criteria.criteria.engine.advice import for_steps
-from sparkdl_criteria.criteria.engine.batch import Frame
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 
 
 class TimeSteps:
@@ -33,12 +33,12 @@ class TimeSteps:
         first = self._first
         return first if isinstance(first, Sequences) else as_sequences(np.empty((*first.shape[:2], 0)))
 
-    def frame(self, outer: Frame) -> tuple[Frame, np.ndarray]:
+    def frame(self, outer: BatchInfo) -> tuple[BatchInfo, np.ndarray]:
         """The frame of the cells, with a column for each step of each of the caller's groups, and where those start."""
         frame = outer.repeated(self._owner, self.lengths)
         if frame.n_columns == 1 and self.is_rectangular:  # The steps of the first sequence are read in a cycle.
             steps = np.arange(self.longest if not len(frame.weights) or frame.weights.any() else min(self.longest, 1))
-            return Frame(True, frame.weights, steps, len(steps)), np.array([0, len(steps)])
+            return BatchInfo(True, frame.weights, steps, len(steps)), np.array([0, len(steps)])
         steps = self._sequences._steps()
         if len(frame.weights):  # A sequence of weight 0 must add no time step.
             steps[frame.weights == 0] = 0
@@ -92,9 +92,9 @@ class TimeSteps:
             advice = advice or "a list of arrays is read as a table, so join sequences with Sequences.from_list"
         return checks.BadShapes(self._owner, shapes_of(self.input), shapes_of(self._target), expected, advice)
 
-    def restate(self, error: checks.BadElement) -> checks.BadElement:
+    def reindex_error(self, error: checks.BadElement) -> checks.BadElement:
         """Turn a position among the cells into one in the caller's array."""
-        row, step, *rest = self._sequences._restate(error).position
+        row, step, *rest = self._sequences._reindex_error(error).position
         position = [row, *rest]
         position.insert(self._axis, step)
         return error.at(*position)

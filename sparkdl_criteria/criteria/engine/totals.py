@@ -19,7 +19,7 @@ class OverTime(enum.IntEnum):
     MASKED = 3
 
 
-class Rule(NamedTuple):
+class Reduction(NamedTuple):
     """How a table becomes a loss. `averages` is None for a user's criterion that does not say."""
 
     averages: bool | None
@@ -82,16 +82,16 @@ class Totals:
     `Totals()` is the total of nothing, and `sum(list_of_totals)` works.
     """
 
-    __slots__ = ("_rules", "_tables")
+    __slots__ = ("_reductions", "_tables")
 
     def __init__(self) -> None:
-        self._rules: Sequence[Rule] = ()
+        self._reductions: Sequence[Reduction] = ()
         self._tables: Sequence[np.ndarray] = ()
 
     @property
     def loss(self) -> float:
         """The criterion's `forward` on all the samples at once."""
-        return sum(map(Rule.loss, self._rules, self._tables), 0.0)
+        return sum(map(Reduction.loss, self._reductions, self._tables), 0.0)
 
     @property
     def sum(self) -> float:
@@ -114,7 +114,7 @@ class Totals:
     @property
     def per_step(self) -> list[StepLoss]:
         """Loss and count of each time step; empty for a criterion that is not time-distributed."""
-        timed = [(rule, table) for rule, table in zip(self._rules, self._tables, strict=True) if rule.over_time]
+        timed = [(rule, table) for rule, table in zip(self._reductions, self._tables, strict=True) if rule.over_time]
         steps = max((table.shape[1] for _, table in timed), default=0)
         losses, counts = np.zeros(steps), np.zeros(steps)
         for rule, table in timed:
@@ -127,17 +127,17 @@ class Totals:
     def __add__(self, other: "Totals") -> "Totals":
         if not isinstance(other, Totals):
             return NotImplemented
-        if not self._rules or not other._rules:
-            return self if self._rules else other
-        if tuple(self._rules) != tuple(other._rules):
+        if not self._reductions or not other._reductions:
+            return self if self._reductions else other
+        if tuple(self._reductions) != tuple(other._reductions):
             raise ValueError("Totals: these come from criteria that average differently; add totals of one criterion")
-        if any(rule.averages is None for rule in self._rules):
+        if any(rule.averages is None for rule in self._reductions):
             raise ValueError("Totals: the criterion does not say whether it averages; set its size_average")
         tables = []
         for mine, theirs in zip(self._tables, other._tables, strict=True):
             steps = max(mine.shape[1], theirs.shape[1])
             tables.append(_widened(mine, steps) + _widened(theirs, steps))
-        return Totals._of(self._rules, tables)
+        return Totals._of(self._reductions, tables)
 
     def __radd__(self, other: int) -> "Totals":
         return self if other == 0 else NotImplemented
@@ -146,32 +146,32 @@ class Totals:
         return f"Totals(loss={self.loss!r})"
 
     @classmethod
-    def _of(cls, rules: Sequence[Rule], tables: Sequence[np.ndarray]) -> "Totals":
+    def _of(cls, rules: Sequence[Reduction], tables: Sequence[np.ndarray]) -> "Totals":
         """One rule and one table for each term of the loss."""
         totals = cls.__new__(cls)
-        totals._rules, totals._tables = rules, tables
+        totals._reductions, totals._tables = rules, tables
         return totals
 
     def _counts_nothing(self) -> bool:
         """Whether the loss is 0 only because every target was padding, skipped or of weight 0."""
         return not any(table[DIVISOR].any() and table[COUNT].any() for table in self._tables)
 
-    def _coefficients(self) -> list[np.ndarray]:
-        return list(map(Rule.coefficients, self._rules, self._tables))
+    def _grad_scales(self) -> list[np.ndarray]:
+        return list(map(Reduction.coefficients, self._reductions, self._tables))
 
     def _group_losses(self, offsets: list[np.ndarray]) -> np.ndarray:
-        """The loss of each group, given `Work.group_offsets()`."""
+        """The loss of each group, given `BoundLoss.group_offsets()`."""
         if len(sizes := sorted({len(own) - 1 for own in offsets})) > 1:
             raise ValueError(f"sample_losses: the parts of the criterion have {sizes} samples, expected equal numbers")
         with np.errstate(invalid="ignore"):
-            return np.sum(list(map(Rule.group_losses, self._rules, self._tables, offsets)), axis=0)
+            return np.sum(list(map(Reduction.group_losses, self._reductions, self._tables, offsets)), axis=0)
 
     def _group(self, number: int, offsets: list[np.ndarray]) -> "Totals":
-        """The totals of one group, given `Work.group_offsets()`."""
+        """The totals of one group, given `BoundLoss.group_offsets()`."""
         tables = [
             table[:, own[number] : own[number + 1]].copy() for table, own in zip(self._tables, offsets, strict=True)
         ]
-        return Totals._of(self._rules, tables)
+        return Totals._of(self._reductions, tables)
 
     def _total(self, row: int) -> float:
         if len(self._tables) > 1:
@@ -182,7 +182,7 @@ class Totals:
         """A float64 vector, for the wire."""
         fields = [
             np.concatenate([(rule.averages, rule.weight, rule.over_time, table.shape[1]), table.ravel()])
-            for rule, table in zip(self._rules, self._tables, strict=True)
+            for rule, table in zip(self._reductions, self._tables, strict=True)
         ]
         return np.concatenate([np.empty(0), *fields])
 
@@ -192,7 +192,7 @@ class Totals:
         while len(vector):
             averages, weight, over_time, steps = vector[:4].tolist()
             end = 4 + 3 * int(steps)
-            rules.append(Rule(bool(averages), weight, OverTime(int(over_time))))
+            rules.append(Reduction(bool(averages), weight, OverTime(int(over_time))))
             tables.append(vector[4:end].reshape(3, -1))
             vector = vector[end:]
         return cls._of(rules, tables)

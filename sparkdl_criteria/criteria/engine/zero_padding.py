@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper, kernel
-from sparkdl_criteria.criteria.engine.batch import Frame
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 
 WARNING = (
     "TimeDistributedMaskCriterion: targets that are 0 but do not look like padding are left out of the loss, since "
@@ -33,7 +33,7 @@ class RealTarget(NamedTuple):
 
     def _kept(self) -> np.ndarray:
         """Not 0 where a target counts."""
-        return self.values if self.elementwise else Frame(padding=0.0).unpadded(self.values, len(self.values))
+        return self.values if self.elementwise else BatchInfo(padding=0.0).unpadded(self.values, len(self.values))
 
 
 @kernel

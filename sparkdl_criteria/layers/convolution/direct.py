@@ -15,22 +15,22 @@ from numba.extending import intrinsic
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.gemm import counted_loop
-from sparkdl_criteria.backend.intrinsics import scratch
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import scratch
 from sparkdl_criteria.backend.simd.streaming import until_aligned
 from sparkdl_criteria.backend.simd.vectors import (
-    Lanes,
+    Vector,
     folded,
     has_wide_registers,
-    lanes_of,
     load,
     load_part,
     store,
     store_part,
+    vector_type,
     widen,
     width,
 )
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.thread_pool import parallel_kernel
 
 #: Channels are taken in groups of so many, and cells in runs of at most so many.
 _GROUP, _RUN = 8, 48
@@ -43,7 +43,7 @@ _SMALLEST_PIECE = 1 << 19
 
 def _register_tile(context: Any, array: Any) -> tuple[int, int, int]:
     """Channels by vectors, to fill three quarters of the registers, and the numbers in one register."""
-    lanes = lanes_of(array).count
+    lanes = vector_type(array).count
     return (8, 3, lanes) if has_wide_registers(context) else (4, 3, lanes // 2)
 
 
@@ -60,7 +60,7 @@ class _Emitter:
 
     def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
         self.height, self.breadth, lanes = _register_tile(context, signature.args[0])
-        self.builder, self.kind = builder, Lanes(signature.args[0].dtype, lanes)
+        self.builder, self.kind = builder, Vector(signature.args[0].dtype, lanes)
         self.vector = context.get_value_type(self.kind)
         arrays = [own for own in zip(signature.args, args, strict=True) if isinstance(own[0], types.Array)]
         self.data = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]
@@ -154,7 +154,7 @@ def _cleared(room: np.ndarray, inputs: int) -> tuple[np.ndarray, np.ndarray]:
     return room[:inputs], room[inputs:]
 
 
-@shared
+@parallel_kernel
 def _convolve(
     piece: int, start: int, stop: int, x: Any, y: Any, weights: Any, bias: Any, distances: Any, rooms: Any, plan: Any
 ) -> None:
@@ -174,7 +174,7 @@ def _convolve(
         _move_rows(y[sample], result, outputs[0], outputs[1:], pitches, bias, False)
 
 
-@shared
+@parallel_kernel
 def _weight_slopes(
     piece: int, start: int, stop: int, x: Any, y: Any, totals: Any, distances: Any, rooms: Any, plan: Any
 ) -> None:
@@ -240,7 +240,7 @@ class Layout(NamedTuple):
             _plan(self, *weight.shape[:2]),
         )
         rooms = self._rooms(x, geometry)
-        parallel.share(_convolve, len(x), len(rooms), x, y, packed, bias, distances, rooms, geometry)
+        parallel.parallel_for(_convolve, len(x), len(rooms), x, y, packed, bias, distances, rooms, geometry)
         return y
 
     def weight_slopes(self, x: np.ndarray, gradient: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -248,13 +248,13 @@ class Layout(NamedTuple):
         distances, geometry = _plan(self, *shape[:2])
         filled, rooms = np.resize(distances, _rounded(len(distances), 3)), self._rooms(x, geometry)
         totals = np.zeros((len(rooms), _rounded(shape[0], _GROUP), len(filled)), x.dtype)
-        parallel.share(_weight_slopes, len(x), len(rooms), x, gradient, totals, filled, rooms, geometry)
+        parallel.parallel_for(_weight_slopes, len(x), len(rooms), x, gradient, totals, filled, rooms, geometry)
         return totals.sum(axis=0)[: shape[0], : len(distances)]
 
     def _rooms(self, x: np.ndarray, geometry: tuple[Any, ...]) -> np.ndarray:
         """For the padded copies of each piece."""
         (inputs, *_), (outputs, *_), (pitch, *_), _, cells = geometry
-        pieces = parallel.pieces_for(len(x), inputs * outputs * math.prod(self.window) * cells, _SMALLEST_PIECE)
+        pieces = parallel.chunk_count(len(x), inputs * outputs * math.prod(self.window) * cells, _SMALLEST_PIECE)
         shape = min(pieces, parallel.get_num_threads()), (inputs + _rounded(outputs, _GROUP)) * pitch + 16
         return np.empty(shape, x.dtype)
 

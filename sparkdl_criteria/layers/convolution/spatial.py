@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.jit import helper, kernel, made_from
-from sparkdl_criteria.backend.simd.strided import add_every, load_every, store_every
+from sparkdl_criteria.backend.jit import helper, kernel, named_after
+from sparkdl_criteria.backend.simd.strided import add_strided, load_strided, store_strided
 from sparkdl_criteria.backend.simd.vectors import width
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.regularizers import Regularizer
 from sparkdl_criteria.core.sequences import Batch
-from sparkdl_criteria.layers.base import Context, float_values
+from sparkdl_criteria.layers.base import float_values
 from sparkdl_criteria.layers.convolution.direct import Layout
 from sparkdl_criteria.layers.geometry import Misfit, Sliding, axis_names, checked_format, checked_planes, checked_sizes
 from sparkdl_criteria.layers.linear import Affine, quietly, weight_slopes
@@ -36,7 +37,7 @@ def _over_windows(move: Callable[..., None]) -> Callable[..., None]:
     """
 
     @helper
-    @made_from(move)
+    @named_after(move)
     def strip(
         x: Any,
         at: int,
@@ -63,7 +64,7 @@ def _over_windows(move: Callable[..., None]) -> Callable[..., None]:
                         move(x, source + c * plane, step, low, end, block, row + c * taps * pitch, lanes)
 
     @kernel
-    @made_from(move)
+    @named_after(move)
     def windows(
         x: Any,
         block: Any,
@@ -103,13 +104,13 @@ def _over_windows(move: Callable[..., None]) -> Callable[..., None]:
 @_over_windows
 @helper
 def _unfold(x: Any, at: int, step: int, low: int, high: int, block: Any, to: int, lanes: int) -> None:
-    store_every(block, to, 1, 0, lanes, load_every(x, at, step, low, high))
+    store_strided(block, to, 1, 0, lanes, load_strided(x, at, step, low, high))
 
 
 @_over_windows
 @helper
 def _fold(x: Any, at: int, step: int, low: int, high: int, block: Any, to: int, lanes: int) -> None:
-    add_every(x, at, step, low, high, load_every(block, to, 1, 0, lanes))
+    add_strided(x, at, step, low, high, load_strided(block, to, 1, 0, lanes))
 
 
 class _Block(NamedTuple):
@@ -163,7 +164,14 @@ class _Plan(NamedTuple):
 
     def split(self, task: Callable[[int, int], Any], weight: np.ndarray) -> list[Any]:
         """Call `task(first, last)` on the samples of each thread."""
-        return parallel.split_products(task, self.samples, math.prod(self.outputs) * weight.size // weight.shape[1])
+        results = {}
+
+        def run_chunk(chunk: int, first: int, last: int) -> None:
+            results[chunk] = task(first, last)
+
+        with parallel.blas_chunks(self.samples, math.prod(self.outputs) * weight.size // weight.shape[1]) as chunks:
+            parallel.parallel_for(run_chunk, self.samples, chunks)
+        return [results[chunk] for chunk in range(chunks)]
 
     def convolve(self, source: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
         """[samples, channels, cells], through unfolded windows."""
@@ -236,27 +244,30 @@ class _Convolution(Affine):
             y = plan.convolve(source, weight, bias)
         return self._as_given(y.reshape(*values.shape[: -rank - 1], self.n_output_plane, *plan.outputs[-rank:])), plan
 
-    def _backward(self, x: np.ndarray, memo: _Plan, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
+    def _backward(self, x: np.ndarray, saved: _Plan, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
         source = self._channels_first(x.astype(gradient.dtype, copy=False))
         weight, trains = self._matrix(self.weight, gradient.dtype), not self._weight.frozen
-        slopes = self._channels_first(gradient).reshape(memo.samples, self.n_output_plane, math.prod(memo.outputs))
+        slopes = self._channels_first(gradient).reshape(saved.samples, self.n_output_plane, math.prod(saved.outputs))
         result, total, wanted = None, None, wanted and self.propagate_back
         with quietly():
-            if direct := memo.direct(*weight.shape[:2]):
-                windows, flat = weight.reshape(-1, memo.channels, *memo.window), _by_sample(slopes, memo)
-                total = direct.weight_slopes(_by_sample(source, memo), flat, windows.shape) if trains else None
+            if direct := saved.direct(*weight.shape[:2]):
+                windows, flat = weight.reshape(-1, saved.channels, *saved.window), _by_sample(slopes, saved)
+                total = direct.weight_slopes(_by_sample(source, saved), flat, windows.shape) if trains else None
                 if wanted:
-                    turned, nothing = windows[..., ::-1, ::-1, ::-1].swapaxes(0, 1), np.zeros(memo.channels, flat.dtype)
+                    turned, nothing = (
+                        windows[..., ::-1, ::-1, ::-1].swapaxes(0, 1),
+                        np.zeros(saved.channels, flat.dtype),
+                    )
                     result = direct.reversed.convolve(flat, turned, nothing).reshape(source.shape)
             # Only the unfolded way keeps a NaN of the input out of the weights' gradient where nothing flows back.
             if not direct or (total is not None and not np.isfinite(total.sum())):
                 result = np.zeros(source.shape, source.dtype) if wanted else None
-                total = memo.pull_back(source if trains else None, weight, slopes, result)
+                total = saved.pull_back(source if trains else None, weight, slopes, result)
             if trains and total is not None:
-                into = self._weight_view(self._weight.entries)
+                into = self._weight_view(self._weight.grad_values)
                 into += total.reshape(into.shape)
             if self._bias and not self._bias.frozen:
-                self._bias.entries[...] += slopes.sum(axis=2).sum(axis=0, dtype=np.float64)
+                self._bias.grad_values[...] += slopes.sum(axis=2).sum(axis=0, dtype=np.float64)
         return None if result is None else self._as_given(result)
 
     def _plan(self, x: np.ndarray) -> _Plan:

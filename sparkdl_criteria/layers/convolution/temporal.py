@@ -7,9 +7,10 @@ import numpy as np
 
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.regularizers import Regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, describe_shape, like, offsets_of, values_of
-from sparkdl_criteria.layers.base import Context, float_values
+from sparkdl_criteria.layers.base import float_values
 from sparkdl_criteria.layers.linear import Affine
 
 # Windows are unfolded in blocks of about this many numbers, but in enough rows for BLAS to reach its speed.
@@ -102,14 +103,14 @@ class TemporalConvolution(Affine):
             raise checks.BadShape(self._name, describe_shape(x), expected)
         return y.reshape(*x.shape[:-2], steps, self.output_frame_size), bounds
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
         slopes = values_of(gradient).reshape(-1, self.output_frame_size)
         values, wanted = values_of(x).astype(slopes.dtype, copy=False), wanted and self.propagate_back
         result = np.zeros(values.shape if wanted else 0, slopes.dtype)
-        for block, windows in self._blocks(values, memo):
+        for block, windows in self._blocks(values, saved):
             back = self._project_back(windows, slopes[block], wanted)
             if back is not None:
-                _fold(result.ravel(), memo[0][block], memo[1][block], memo[2][block], back)
+                _fold(result.ravel(), saved[0][block], saved[1][block], saved[2][block], back)
         return like(x, result) if wanted else None
 
     def _output_length(self, length: Any) -> Any:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch
-from sparkdl_criteria.layers.base import Context, float_values
+from sparkdl_criteria.layers.base import float_values
 from sparkdl_criteria.layers.geometry import Sliding, checked_format
 from sparkdl_criteria.layers.pooling import global_kernels, kernels
 from sparkdl_criteria.layers.pooling.base import Pooling, SlidingPooling, SpatialAdaptive, VolumetricAdaptive
@@ -26,10 +27,10 @@ class _AveragePooling(Pooling):
             kernels.pool(kernels.average_pool_forward, layout.grid, layout.planes, values, y, factor)
         return y, (layout, factor)
 
-    def _backward(self, x: np.ndarray, memo: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
+    def _backward(self, x: np.ndarray, saved: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
         if not wanted:
             return None
-        (layout, factor), result = memo, np.empty(x.shape, gradient.dtype)
+        (layout, factor), result = saved, np.empty(x.shape, gradient.dtype)
         if layout.is_global:
             layout.over_planes(global_kernels.average_backward, result, gradient, factor)
         else:

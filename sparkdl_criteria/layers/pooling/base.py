@@ -3,14 +3,15 @@
 import abc
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
-from sparkdl_criteria.layers.base import Context, Layer
+from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.geometry import Adaptive, Misfit, Sliding, checked_planes, checked_sizes
 from sparkdl_criteria.layers.pooling.global_kernels import LARGEST_PLANE
 from sparkdl_criteria.layers.pooling.kernels import Grid, Planes, grid_of
@@ -51,7 +52,7 @@ class Layout(NamedTuple):
         single = whole and math.prod(grid.shape) == 1 and planes.are_alike
         return single and grid.depths.item(2) * grid.rows.item(2) * grid.runs.item(2) == planes.cells
 
-    def over_planes(self, kernel: Callable[..., int], large: np.ndarray, small: np.ndarray, extra: Any) -> None:
+    def over_planes(self, kernel: ParallelKernel, large: np.ndarray, small: np.ndarray, extra: Any) -> None:
         """Run a kernel of `global_pooling`."""
         self.planes.share(kernel, self.planes.cells, large.reshape(-1), small.reshape(-1), extra)
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import as_type_of, prefetch, scratch
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of, prefetch, scratch
 from sparkdl_criteria.backend.simd.streaming import finish_streams, is_large, stream_value
-from sparkdl_criteria.backend.simd.strided import lanes_as
+from sparkdl_criteria.backend.simd.strided import cast_vector
 from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.backend.simd.vectors import (
     load,
@@ -20,22 +20,22 @@ from sparkdl_criteria.backend.simd.vectors import (
     where,
     width,
 )
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.thread_pool import parallel_kernel
 
 LARGEST_PLANE = 1 << 24
 # In numbers: how far ahead memory is asked for, and the smallest plane that is mostly whole cache lines.
 _AHEAD, _STREAMED_PLANE = 1024, 256
 
 
-@shared
+@parallel_kernel
 def average_forward(_: int, start: int, stop: int, size: int, x: Any, y: Any, factor: float) -> None:
     """Sums in float64."""
     last = (size - 1) & -width(x)
     for plane in range(start, stop):
-        total = lanes_as(load_part(x, plane * size + last, size - last, 0), factor)
+        total = cast_vector(load_part(x, plane * size + last, size - last, 0), factor)
         for at in range(plane * size, plane * size + last, width(x)):
             prefetch(x, at + _AHEAD)
-            total = total + lanes_as(load(x, at), factor)
+            total = total + cast_vector(load(x, at), factor)
         y[plane] = sum_of(total) * (factor / size)
 
 
@@ -50,7 +50,7 @@ def _fill(result: np.ndarray, plane: int, size: int, value: Any) -> None:
     store_part(result, plane * size + last, size - last, values)
 
 
-@shared
+@parallel_kernel
 def average_backward(_: int, start: int, stop: int, size: int, result: Any, slopes: Any, factor: float) -> None:
     """Writes all of `result`."""
     share = as_type_of(factor / size, result)
@@ -59,7 +59,7 @@ def average_backward(_: int, start: int, stop: int, size: int, result: Any, slop
     finish_streams()
 
 
-@shared
+@parallel_kernel
 def scatter(_: int, start: int, stop: int, size: int, result: Any, values: Any, positions: Any) -> None:
     """Each plane gets its value at its position, and 0 elsewhere."""
     for plane in range(start, stop):
@@ -68,7 +68,7 @@ def scatter(_: int, start: int, stop: int, size: int, result: Any, values: Any, 
     finish_streams()
 
 
-@shared
+@parallel_kernel
 def max_forward(_: int, start: int, stop: int, size: int, x: Any, y: Any, positions: Any) -> None:
     """Ties and NaN as in `max_pool_forward`. Places are counted in floats, which are exact up to `LARGEST_PLANE`."""
     lanes, numbers = width(x), scratch(16, x)

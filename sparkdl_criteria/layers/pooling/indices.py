@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.intrinsics import scratch
-from sparkdl_criteria.backend.simd.streaming import finish_streams, stand_ins, stream
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.simd.intrinsics import scratch
+from sparkdl_criteria.backend.simd.streaming import buffer_views, finish_streams, stream
+from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.layers.pooling.kernels import LANES, TURNED, Grid, Planes, clear, is_staged, pool, spread
 
 # Outputs that are scattered at once, into memory that was cleared just before and so is still in the cache.
 _SCATTERED, _CLEARED = 512, 2048
 
 
-@shared
+@parallel_kernel
 def _scatter(
     _: int,
     start: int,
@@ -31,7 +31,7 @@ def _scatter(
         base, first, end = offsets[plane], small_offsets[plane], small_offsets[plane + 1]
         large, size = whole, offsets[plane + 1] - base
         if stages := cleared == base and is_staged(whole, size):
-            large, cleared = stand_ins((whole,), stage, base, size)[0], base + size
+            large, cleared = buffer_views((whole,), stage, base, size)[0], base + size
             clear(stage[:size])
         while first < end:
             count, reach = min(chunk, end - first), offsets[plane + 1]
@@ -58,7 +58,7 @@ def _scatter(
     finish_streams()
 
 
-@shared
+@parallel_kernel
 def _gather(
     _: int,
     start: int,

@@ -12,13 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.intrinsics import as_type_of, prefetch, scratch
-from sparkdl_criteria.backend.jit import helper, made_from
-from sparkdl_criteria.backend.simd.streaming import STAGED, finish_streams, is_large, stand_ins, stream
-from sparkdl_criteria.backend.simd.strided import add_every, doubled, lane_numbers, lanes_as, load_loosely, store_every
-from sparkdl_criteria.backend.simd.transpose import turn
+from sparkdl_criteria.backend.jit import helper, named_after
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of, prefetch, scratch
+from sparkdl_criteria.backend.simd.streaming import BUFFER_STEP, buffer_views, finish_streams, is_large, stream
+from sparkdl_criteria.backend.simd.strided import (
+    add_strided,
+    cast_vector,
+    doubled,
+    lane_indices,
+    load_strided_unmasked,
+    store_strided,
+)
+from sparkdl_criteria.backend.simd.transpose import transpose_rows
 from sparkdl_criteria.backend.simd.vectors import splat, store_part, where, width
-from sparkdl_criteria.backend.thread_pool import shared
+from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.layers.geometry import Adaptive, Sliding, Windows, axis_names
 
 # What the lanes of a strip run along.
@@ -93,12 +100,12 @@ class Planes(NamedTuple):
         """Whether all have the most cells."""
         return self.large[-1] == (len(self.large) - 1) * self.cells * self.channels
 
-    def share(self, kernel: Callable[..., int], *arguments: Any, least: int = 1) -> None:
+    def share(self, kernel: ParallelKernel, *arguments: Any, least: int = 1) -> None:
         """Run a kernel on groups of at least `least` planes. Planes have no memory in common."""
         count, numbers = len(self.large) - 1, self.large.item(-1) + self.small.item(-1)
         if self.large.item(-1):
-            pieces = parallel.pieces_for(count, numbers // count, least * numbers // count)
-            parallel.share(kernel, count, pieces, *arguments)
+            pieces = parallel.chunk_count(count, numbers // count, least * numbers // count)
+            parallel.parallel_for(kernel, count, pieces, *arguments)
 
 
 def _is_faster_across_planes(grid: Grid, planes: Planes) -> bool:
@@ -111,7 +118,7 @@ def _is_faster_across_planes(grid: Grid, planes: Planes) -> bool:
 
 
 def pool(
-    strips: Callable[..., int],
+    strips: ParallelKernel,
     grid: Grid,
     planes: Planes,
     large: np.ndarray,
@@ -133,10 +140,10 @@ def pool(
 @helper
 def is_staged(result: np.ndarray, size: int) -> bool:
     """Whether a plane of `size` numbers is made on a stage, and streamed to `result`."""
-    return STAGED <= size <= TURNED and is_large(result)
+    return BUFFER_STEP <= size <= TURNED and is_large(result)
 
 
-def _over_strips(body: Callable[..., None]) -> Callable[..., int]:
+def _over_strips(body: Callable[..., None]) -> ParallelKernel:
     """The kernel that calls `body(large, at, step, small, small_at, small_step, lanes, window, cells, extra)`.
 
     Lane k is the window that starts at `large[at + k * step]`, and the output `small[small_at + k * small_step]`.
@@ -145,7 +152,7 @@ def _over_strips(body: Callable[..., None]) -> Callable[..., int]:
     """
 
     @helper
-    @made_from(body)
+    @named_after(body)
     def line(
         large: Any,
         at: int,
@@ -164,8 +171,8 @@ def _over_strips(body: Callable[..., None]) -> Callable[..., int]:
             body(large, at + k * step, step, small, small_at + k * small_step, small_step, lanes, window, own, extra)
             k += width(large)
 
-    @shared
-    @made_from(body)
+    @parallel_kernel
+    @named_after(body)
     def strips(
         _: int, start: int, stop: int, offsets: Any, small_offsets: Any, channels: int, along: int, clears: bool,
         depths: Any, rows: Any, runs: Any, stride: int, pitches: Any, columns: int,
@@ -179,11 +186,11 @@ def _over_strips(body: Callable[..., None]) -> Callable[..., int]:
             size, small_size = offsets[plane + 1] - base, small_offsets[plane + 1] - row_at
             outputs, some = small_size // channels, members[: min(group, stop - plane)]
             stages = clears and along != _PLANES and is_staged(whole, size)
-            large = stand_ins((whole,), turned, base, size)[0] if stages else whole
+            large = buffer_views((whole,), turned, base, size)[0] if stages else whole
             if clears:  # Here it is still in the cache when the windows add to it.
                 clear(turned[: size * group] if along == _PLANES else large[base : base + size])
             elif along == _PLANES:
-                turn(large[base:], some, size, turned, group, True, large[base:])
+                transpose_rows(large[base:], some, size, turned, group, True, large[base:])
             for t in range(len(depths)):
                 for h in range(len(rows)):
                     for r in range(len(runs)):
@@ -213,7 +220,7 @@ def _over_strips(body: Callable[..., None]) -> Callable[..., int]:
                                 )
                     row_at += columns * channels
             if clears and along == _PLANES:
-                turn(large[base:], some, size, turned, group, False, large)
+                transpose_rows(large[base:], some, size, turned, group, False, large)
             if stages:
                 stream(turned, whole[base : base + size], (), 0)
         finish_streams()
@@ -243,12 +250,12 @@ def _look_ahead(x: Any, at: int, step: int) -> None:
 @helper
 def _load(x: Any, at: int, step: int, lanes: int) -> Any:
     _look_ahead(x, at, step)
-    return load_loosely(x, at, step, lanes, x)
+    return load_strided_unmasked(x, at, step, lanes, x)
 
 
 @helper
 def _add(x: Any, at: int, lanes: int, addends: Any) -> None:
-    store_part(x, at, lanes, load_loosely(x, at, 1, lanes, x) + addends)
+    store_part(x, at, lanes, load_strided_unmasked(x, at, 1, lanes, x) + addends)
 
 
 @helper
@@ -262,16 +269,16 @@ def max_pool_forward(
     x: Any, at: int, step: int, y: Any, to: int, y_step: int, lanes: int, window: Any, cells: Any, positions: Any
 ) -> None:
     """The first of tied maxima wins, and as in PyTorch the last NaN. Positions are kept unless there is no room."""
-    numbers, best = lane_numbers(x, positions), _load(x, at, step, lanes)
+    numbers, best = lane_indices(x, positions), _load(x, at, step, lanes)
     chosen, cell, w, h = numbers * 0, 0, 0, 0
     for _ in range(1, _cell_count(window)):
         cell, w, h = _next_cell(cell, w, h, window)
         value = _load(x, at + cell * window[2], step, lanes)
         wins = (value > best) | (value != value)
         best, chosen = where(wins, value, best), where(wins, cell, chosen)
-    store_every(y, to, y_step, 0, lanes, best)
+    store_strided(y, to, y_step, 0, lanes, best)
     if len(positions):
-        store_every(positions, to, y_step, 0, lanes, chosen + cells[0] + numbers * cells[1])
+        store_strided(positions, to, y_step, 0, lanes, chosen + cells[0] + numbers * cells[1])
 
 
 @_over_strips
@@ -292,11 +299,14 @@ def spread(
     (positions, adds), cell, w, h = extra, 0, 0, 0
     prefetch(small, to + _AHEAD)
     prefetch(positions, to + _AHEAD)
-    values, places = load_loosely(small, to, 1, lanes, small), load_loosely(positions, to, 1, lanes, small) - cells[0]
+    values, places = (
+        load_strided_unmasked(small, to, 1, lanes, small),
+        load_strided_unmasked(positions, to, 1, lanes, small) - cells[0],
+    )
     for _ in range(_cell_count(window)):
         own, place = where(places != cell, 0, values), at + cell * window[2]
         _look_ahead(large, place, 1)
-        store_part(large, place, lanes, load_loosely(large, place, 1, lanes, large) + own if adds else own)
+        store_part(large, place, lanes, load_strided_unmasked(large, place, 1, lanes, large) + own if adds else own)
         cell, w, h = _next_cell(cell, w, h, window)
 
 
@@ -306,11 +316,11 @@ def average_pool_forward(
     x: Any, at: int, step: int, y: Any, to: int, y_step: int, lanes: int, window: Any, _: Any, factor: float
 ) -> None:
     """Sums in float64, since a window may be a whole plane."""
-    total, cell, w, h = lanes_as(splat(0, x), factor), 0, 0, 0
+    total, cell, w, h = cast_vector(splat(0, x), factor), 0, 0, 0
     for _ in range(_cell_count(window)):
-        total = total + lanes_as(_load(x, at + cell * window[2], step, lanes), factor)
+        total = total + cast_vector(_load(x, at + cell * window[2], step, lanes), factor)
         cell, w, h = _next_cell(cell, w, h, window)
-    store_every(y, to, y_step, 0, lanes, lanes_as(total * (factor / window[3]), y))
+    store_strided(y, to, y_step, 0, lanes, cast_vector(total * (factor / window[3]), y))
 
 
 @_over_strips
@@ -330,7 +340,7 @@ def average_pool_backward(
     """Adds to `result`."""
     share, cell, w, h = as_type_of(factor / window[3], result), 0, 0, 0
     if step <= 3:
-        shares = load_loosely(slopes, to, slope_step, lanes, slopes) * share
+        shares = load_strided_unmasked(slopes, to, slope_step, lanes, slopes) * share
         pairs = step == 2 and window[0][2] == 2
         for _ in range(_cell_count(window)):
             place = at + cell * window[2]
@@ -338,7 +348,7 @@ def average_pool_backward(
             if step == 1:
                 _add(result, place, lanes, shares)
             elif not pairs:
-                add_every(result, place, step, 0, lanes, shares)
+                add_strided(result, place, step, 0, lanes, shares)
             elif w == 0:
                 first, second = doubled(shares)
                 _add(result, place, min(2 * lanes, width(result)), first)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, offsets_of, same_layout, values_of
-from sparkdl_criteria.layers.base import Context, Layer, float_values
+from sparkdl_criteria.layers.base import Layer, float_values
 from sparkdl_criteria.layers.geometry import Sliding, checked_format, checked_sizes
 from sparkdl_criteria.layers.pooling import global_kernels, indices, kernels
 from sparkdl_criteria.layers.pooling.base import (
@@ -46,15 +47,15 @@ class _MaxPooling(Pooling):
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         layout = self._layout(x, context)
-        y, positions = _pool(layout, float_values(x), self._linked or (self._training and context.remember))
-        context.notes[self] = memo = _Maxima(layout, positions)
-        return layout.small.around(y), memo
+        y, positions = _pool(layout, float_values(x), self._linked or (self._training and context.needs_grad))
+        context.notes[self] = saved = _Maxima(layout, positions)
+        return layout.small.around(y), saved
 
-    def _backward(self, x: Batch, memo: _Maxima, gradient: Batch, wanted: bool) -> Batch | None:
+    def _backward(self, x: Batch, saved: _Maxima, gradient: Batch, wanted: bool) -> Batch | None:
         if not wanted:
             return None
-        positions = _pool(memo.layout, float_values(x), True)[1] if memo.positions is None else memo.positions
-        return _scattered(memo.layout, positions, values_of(gradient), adds=True)
+        positions = _pool(saved.layout, float_values(x), True)[1] if saved.positions is None else saved.positions
+        return _scattered(saved.layout, positions, values_of(gradient), adds=True)
 
 
 def _pool(layout: Layout, x: np.ndarray, keeps_positions: bool) -> tuple[np.ndarray, Any]:
@@ -245,10 +246,10 @@ class _MaxUnpooling(Layer):
             raise checks.BadShape(self._name, describe_shape(x), expected)
         return _scattered(maxima.layout, maxima.positions, float_values(x), adds=False), maxima
 
-    def _backward(self, x: np.ndarray, memo: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
+    def _backward(self, x: np.ndarray, saved: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
         if not wanted:
             return None
-        (layout, positions), result = memo, np.empty(x.shape, gradient.dtype)
+        (layout, positions), result = saved, np.empty(x.shape, gradient.dtype)
         indices.gather(layout.planes, positions, result, gradient, layout.grid.overlaps)
         return result
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.gemm import PANEL, multiply
-from sparkdl_criteria.backend.intrinsics import prefetch
-from sparkdl_criteria.backend.jit import helper, kernel, made_from
+from sparkdl_criteria.backend.gemm import PANEL, gemm
+from sparkdl_criteria.backend.jit import helper, kernel, named_after
+from sparkdl_criteria.backend.simd.intrinsics import prefetch
 from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, sigmoid, tanh
 from sparkdl_criteria.backend.simd.vectors import load_part, splat, store, store_part, where, width
 
@@ -57,7 +57,7 @@ def _stepping(cell: Callable[..., Any]) -> Kernel:
     """
 
     @kernel
-    @made_from(cell)
+    @named_after(cell)
     def forward(walk: Any, panels: np.ndarray, biases: np.ndarray, tape: Any, y: np.ndarray, room: Any) -> None:
         (firsts, lengths, direction, masks), (gates, kept, read), (state, products) = walk, tape, room
         size, breadth, flat = y.shape[1], gates.shape[1], (state.reshape(-1), products.reshape(-1))
@@ -69,7 +69,7 @@ def _stepping(cell: Callable[..., Any]) -> Kernel:
                     count -= 1
                 if step:
                     factors = (flat[0], size, 1), (panels, size * PANEL)
-                    multiply(count, breadth, size, *factors, (flat[1], breadth), False, panels[:0])
+                    gemm(count, breadth, size, *factors, (flat[1], breadth), False, panels[:0])
                 for k in range(count):
                     row, ahead = (
                         firsts[first + k] + step * direction,
@@ -120,7 +120,7 @@ def _stepping_back(cell: Callable[..., Any]) -> Kernel:
     """
 
     @kernel
-    @made_from(cell)
+    @named_after(cell)
     def backward(walk: Any, panels: np.ndarray, tape: Any, dy: np.ndarray, slopes: Any, room: Any, least: Any) -> None:
         (firsts, lengths, direction, masks), (gates, kept, _), (given_slopes, fed_slopes) = walk, tape, slopes
         (state, products, carry), size, breadth = room, dy.shape[1], gates.shape[1]
@@ -132,7 +132,7 @@ def _stepping_back(cell: Callable[..., Any]) -> Kernel:
                 while count < min(len(lengths) - first, GROUP) and lengths[first + count] > step:
                     count += 1
                 factors = (flat[1], breadth, 1), (panels, breadth * PANEL)
-                multiply(begun, size, breadth, *factors, (flat[0], size), False, panels[:0])
+                gemm(begun, size, breadth, *factors, (flat[0], size), False, panels[:0])
                 for k in range(count):
                     row, ahead = (
                         firsts[first + k] + step * direction,

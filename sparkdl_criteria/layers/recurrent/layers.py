@@ -11,12 +11,13 @@ import numpy as np
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.gemm import NEGLIGIBLE, aligned_empty, pack
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import Parameter, uniform
 from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, describe_shape, like, values_of
 from sparkdl_criteria.core.tables import map_arrays
 from sparkdl_criteria.layers.activations import Sigmoid, Tanh
-from sparkdl_criteria.layers.base import Context, Kind, Layer, checked_layer, float_type, float_values
+from sparkdl_criteria.layers.base import ArraySpec, Layer, checked_layer, float_type, float_values
 from sparkdl_criteria.layers.branches import CAddTable, added
 from sparkdl_criteria.layers.containers import Container
 from sparkdl_criteria.layers.dropout import Dropout
@@ -47,10 +48,12 @@ class _Walk(NamedTuple):
         steps = int(ends[-1]) if len(ends) else 0
         pieces = max(min(parallel.get_num_threads(), steps * cost // _SMALLEST_PIECE), 1)
         cuts = [0, *np.searchsorted(ends, np.arange(1, pieces) * steps / pieces, side="right"), len(ends)]
-        parts = map(slice, cuts, cuts[1:])
-        parallel.run_all(
-            task, [(self.firsts[own], self.lengths[own], self.direction, self.masks[own]) for own in parts]
-        )
+
+        def run_chunk(chunk: int, *_: int) -> None:
+            part = slice(cuts[chunk], cuts[chunk + 1])
+            task((self.firsts[part], self.lengths[part], self.direction, self.masks[part]))
+
+        parallel.parallel_for(run_chunk, pieces, pieces)
 
 
 class Cell(Layer):
@@ -106,11 +109,11 @@ class Cell(Layer):
         ):
             own.regularizer = regularizer
 
-    def _own_parameters(self) -> list[Parameter]:
+    def _local_parameters(self) -> list[Parameter]:
         return self._weights
 
-    def _kind_after(self, kind: Kind) -> Kind:
-        return Kind(kind.rank, float_type(kind.dtype, self._weights[0].value.dtype))
+    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
+        return ArraySpec(kind.rank, float_type(kind.dtype, self._weights[0].value.dtype))
 
     def _forward(self, x: Batch, context: Context, direction: int = 1) -> tuple[Batch, Any]:
         values, (breadth, size) = float_values(x, self._weights[0].value.dtype), self._weights[1].shape
@@ -127,10 +130,10 @@ class Cell(Layer):
         y, panels, both = np.empty((steps, size), dtype), pack(weight_hh.T, dtype).ravel(), np.stack(biases)
         step = self._kernels[0]
         walk.run(lambda own: step(own, panels, both, tape, y, _room(dtype, size, breadth)), size * breadth)
-        return like(x, y.reshape(*values.shape[:-1], size)), (walk, tape, input_masks) if context.remember else None
+        return like(x, y.reshape(*values.shape[:-1], size)), (walk, tape, input_masks) if context.needs_grad else None
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        (walk, tape, input_masks), size, dy = memo, self.hidden_size, values_of(gradient).reshape(-1, self.hidden_size)
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
+        (walk, tape, input_masks), size, dy = saved, self.hidden_size, values_of(gradient).reshape(-1, self.hidden_size)
         dtype, (steps, breadth) = dy.dtype, tape[0].shape
         given, fed = (aligned_empty((rows, breadth), dtype) for rows in (steps, 0 if self._only_adds else steps))
         with quietly():
@@ -151,7 +154,7 @@ class Cell(Layer):
         for own, slope in zip(
             self._weights, [*slopes, sums, sums if fed is given else _product(fed.T, ones)], strict=True
         ):
-            own.entries[...] += slope.reshape(own.shape)
+            own.grad_values[...] += slope.reshape(own.shape)
 
     def _masks(self, sequences: Sequences, dtype: np.dtype, context: Context) -> tuple[np.ndarray | None, np.ndarray]:
         """Dropout's factors for each step's input and for each sequence's state."""
@@ -185,7 +188,7 @@ class GRU(Cell):
 class _CellHolder(Container):
     """A container of cells."""
 
-    _admit = Layer._admit
+    _check_input = Layer._check_input
 
     def _cells(self) -> list[Any]:
         if not self._layers:
@@ -209,14 +212,14 @@ class Recurrent(_CellHolder):
         self._require_cell(model, bool(self._layers))
         return super().add(model)
 
-    def _kind_after(self, kind: Kind) -> Kind:
-        return self._cells()[0]._kind_after(kind)
+    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
+        return self._cells()[0]._infer_output(kind)
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
         return self._cells()[0]._forward(x, context)
 
-    def _backward(self, x: Batch, memo: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        return self._cells()[0]._backward(x, memo, gradient, wanted)
+    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
+        return self._cells()[0]._backward(x, saved, gradient, wanted)
 
 
 class BiRecurrent(_CellHolder):
@@ -255,19 +258,19 @@ class BiRecurrent(_CellHolder):
     def _children(self) -> list[Layer]:
         return [*self._layers, self.merge] if self.merge else self._layers
 
-    def _kind_after(self, kind: Kind) -> Any:
-        return self._merge._output_kind([cell._kind_after(kind) for cell in self._cells()])
+    def _infer_output(self, kind: ArraySpec) -> Any:
+        return self._merge._output_spec([cell._infer_output(kind) for cell in self._cells()])
 
     def _forward(self, x: Batch, context: Context) -> tuple[Any, Any]:
         passes = [cell._forward(x, context.branch(k), 1 - 2 * k) for k, cell in enumerate(self._cells())]
         # The merge counts axes as for a batch.
         both = [own[None] if _is_one_sequence(x) else own for own, _ in passes]
-        y, memo = self._merge._call(both, context.branch(2))
+        y, saved = self._merge._call(both, context.branch(2))
         y = map_arrays(lambda own: own[0], y) if _is_one_sequence(x) else y
-        return y, ([own for _, own in passes], both, memo) if context.remember else None
+        return y, ([own for _, own in passes], both, saved) if context.needs_grad else None
 
-    def _backward(self, x: Batch, memo: Any, gradient: Any, wanted: bool) -> Batch | None:
-        memos, both, own_memo = memo
+    def _backward(self, x: Batch, saved: Any, gradient: Any, wanted: bool) -> Batch | None:
+        memos, both, own_memo = saved
         gradient = map_arrays(lambda own: own[None], gradient) if _is_one_sequence(x) else gradient
         slopes = self._merge._backward(both, own_memo, gradient, True) or [None, None]
         passes = zip(self._layers, memos, slopes, strict=True)
@@ -282,14 +285,15 @@ def _product(left: np.ndarray, right: np.ndarray, of_slopes: bool = False) -> np
     """On the pool's threads. Those of BLAS would go on spinning while the kernels need the cores."""
     out = aligned_empty((len(left), right.shape[1]), left.dtype)
 
-    def piece(start: int, stop: int) -> None:
+    def multiply(_: int, start: int, stop: int) -> None:
         with quietly():
             if of_slopes:
                 out[start:stop] = weight_slopes(left[start:stop], right)
             else:
                 np.matmul(left[start:stop], right, out=out[start:stop])
 
-    parallel.split_products(piece, len(left), right.size)
+    with parallel.blas_chunks(len(left), right.size) as chunks:
+        parallel.parallel_for(multiply, len(left), chunks)
     return out
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
-from sparkdl_criteria.criteria.base import Criterion
+from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.spark.cluster import tasks
 
 

@@ -9,8 +9,8 @@ from pyspark.sql import Column, DataFrame, types
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import leaves
-from sparkdl_criteria.criteria.base import Criterion
-from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.data import arrow, columns
 from sparkdl_criteria.training.samples import PIECE, Roles, Samples
@@ -21,7 +21,7 @@ _FLOATS = {"float32": types.FloatType(), "float64": types.DoubleType()}
 
 
 class NewColumns(NamedTuple):
-    """The name, the `Kind` and the way to compute a column, or a table of columns."""
+    """The name, the `ArraySpec` and the way to compute a column, or a table of columns."""
 
     names: Any
     kinds: Any
@@ -57,8 +57,12 @@ class NewColumns(NamedTuple):
             return [arrow.to_arrow(y).cast(own) for y, own in zip(leaves(self.compute(samples)), kinds, strict=True)]
 
 
-def _arrow_type(kind: Kind) -> pa.DataType:
-    return pa.list_(_arrow_type(Kind(kind.rank - 1, kind.dtype))) if kind.rank > 1 else pa.from_numpy_dtype(kind.dtype)
+def _arrow_type(kind: ArraySpec) -> pa.DataType:
+    return (
+        pa.list_(_arrow_type(ArraySpec(kind.rank - 1, kind.dtype)))
+        if kind.rank > 1
+        else pa.from_numpy_dtype(kind.dtype)
+    )
 
 
 def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeric], new: NewColumns) -> DataFrame:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, offsets_of
 from sparkdl_criteria.core.tables import leaves, map_arrays
-from sparkdl_criteria.criteria.base import Criterion
 from sparkdl_criteria.criteria.engine.advice import NAN_PADDING
+from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.training.samples import ROW_BITS, Roles, Samples, describe_origin
 
 
@@ -34,8 +34,8 @@ def to_samples(
     padding is NaN, a null inside a target's array is padding too, since pandas hands its NaN to Spark as a null.
     """
     targets = range(len(leaves(roles.input)), len(leaves(roles[:2])))
-    maskable = criterion is not None and criterion._masks_single_targets()
-    masks_nan = criterion is not None and criterion._masks_nan()
+    maskable = criterion is not None and criterion._masks_elements()
+    masks_nan = criterion is not None and criterion._nan_is_padding()
 
     def convert(rows: slice, expected: Callable[[int], str] | None) -> Samples:
         arrays = []

@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core.tables import map_leaves
-from sparkdl_criteria.layers.base import Kind
+from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.training.samples import Roles
 
 WIDEST_VECTOR = 1 << 22
@@ -54,9 +54,9 @@ def select_roles(
     return Roles(input, target, weight_col), columns
 
 
-def input_kinds(roles: Roles, selected: list[Numeric]) -> Any:
+def input_specs(roles: Roles, selected: list[Numeric]) -> Any:
     """What a model will be given, from the results of `select_roles`."""
-    kinds = (Kind(own.depth + 1, own.dtype) for own in selected)
+    kinds = (ArraySpec(own.depth + 1, own.dtype) for own in selected)
     return map_leaves(lambda _: next(kinds), roles.input)
 
 

@@ -1,4 +1,4 @@
-"""A `Group` over ZeroMQ that notices a dead, frozen or unreachable worker.
+"""A `ProcessGroup` over ZeroMQ that notices a dead, frozen or unreachable worker.
 
 A worker listens for those it sends to, and connects to those it receives from. So it waits only on connections of its
 own making, whose fate no stranger can affect.
@@ -14,7 +14,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport import sockets
-from sparkdl_criteria.training.group import Group, Message
+from sparkdl_criteria.training.group import Message, ProcessGroup
 
 # Shorter than any message.
 _STOP = b"stop"
@@ -42,7 +42,7 @@ class _Source(NamedTuple):
     name: str
 
 
-class Peers(Group):
+class Peers(ProcessGroup):
     """Make it, tell the others `ports`, then `join` them."""
 
     def __init__(

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numba import cuda, float64
 
-from sparkdl_criteria.backend.cuda.arrays import THREADS, Place
+from sparkdl_criteria.backend.cuda.arrays import THREADS, Device
 from sparkdl_criteria.backend.cuda.jit import device_function, device_kernel
-from sparkdl_criteria.criteria.engine.batch import Frame
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 
 # A thread takes about so many numbers, or more if a sample would otherwise have more tiles than this.
 _NUMBERS_PER_THREAD, _MOST_TILES = 16, 8192
@@ -103,7 +103,7 @@ def add_columns(geometry: Any, order: Any, offsets: Any, weights: Any, sums: Any
 class Tiling:
     """The samples of a batch that is not empty, with their weights and columns on the GPU."""
 
-    def __init__(self, place: Place, frame: Frame, samples: int, width: int) -> None:
+    def __init__(self, place: Device, frame: BatchInfo, samples: int, width: int) -> None:
         self.place, self._count = place, frame.n_columns
         columns = frame.columns if self._count > 1 else np.arange(1)
         if self._count == 1 and not len(frame.weights):  # Nothing tells the samples apart.

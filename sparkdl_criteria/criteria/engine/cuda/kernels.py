@@ -8,12 +8,11 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from sparkdl_criteria.backend.cuda.jit import device_function, device_kernel, exp, log, ported
+from sparkdl_criteria.backend.cuda.jit import cuda, device_function, device_kernel, exp, log, ported
 from sparkdl_criteria.criteria import classification
-from sparkdl_criteria.criteria.cuda.tiles import across, over_tiles, own_place, scale_of
 from sparkdl_criteria.criteria.engine import batch, labels, softmax
+from sparkdl_criteria.criteria.engine.cuda.tiles import across, over_tiles, own_place, scale_of
 from sparkdl_criteria.criteria.engine.labels import SKIPPED
 
 _is_padding, _weigh, _class_weight = ported(batch.is_padding), ported(labels.weigh), ported(labels.class_weight)

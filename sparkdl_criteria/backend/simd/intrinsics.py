@@ -7,7 +7,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numba.np import arrayobj
 
-from sparkdl_criteria.backend.simd.vectors import Lanes, element_type, shaped_like
+from sparkdl_criteria.backend.simd.vectors import Vector, element_type, shaped_like
 
 
 @intrinsic
@@ -23,7 +23,7 @@ def from_bits(_: Any, bits: Any, like: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         value = args[0]
-        if not isinstance(like, Lanes):
+        if not isinstance(like, Vector):
             value = context.cast(builder, value, bits, types.Integer.from_bitwidth(like.bitwidth))
         return builder.bitcast(value, context.get_value_type(like))
 

@@ -1,20 +1,19 @@
 """The calls that every criterion has."""
 
 import abc
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
-from sparkdl_criteria.core.checks import COPY_TO_HOST, UNSTATED_ZERO, NotANumber, expected_for_nan
+from sparkdl_criteria.core.checks import COPY_TO_HOST, NotANumber, expected_for_nan
 from sparkdl_criteria.core.devices import is_on_gpu
-from sparkdl_criteria.core.parameter import Parameter
-from sparkdl_criteria.core.sequences import Sequences, describe_shape, same_layout, values_of
-from sparkdl_criteria.core.tables import deposit, is_table, leaves, shapes_of
-from sparkdl_criteria.core.trainable import Trainable, parameters_of
+from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, same_layout, values_of
+from sparkdl_criteria.core.tables import copy_or_add, is_table, leaves, shapes_of
+from sparkdl_criteria.core.trainable import Trainable
 from sparkdl_criteria.criteria.engine import plain
-from sparkdl_criteria.criteria.engine.batch import EACH, WHOLE, Frame, Work, cuda_binding, weighted
+from sparkdl_criteria.criteria.engine.batch import EACH, WHOLE, BatchInfo, cuda_binding, weighted
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.numpy_loss import CustomWork
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
@@ -67,17 +66,17 @@ class Criterion(Trainable, abc.ABC):
         """The result by the way of `plain`, if that is open."""
         return None
 
-    def _work(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         return CustomWork(self, input, target, frame)
 
-    def _bound(self, input: Any, target: Any, frame: Frame, on_host: Callable[..., Work]) -> Work:
+    def _bound(self, input: Any, target: Any, frame: BatchInfo, on_host: Callable[..., BoundLoss]) -> BoundLoss:
         """The work on the device that holds the input."""
         if type(input) is np.ndarray or not is_on_gpu(input):
             return on_host(input, target, frame)
         self._require_cuda_kernels(f"{self._name}: input is on a GPU", COPY_TO_HOST)
         return self._work_on_gpu(input, target, frame)
 
-    def _work_on_gpu(self, input: Any, target: Any, frame: Frame, gpu: int | None = None) -> Work:
+    def _work_on_gpu(self, input: Any, target: Any, frame: BatchInfo, gpu: int | None = None) -> BoundLoss:
         return cuda_binding(self._name).Call(self, input, target, frame, gpu)
 
     def _require_cuda_kernels(self, occasion: str, remedy: str) -> None:
@@ -94,28 +93,27 @@ class Criterion(Trainable, abc.ABC):
         arrays = leaves(target)[:1]
         return [RealTarget(array, self.elementwise) for array in arrays if self.elementwise or array.dtype.kind == "f"]
 
-    def _masks_single_targets(self) -> bool:
+    def _masks_elements(self) -> bool:
         """Whether a mask can drop any one number of the target, and not only whole steps."""
         return self.elementwise
 
-    def _doubt_about(self, loss: float) -> str | None:
+    def _loss_warning(self, loss: float) -> str | None:
         """What a loss of this size says is wrong with the input, if anything."""
         return None
 
-    def _masks_nan(self) -> bool:
+    def _nan_is_padding(self) -> bool:
         """Whether a NaN anywhere in the target is padding."""
         return False
 
-    def _members(self) -> Iterator["Criterion"]:
-        """This criterion and all inside it."""
-        yield self
-
-    def _own_layer(self) -> Layer | None:
-        """A layer that is trained as part of this criterion."""
-        return None
-
-    def _parameters(self) -> list[Parameter]:
-        return parameters_of(self._name, [layer for member in self._members() if (layer := member._own_layer())])
+    def _decoder(self, owner: str) -> "Decoder":
+        """The one member that turns a model's output into labels."""
+        found = [member for member in self._members() if isinstance(member, Decoder)]
+        if len(found) != 1:
+            raise ValueError(
+                f"{owner}: this {self._name} has {len(found)} of LinearCrossEntropyCriterion or other criteria that "
+                "decode, expected exactly one; pass that one, or no criterion for the model's own output"
+            )
+        return found[0]
 
     def _require_additive(self, owner: str) -> None:
         for member in self._members():
@@ -146,16 +144,10 @@ class BuiltInCriterion(Criterion):
             return result[1]
         return _loss_and_gradient(self._name, self._bound(input, target, WHOLE, self._own_work), target, None)[1]
 
-    def __repr__(self) -> str:
-        parameters = inspect.signature(type(self)).parameters
-        settings = {name: getattr(self, name) for name in parameters if hasattr(self, name)}
-        changed = [f"{name}={value!r}" for name, value in settings.items() if _stated(value, parameters[name].default)]
-        return f"{self._name}({', '.join(changed)})"
-
-    def _work(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         return self._own_work(input, target, frame) if self._built_in else super()._work(input, target, frame)
 
-    def _own_work(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _own_work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         try:
             return self._bind(input, target, frame)
         except NotANumber as error:
@@ -163,8 +155,35 @@ class BuiltInCriterion(Criterion):
             raise NotANumber(*error.args[:3], expected) from None
 
     @abc.abstractmethod
-    def _bind(self, input: Any, target: Any, frame: Frame) -> Work:
+    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
         """Check the batch and count its divisors."""
+
+
+class Decoder(Criterion):
+    """A criterion that also turns its input into labels, usually with weights of its own. `predict` uses it."""
+
+    @abc.abstractmethod
+    def decode(self, input: Batch) -> Batch:
+        """The likeliest labels."""
+
+    def _ranked_classes(self) -> int:
+        """The largest `k` that `_top_k` takes, or 0 if the criterion can only `decode`."""
+        return 0
+
+    def _top_k(self, input: Batch, k: int) -> tuple[Batch, Batch]:
+        """The `k` likeliest labels along a new last axis, and their log-probabilities."""
+        raise NotImplementedError
+
+    def _output_layer(self) -> Layer | None:
+        """A layer that shares the criterion's weights and gives a score for each class, if there is such a layer."""
+        return None
+
+
+def bind(criterion: Criterion, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
+    """Check a batch and count its divisors."""
+    if info.gpu is not None:
+        return criterion._work_on_gpu(input, target, info, info.gpu)
+    return criterion._work(input, target, info)
 
 
 def checked_criterion(owner: str, criterion: Any) -> Criterion:
@@ -174,18 +193,14 @@ def checked_criterion(owner: str, criterion: Any) -> Criterion:
     return criterion
 
 
-def _stated(value: Any, default: Any) -> bool:
-    return value is not default if default is None or default is UNSTATED_ZERO else value != default
-
-
 def _loss_and_gradient(owner: str, work: Any, target: Any, out: Any) -> tuple[float, Any]:
     if out is not None and work.on_gpu:
         work.check_out(out)
     direct = out is not None and (work.on_gpu or _check_out(owner, out, work.input, target))
-    gradient = out if direct else work.new_gradient()
-    work.run(work.totals._coefficients(), gradient)
+    gradient = out if direct else work.new_grad_input()
+    work.run(work.totals._grad_scales(), gradient)
     if out is not None and not direct:
-        deposit(out, gradient, False)
+        copy_or_add(out, gradient, False)
     return work.totals.loss, gradient if out is None else out
 
 

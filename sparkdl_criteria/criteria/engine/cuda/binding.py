@@ -1,45 +1,46 @@
-"""The `Work` of a criterion on a GPU. Shapes, masks and totals are handled by the same code as on the CPU."""
+"""The `BoundLoss` of a criterion on a GPU. Shapes, masks and totals are handled by the same code as on the CPU."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend.cuda.arrays import Foreign, Place, copy
+from sparkdl_criteria.backend.cuda.arrays import Device, UserArray, copy
 from sparkdl_criteria.backend.cuda.jit import MOST_THREADS
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.devices import DeviceArray, is_on_gpu
 from sparkdl_criteria.core.sequences import describe_shape, like, same_layout, values_of
 from sparkdl_criteria.core.tables import is_table
-from sparkdl_criteria.criteria.cuda import kernels
-from sparkdl_criteria.criteria.cuda.tiles import Tiling, group_size
-from sparkdl_criteria.criteria.engine.batch import Frame, Work
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.criteria.engine.cuda import kernels
+from sparkdl_criteria.criteria.engine.cuda.tiles import Tiling, group_size
 from sparkdl_criteria.criteria.engine.formulas import one_array
 from sparkdl_criteria.criteria.engine.loops import CountedWork
-from sparkdl_criteria.criteria.engine.totals import DIVISOR, SUM, Rule
+from sparkdl_criteria.criteria.engine.totals import DIVISOR, SUM, Reduction
 
 # A thread of a group takes at least so many classes of its row.
 _CLASSES_PER_THREAD = 4
 
 
-class Call(Work):
+class Call(BoundLoss):
     """A criterion bound to the caller's arrays, which are brought to the GPU if they are not there yet."""
 
     on_gpu = True
 
-    def __init__(self, criterion: Any, input: Any, target: Any, frame: Frame, gpu: int | None) -> None:
+    def __init__(self, criterion: Any, input: Any, target: Any, frame: BatchInfo, gpu: int | None) -> None:
         owner = self._owner = criterion._name
         target = target[0] if is_table(target) and len(target) == 1 else target
         self._given = [values_of(input), values_of(target)]
-        first = Foreign(owner, "input", self._given[0]) if is_on_gpu(input) else None
-        place = self._place = Place(owner, first, gpu)
+        first = UserArray(owner, "input", self._given[0]) if is_on_gpu(input) else None
+        place = self._place = Device(owner, first, gpu)
         with place.entered():
             self.input = one_array(owner, "input", input, functools.partial(place.taken, checks.floats), frame)
             target = one_array(owner, "target", target, functools.partial(place.taken, checks.targets), frame)
             self._inner = criterion._work(self.input, target, frame)
         self.totals = self._inner.totals
 
-    def new_gradient(self) -> Any:
+    def new_grad_input(self) -> Any:
         """An array of the input's library."""
         x = values_of(self.input)
         with self._place.entered():
@@ -50,7 +51,7 @@ class Call(Work):
         owner, x = self._owner, values_of(self.input)
         if not is_on_gpu(out):
             raise TypeError(f"{owner}: out is {out!r:.60}, expected an array on the GPU like the input")
-        room = Foreign(owner, "out", values_of(out))
+        room = UserArray(owner, "out", values_of(out))
         form = like(out, np.broadcast_to(0, room.shape))
         if not same_layout(form, like(self.input, np.broadcast_to(0, x.shape))) or room.dtype != x.dtype:
             raise ValueError(
@@ -59,7 +60,7 @@ class Call(Work):
             )
         if room.read_only or room.is_broadcast:
             raise ValueError(f"{owner}: out is read-only or broadcast; pass a writable array with memory of its own")
-        if any(room.overlaps(Foreign(owner, "input", own)) for own in self._given if is_on_gpu(own)):
+        if any(room.overlaps(UserArray(owner, "input", own)) for own in self._given if is_on_gpu(own)):
             raise ValueError(f"{owner}: out overlaps the input or the target; pass a separate array")
 
     def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
@@ -69,7 +70,7 @@ class Call(Work):
             if coefficients is None:
                 self._inner.run()
                 return
-            room = Foreign(self._owner, "out", values_of(gradient))
+            room = UserArray(self._owner, "out", values_of(gradient))
             place.admit(room)
             flat = room.view() if room.is_contiguous else place.vector(room.size, room.dtype)
             slopes: Any = DeviceArray(flat, values_of(self.input).shape, place)
@@ -84,7 +85,7 @@ class Call(Work):
 
 
 class _TiledWork(CountedWork):
-    def __init__(self, rule: Rule, x: DeviceArray, frame: Frame, samples: int, width: int) -> None:
+    def __init__(self, rule: Reduction, x: DeviceArray, frame: BatchInfo, samples: int, width: int) -> None:
         super().__init__(rule, x, frame, samples, width)
         self._tiling = Tiling(x.place, frame, samples, width) if x.size else None
 
@@ -104,7 +105,7 @@ class _TiledWork(CountedWork):
 class PointwiseWork(_TiledWork):
     """For a formula of one input and one target."""
 
-    def __init__(self, criterion: Any, x: Any, y: Any, frame: Frame, samples: int, width: int) -> None:
+    def __init__(self, criterion: Any, x: Any, y: Any, frame: BatchInfo, samples: int, width: int) -> None:
         super().__init__(criterion._rule(), x, frame, samples, width)
         self._kernel, self._y, self._mask = kernels.pointwise(criterion.formula), y.flat, frame.padding_for(y)
         if self._mask[0]:
@@ -121,9 +122,9 @@ class LabelWork(_TiledWork):
 
     _settings: Any
 
-    def __init__(self, criterion: Any, x: Any, y: Any, frame: Frame, layout: tuple[int, ...], weights: Any) -> None:
+    def __init__(self, criterion: Any, x: Any, y: Any, frame: BatchInfo, layout: tuple[int, ...], weights: Any) -> None:
         (samples, classes, self._plane), place = layout, x.place
-        super().__init__(Rule(criterion.size_average), x, frame, samples, self._plane)
+        super().__init__(Reduction(criterion.size_average), x, frame, samples, self._plane)
         coding = float(criterion.index_base), float(criterion._ignored()), *frame.padding_for(y)
         self._labels = y.flat, coding, classes, place.upload(weights)
         self._count_with(kernels.count_labels, *self._labels)
