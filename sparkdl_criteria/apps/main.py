@@ -13,7 +13,6 @@ import typer
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import commands, session
-from sparkdl_criteria.apps.advice import with_flags
 from sparkdl_criteria.apps.data.sources import cause
 from sparkdl_criteria.spark.cluster.attempts import GaveUp
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
@@ -68,7 +67,7 @@ def _plain_warnings() -> Iterator[None]:
     def show(message: Warning | str, category: type[Warning], *details: Any) -> None:
         if category is not UserWarning:
             usual(message, category, *details)
-        elif (line := with_flags(str(message))) not in printed:
+        elif (line := str(message)) not in printed:
             printed.add(line)
             print("Warning:", line, flush=True)
 

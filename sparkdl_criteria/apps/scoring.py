@@ -10,11 +10,12 @@ from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import criterion_text, report
-from sparkdl_criteria.apps.advice import with_flags
+from sparkdl_criteria.apps.advice import EVALUATE_FLAGS
 from sparkdl_criteria.apps.data import output, tables, totals_row, values
 from sparkdl_criteria.apps.data.numbers import Spelling
 from sparkdl_criteria.apps.data.sources import Kind, reading
 from sparkdl_criteria.apps.results import ResultFolder
+from sparkdl_criteria.core import remedies
 from sparkdl_criteria.spark import evaluate, with_loss
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.predictions import Reading, count_classes
@@ -79,11 +80,8 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     roles = _role(settings.prediction_col), _role(targets)
     by = settings.by and f"--by {settings.by}"
     key = [columns.key(_OWNER, table.rows, "--by", settings.by).alias(by)] if by else []
-    try:
-        with table.naming_files():
-            result = evaluate(table.rows.select(*chosen, *key), criterion, *roles, settings.weight_col, by=by)
-    except ValueError as error:
-        raise ValueError(with_flags(str(error))) from None
+    with table.naming_files(), remedies.worded(EVALUATE_FLAGS):
+        result = evaluate(table.rows.select(*chosen, *key), criterion, *roles, settings.weight_col, by=by)
     if result.totals._counts_nothing():
         raise ValueError(
             f"{_OWNER}: no label of {settings.input} counts, so there is no loss; "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core.devices import DeviceArray, is_on_gpu
+from sparkdl_criteria.core.remedies import Remedy
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 KERNEL_TYPES = frozenset(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32, np.float64)))
@@ -109,7 +110,7 @@ def bad_index(owner: str, name: str, array: np.ndarray, flat_index: int, noun: s
     """The complaint about a label or id outside `base .. base + size - 1`, with a hint if it is off by one."""
     value, expected = array.flat[flat_index], f"{noun} in {base}..{base + size - 1}"
     if (base, value) in ((1, 0), (0, size)):
-        expected += f"; if yours count from {1 - base}, pass index_base={1 - base}"
+        expected += f"; if yours count from {1 - base}, {Remedy.INDEX_BASE.text(1 - base)}"
     return bad_element(owner, name, array, flat_index, expected)
 
 

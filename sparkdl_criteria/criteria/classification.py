@@ -14,6 +14,7 @@ from sparkdl_criteria.backend.simd.streaming import BUFFER_SIZE, BUFFER_STEP, is
 from sparkdl_criteria.backend.simd.vector_math import ZERO, log
 from sparkdl_criteria.backend.tuples import rows_of
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.criteria.engine import plain, softmax
 from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo
 from sparkdl_criteria.criteria.engine.labels import (
@@ -241,8 +242,8 @@ class SoftmaxWithCriterion(_Softmax):
         )
         self.label_smoothing = checks.real_number(owner, "label_smoothing", label_smoothing, "[0, 1]")
 
-    def _way_to_ignore(self) -> str:
-        return "pass ignore_label={}" if self.ignore_label is None else super()._way_to_ignore()
+    def _way_to_ignore(self) -> Remedy:
+        return Remedy.IGNORE_LABEL if self.ignore_label is None else super()._way_to_ignore()
 
     def _ignored(self) -> int:
         return SKIPPED if self.ignore_label is None else self.ignore_label

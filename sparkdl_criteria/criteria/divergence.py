@@ -8,7 +8,8 @@ import numpy as np
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, from_bits, to_bits
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log
-from sparkdl_criteria.criteria.engine.domains import MASK_IT, ROUNDING, Fault
+from sparkdl_criteria.core.remedies import Remedy
+from sparkdl_criteria.criteria.engine.domains import ROUNDING, Fault
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.regression import GUARD
@@ -160,7 +161,12 @@ class CategoricalCrossEntropy(RowCriterion):
         flat = np.broadcast_to(((y == y[..., :1]) & (y <= 0)).all(axis=-1, keepdims=True), y.shape)
         return [
             Fault("input", x, x < 0, "a probability; for raw scores use CrossEntropyCriterion"),
-            Fault("target", targets[0], flat, f"a row with a 1 at its class, but it is that throughout; {MASK_IT}"),
+            Fault(
+                "target",
+                targets[0],
+                flat,
+                "a row with a 1 at its class, but it is that throughout; " + Remedy.MASK_TARGET.text(),
+            ),
         ]
 
 

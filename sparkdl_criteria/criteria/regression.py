@@ -8,7 +8,8 @@ from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, TWO, ZERO, clip, log, log1p, sign
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.criteria.engine.domains import MASK_IT, Fault, nan_if
+from sparkdl_criteria.core.remedies import Remedy
+from sparkdl_criteria.criteria.engine.domains import Fault, nan_if
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.totals import Reduction
 
@@ -152,7 +153,7 @@ class PoissonCriterion(PointwiseCriterion):
         return nan_if(y < ZERO, x - y * log(rate)), ONE - y / rate
 
     def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
-        count = f"a count of at least 0; {MASK_IT}"
+        count = f"a count of at least 0; {Remedy.MASK_TARGET.text()}"
         return [
             Fault("input", inputs[0], inputs[0] < 0, "a rate of at least 0; for a log rate, pass its exponential"),
             Fault("target", targets[0], targets[0] < 0, count),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import as_sequences, values_of
 from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.core.warn import warn
@@ -17,7 +18,6 @@ from sparkdl_criteria.spark.predictions import Reading, skipped_labels
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.samples import Samples
 
-READ_PROBABILITIES = "ClassNLLCriterion(logProbAsInput=False)"
 # Probabilities that were printed with two decimals add up to about 1.
 _SUM_TOLERANCE = 0.02
 
@@ -102,7 +102,7 @@ class _ClassScores(Check):
         (highest, minus_lowest, distance), scores = self.maxima, self._reading.scores
         start = f"evaluate: {self._column} "
         if scores != "probabilities" and 0 <= distance <= _SUM_TOLERANCE:
-            remedy = f"use {READ_PROBABILITIES}, or " * self._reading.flat + "pass their logarithms"
+            remedy = f"{Remedy.READ_PROBABILITIES.text()}, or " * self._reading.flat + "pass their logarithms"
             read = "logits" if scores == "logits" else "log-probabilities"
             return (
                 f"{start}looks like probabilities, since all its rows lie in [0, 1] and sum to 1, but the criterion "

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core.context import Context
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.core.trainable import parameters_of
-from sparkdl_criteria.criteria.engine.advice import NAN_PADDING
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.training.group import ProcessGroup
@@ -48,7 +48,7 @@ def find(trained: tuple[Layer, Criterion], samples: Samples, context: Context) -
     masks_nan = criterion._nan_is_padding() and criterion._masks_elements()
     if value := _not_finite(leaves(samples.roles.target), samples.target, row, masks_nan):
         in_array = criterion._masks_elements() and all(np.ndim(own[row]) for own in leaves(samples.target))
-        return f"{value} in {origin}; {fill}" + f", or {NAN_PADDING}" * (in_array and not masks_nan)
+        return f"{value} in {origin}; {fill}" + f", or {Remedy.NAN_PADDING.text()}" * (in_array and not masks_nan)
     return f"so is that of {origin} alone, though its values and the model's output are finite; {_DIVERGED}"
 
 

@@ -1,17 +1,14 @@
-"""Remedies that the errors of several criteria give. The command line restates them with its flags."""
+"""What to tell a user who gives sequences to a criterion that takes none."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Sequences, values_of
 from sparkdl_criteria.core.tables import is_table, leaves
 
-USE_TIME_DISTRIBUTED = "for sequences, wrap it in TimeDistributedMaskCriterion"
-IGNORE_LABEL = "replace {} by -1, which is skipped"
-MASK_LABEL = "pass padding_value={} and pad with nothing else"
-NAN_PADDING = "leave such targets out by NaN padding: use TimeDistributedMaskCriterion with padding_value=float('nan')"
 POOL_STEPS = (
     "for one target per sequence, pool over the steps: add Mean(2) to the model, before any final LogSoftMax or Sigmoid"
 )
@@ -29,7 +26,7 @@ def for_steps(input: Any, target: Any, takes_vectors: bool = True) -> str:
 
 def for_sequences(input: Any, target: Any, takes_vectors: bool = True) -> str:
     """The advice where the criterion takes no time axis at all."""
-    return for_steps(input, target, takes_vectors) or USE_TIME_DISTRIBUTED
+    return for_steps(input, target, takes_vectors) or Remedy.TIME_DISTRIBUTED.text()
 
 
 def _has_steps(x: Any) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ONE
+from sparkdl_criteria.core.remedies import Remedy
 
 #: Interpolating a mask or mixing two labels can round a few float32 steps beyond 0 or 1.
 ROUNDING = np.float32(2**-20)
-MASK_IT = "if it marks no target, drop such rows or make it the padding_value of a TimeDistributedMaskCriterion"
 SIGNS_EXPECTED = (
     "the target has labels other than 1 and -1, which this criterion expects; a label of 0 gets no gradient, and 2 "
     "counts as the class of 1. Turn labels of 0 and 1 into 2 * y - 1, and those of 1 and 2 into 2 * y - 3"
@@ -52,11 +52,11 @@ def not_a_probability(name: str, array: np.ndarray, remedy: str) -> Fault:
     return Fault(name, array, wrong, f"a probability in [0, 1]; {remedy}")
 
 
-def not_binary(targets: np.ndarray, way_to_mask: str = MASK_IT) -> Fault:
+def not_binary(targets: np.ndarray, way_to_mask: str | None = None) -> Fault:
     """The fault of targets that must be 0, 1 or in between."""
     remedy = (
         "divide a mask of 0 and 255 by 255, subtract 1 from labels of 1 and 2, and turn labels of -1 and 1 into "
-        f"(y + 1) / 2; {way_to_mask}"
+        f"(y + 1) / 2; {way_to_mask or Remedy.MASK_TARGET.text()}"
     )
     return not_a_probability("target", targets, remedy)
 

@@ -11,10 +11,11 @@ from sparkdl_criteria.backend.simd.intrinsics import as_type_of, is_whole
 from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.devices import DeviceArray
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.core.tables import shapes_of
 from sparkdl_criteria.criteria.engine import plain
-from sparkdl_criteria.criteria.engine.advice import IGNORE_LABEL, MASK_LABEL, for_sequences, for_steps
+from sparkdl_criteria.criteria.engine.advice import for_sequences, for_steps
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
 from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo, cuda_binding, is_padding, weight_vector
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
@@ -114,8 +115,8 @@ class LabelReader(BuiltInCriterion):
         """A subclass that redefines `forward` is taken to average as its parent does, over the labels' weights."""
         return self._bind(input, target, WHOLE).totals.total_weight
 
-    def _way_to_ignore(self) -> str:
-        return IGNORE_LABEL
+    def _way_to_ignore(self) -> Remedy:
+        return Remedy.REPLACE_LABEL
 
     def _ignored(self) -> int:
         return SKIPPED
@@ -185,9 +186,9 @@ class LabelReader(BuiltInCriterion):
         """The complaint about a label out of range, with the way to ignore it if it looks meant for that."""
         error = checks.bad_index(self._name, "target", target, flat_index, "a label", self.index_base, classes)
         if error.value < SKIPPED or error.value == _VOID:
-            remedy = self._way_to_ignore() if frame.padding is None else MASK_LABEL
+            remedy = self._way_to_ignore() if frame.padding is None else Remedy.PADDING_VALUE
             label = repr(float(error.value)).removesuffix(".0")
-            error.expected += f"; if it marks targets to ignore, {remedy.format(label)}"
+            error.expected += f"; if it marks targets to ignore, {remedy.text(label)}"
         return error
 
     def _masks_elements(self) -> bool:

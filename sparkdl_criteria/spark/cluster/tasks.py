@@ -16,6 +16,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
 from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.core import remedies
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay, forwarding
 
 Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
@@ -40,11 +41,12 @@ def context() -> TaskContext:
 
 def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False, relay: Relay | None = None) -> list[bytes]:
     """All that `task` yields, in the order of the partitions. If it warns or raises, so does this."""
+    wording = remedies.current_wording()
 
     def guarded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         warned: list[str] = []
         try:
-            with parallel.limited_to(context().cpus()), forwarding(warned.append):
+            with parallel.limited_to(context().cpus()), forwarding(warned.append), remedies.worded(wording):
                 for data in task(iter(batches)):
                     yield _row(_RESULT, data)
         except Fault:

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, offsets_of
 from sparkdl_criteria.core.tables import leaves, map_arrays
-from sparkdl_criteria.criteria.engine.advice import NAN_PADDING
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.training.samples import ROW_BITS, Roles, Samples, describe_origin
 
@@ -79,7 +79,9 @@ def _to_batch(
         if array.null_count and (nested or expected):
             index = int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
             wanted = expected(locate(index)[0]) if expected and not nested else "an array"
-            advice = "fill the nulls or filter such rows out" + f", or {NAN_PADDING}" * (may_be_masked and not nested)
+            advice = "fill the nulls or filter such rows out" + f", or {Remedy.NAN_PADDING.text()}" * (
+                may_be_masked and not nested
+            )
             raise complaint(index, f"is null, expected {wanted}; {advice}")
         if not nested:
             break

@@ -8,10 +8,9 @@ gives the same bits. Groups meet in shared memory, since numba's simulator has n
 from typing import Any
 
 import numpy as np
-from numba import cuda, float64
 
 from sparkdl_criteria.backend.cuda.arrays import THREADS, Device
-from sparkdl_criteria.backend.cuda.jit import device_function, device_kernel
+from sparkdl_criteria.backend.cuda.jit import cuda, device_function, device_kernel
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 
 # A thread takes about so many numbers, or more if a sample would otherwise have more tiles than this.
@@ -36,7 +35,7 @@ def across(value: float, lanes: int, largest: bool) -> float:
     """The sum or the largest of a group's values, for each of its threads. The whole block must call this."""
     if lanes == 1:
         return np.float64(value)
-    shared = cuda.shared.array(0, float64)  # The launch gives a number for each thread.
+    shared = cuda.shared.array(0, np.float64)  # The launch gives a number for each thread.
     own = cuda.threadIdx.x
     lane, half = own & (lanes - 1), lanes // 2
     shared[own] = value
