@@ -1,11 +1,17 @@
 """BigDL's tables: lists of arrays or `Sequences`, perhaps nested. One array alone is the simplest such tree."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.core.sequences import Sequences, describe_shape, like, values_of
+
+#: What passes between layers, in BigDL's word: a checked array, `Sequences`, or a table of them.
+Activity: TypeAlias = "np.ndarray | Sequences | Sequence[Activity]"
+#: The same as a user may give it, with anything that NumPy converts in place of an array.
+ActivityLike: TypeAlias = "ArrayLike | Sequences | Sequence[ActivityLike]"
 
 # Written out in a call of isinstance, the union would be made anew each time, which small batches notice.
 _LISTS = list, tuple
