@@ -14,7 +14,7 @@ import typer
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import commands, session
 from sparkdl_criteria.apps.data.sources import cause
-from sparkdl_criteria.spark.cluster.attempts import GaveUp
+from sparkdl_criteria.spark.attempts import GaveUp
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
 

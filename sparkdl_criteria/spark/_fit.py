@@ -17,7 +17,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer
-from sparkdl_criteria.spark.cluster import attempts
+from sparkdl_criteria.spark import attempts
 from sparkdl_criteria.spark.cluster.sessions import is_connect, steady_splits
 from sparkdl_criteria.spark.cluster.slots import check_slots
 from sparkdl_criteria.spark.data import columns

@@ -1,1 +1,1 @@
-"""Running tasks on a cluster: settings, slots, retries and cancelling."""
+"""Running tasks on a cluster: settings, slots, errors, warnings and cancelling."""
