@@ -6,10 +6,11 @@ allocate nothing, return a number or nothing, and compile on first use, once for
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import llvmlite
 import numba
+from llvmlite import binding
 from numba import _dynfunc
 from numba.core import compiler_lock, config, registry, types
 
@@ -22,6 +23,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # "contract" allows fused multiply-adds and nothing else, so NaN, infinity and the order of sums stay as written.
 # Without numba's runtime (_nrt) a slice costs no atomic reference count, which would keep loops from vectorising.
 FLAGS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+class Toolchain(NamedTuple):
+    """What compiles the kernels of this process, and for which processor."""
+
+    numba: str
+    llvmlite: str
+    #: LLVM's name for it, such as "znver3".
+    processor: str
+    #: The instruction sets that kernels may use, such as "avx2".
+    features: tuple[str, ...]
+
+
+def toolchain() -> Toolchain:
+    """The versions and the target processor, which `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can override."""
+    flags = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    features = [flag[1:] for flag in flags.split(",") if flag.startswith("+")]
+    if config.CPU_FEATURES is None and not config.ENABLE_AVX:
+        features = [name for name in features if not name.startswith("avx")]
+    processor = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    return Toolchain(numba.__version__, llvmlite.__version__, processor, tuple(features))
 
 
 def helper(function: Function) -> Function:
@@ -56,8 +78,18 @@ def named_after(part: Any) -> Callable[[Function], Function]:
 def _writable(kind: Any) -> Any:
     """Kernels never write to their inputs, so read-only arrays can share the code of writable ones."""
     if isinstance(kind, types.BaseTuple):
-        return types.Tuple([_writable(member) for member in kind])
+        members = [_writable(member) for member in kind]
+        return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
     return kind.copy(readonly=False) if isinstance(kind, types.Array) else kind
+
+
+def _describe(numba_type: types.Type) -> str:
+    """A type's part of a cache key. numba's own text for a NamedTuple leaves out its module and its field names."""
+    if not isinstance(numba_type, types.BaseTuple):
+        return str(numba_type)
+    record = getattr(numba_type, "instance_class", None)
+    name = f"{record.__module__}.{record.__qualname__}{record._fields}" if record else "tuple"
+    return f"{name}[{', '.join(map(_describe, numba_type))}]"
 
 
 class _Helper(registry.CPUDispatcher):
@@ -95,9 +127,9 @@ class _Kernel(registry.CPUDispatcher):
 
     def _load_or_compile(self, signature: tuple[Any, ...]) -> Any:
         function, codegen = self.py_func, self.targetctx.codegen()
-        toolchain = (numba.__version__, llvmlite.__version__, sys.version_info[:2], codegen.magic_tuple())
+        versions = (numba.__version__, llvmlite.__version__, sys.version_info[:2], codegen.magic_tuple())
         switches = (config.BOUNDSCHECK, int(config.OPT), config.LOOP_VECTORIZE, config.SLP_VECTORIZE)
-        key = repr((function.__module__, function.__qualname__, list(map(str, signature)), toolchain, switches))
+        key = repr((function.__module__, function.__qualname__, list(map(_describe, signature)), versions, switches))
         code = cache.read(key) if self._stored else None
         if code is not None:
             return self._link(code)
