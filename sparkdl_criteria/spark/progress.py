@@ -14,10 +14,10 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 class Display:
-    """A terminal gets a bar. A log, or the pipe that spark-submit reads, gets a line now and then."""
+    """Shows a progress bar on a terminal. In a log, or the pipe that spark-submit reads, prints a line at times."""
 
     def __init__(self, shown: bool, board: Board | None = None) -> None:
-        self._shown, self._due, self.board = shown, -math.inf, board
+        self._shown, self._next_line, self.board = shown, -math.inf, board
         self.relay = Relay()
         self._bar = tqdm(total=1, bar_format="{desc} |{bar}|", disable=None if shown else True, leave=False)
 
@@ -28,19 +28,19 @@ class Display:
             sys.stderr.flush()
 
     def show(self, state: Progress) -> None:
-        """Move the bar, and print the state if it has earned a line."""
+        """Move the bar, and print a line if one is due."""
         if self.board:
             self.board.stepped(state)
         self._bar.n = state.step / state.steps
         self._bar.set_description_str(_line(state))
-        # With many short epochs, only about ten of them earn one.
+        # With many short epochs, only about ten of them get a line.
         milestone = state.ends_epoch and (state.epochs - state.epoch) % -(-state.epochs // 10) == 0
-        if milestone or (self._bar.disable and time.monotonic() >= self._due):
-            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+        if milestone or (self._bar.disable and time.monotonic() >= self._next_line):
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(_line(state))
 
     def close(self) -> None:
-        """Take the bar away."""
+        """Remove the bar, and close the TensorBoard log."""
         self._bar.close()
         if self.board:
             self.board.close()

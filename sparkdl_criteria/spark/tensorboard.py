@@ -1,7 +1,7 @@
-"""A run's figures as TensorBoard logs."""
+"""A run's losses, learning rate and speed as TensorBoard logs."""
 
 import os
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from sparkdl_criteria.core.files import local_path
 from sparkdl_criteria.training.loop import Progress
@@ -10,7 +10,7 @@ _TAGS = {"loss": "epoch/loss", "validation_loss": "epoch/validation_loss", "lear
 
 
 class Board:
-    """Written on the driver, as the reports come."""
+    """Writes the logs on the driver, as the first worker's reports arrive."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         path = local_path("fit", folder)
@@ -28,14 +28,17 @@ class Board:
         if state.ends_epoch:
             self.add_epochs([state._asdict()])
 
-    def add_epochs(self, history: list[dict[str, Any]]) -> None:
-        """Log what is new. Epochs from a checkpoint, and all for a far client of Spark Connect, come at the end."""
+    def add_epochs(self, history: Iterable[Mapping[str, float]]) -> None:
+        """Log the epochs that are not logged yet.
+
+        Those from a checkpoint are known only when the run ends, as are all for a remote Spark Connect client.
+        """
         for record in history:
             for key, tag in _TAGS.items():
                 self._add(tag, record.get(key), record["step"])
 
     def close(self) -> None:
-        """Write what is waiting."""
+        """Flush the log and close it."""
         self._writer.close()
 
     def _add(self, tag: str, value: float | None, step: float) -> None:

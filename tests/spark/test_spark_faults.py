@@ -64,8 +64,8 @@ def test_without_checkpoints_a_retry_starts_anew_and_endless_faults_end(spark, t
 def test_strangers_at_every_port_of_a_live_run(spark, tmp_path, capsys, unbroken):
     def listeners():
         everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        ours = [own for own in everyone if own.name() != "java"]
-        return [own.laddr for process in ours for own in process.net_connections() if own.status == "LISTEN"]
+        ours = [process for process in everyone if process.name() != "java"]
+        return [sock.laddr for process in ours for sock in process.net_connections() if sock.status == "LISTEN"]
 
     before, gate = listeners(), tmp_path / "gate"
     with ThreadPoolExecutor(1) as pool:
@@ -116,18 +116,18 @@ def test_a_script_without_a_seed_goes_on_in_an_object_store(spark, bucket):
 
 def test_a_folder_that_the_workers_do_not_share_is_refused(spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # In the driver this leads to its own working directory, and in a worker to the worker's.
+    # In the driver this leads to its original working directory, and in a worker to the worker's.
     with pytest.raises(OSError, match="worker 0 does not see checkpoint_dir"):
         train(spark, "/proc/self/cwd/checkpoints")
 
 
 def test_overlapping_calls_leave_the_settings_as_they_were(spark):
     session, key = spark.newSession(), "spark.sql.execution.arrow.maxBytesPerBatch"
-    for own, lowest in ((None, "9"), ("1k", "9"), ("8B", "8B")):
-        if own:
-            session.conf.set(key, own)
+    for original, lowest in ((None, "9"), ("1k", "9"), ("8B", "8B")):
+        if original:
+            session.conf.set(key, original)
         with contextlib.ExitStack() as later:
             with sessions.at_most(session, key, 100):
                 later.enter_context(sessions.at_most(session, key, 9))
             assert session.conf.get(key) == lowest
-        assert session.conf.get(key, None) == own
+        assert session.conf.get(key, None) == original

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import failing_jobs
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -26,18 +27,19 @@ from sparkdl_criteria.spark import CriterionEvaluator, NetworkModel, evaluate, f
 from sparkdl_criteria.spark.transport import sockets
 
 cloudpickle.register_pickle_by_value(tripwire)
+cloudpickle.register_pickle_by_value(failing_jobs)
 folder, workers, ending, driver = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], os.getpid()
 
 
 class Pinball(sdc.PointwiseCriterion):
     @staticmethod
     def formula(x, y):
-        slope = 0.25 if x > y else -0.75
-        return slope * (x - y), slope
+        grad = 0.25 if x > y else -0.75
+        return grad * (x - y), grad
 
 
 class Witness(tripwire.Squares):
-    """Leaves a note of each batch: where the package is, which executor runs it, and the bytes that it was sent."""
+    """Records for each batch: where the package is, which executor runs it, and the bytes that it was sent."""
 
     def forward(self, input, target):
         owner = input
@@ -159,13 +161,16 @@ if separate:
     split, killer = spark.read.parquet(files).randomSplit([0.9, 0.1], seed=0)[0], and_wait(lambda: executor().kill())
     criteria = tripwire.Squares(), tripwire.Squares(killer, folder / "split.tripped", 1)
     runs = [
-        fit(split, tripwire.new_model(), own, num_workers=2, checkpoint_dir=folder / f"split{k}", **tripwire.SETTINGS)
-        for k, own in enumerate(criteria)
+        fit(split, tripwire.new_model(), loss, num_workers=2, checkpoint_dir=folder / f"split{k}", **tripwire.SETTINGS)
+        for k, loss in enumerate(criteria)
     ]
     seen["split"] = [tripwire.result(runs[0]) == tripwire.result(runs[1]), runs[1].resumed_steps > 0]
     seen["too many"] = refusal(lambda: tripwire.train(spark, num_workers=workers + 1))
     seen["gpu"] = refusal(lambda: evaluate(ragged, sdc.MSECriterion(), device="cuda"))
     seen["not shipped"] = refusal(lambda: evaluate(ragged, own_criteria.Absolute()))
+else:
+    seen["failures"] = failing_jobs.classify_all(spark)
+    seen["too few slots"] = failing_jobs.classify(spark.range(0, 9, 1, 9), lambda batches: batches, True)
 
 if spark.version < "4":
     seen["jobs"] = list(both_jobs())

@@ -1,4 +1,4 @@
-"""What might knock at a run's ports on loopback: other programs, and workers of another run."""
+"""What might connect to a run's ports on loopback: other programs, and workers of another run."""
 
 import contextlib
 import socket
@@ -35,20 +35,20 @@ def visiting(ports):
                 plain.append(stack.enter_context(socket.create_connection(("127.0.0.1", port))))
                 plain[-1].sendall(opening)
                 plain[-1].setblocking(False)
-            for kind in (zmq.PULL, zmq.PUSH):
-                queues += [context.socket(kind), context.socket(kind)]
+            for socket_type in (zmq.PULL, zmq.PUSH):
+                queues += [context.socket(socket_type), context.socket(socket_type)]
                 queues[-2].connect(f"tcp://127.0.0.1:{port}")
                 sockets.connect(queues[-1], sockets.Keys.new(), "127.0.0.1", port)
-        for sender in (own for own in queues if own.type == zmq.PUSH):
+        for sender in (queue for queue in queues if queue.type == zmq.PUSH):
             with contextlib.suppress(zmq.Again):
                 sender.send(_REPORT, zmq.NOBLOCK)
 
         def heard():
-            assert not any(own.poll(0) for own in queues if own.type == zmq.PULL)
+            assert not any(queue.poll(0) for queue in queues if queue.type == zmq.PULL)
             data = []
-            for own in plain:
+            for connection in plain:
                 with contextlib.suppress(OSError):
-                    data.append(own.recv(1 << 16))
+                    data.append(connection.recv(1 << 16))
             return data
 
         yield heard

@@ -59,7 +59,7 @@ def result(run):
 
 
 def tripped(folder):
-    """The id of the process that did."""
+    """The id of the process that ran the action."""
     return int(Path(f"{folder}.tripped").read_text())
 
 

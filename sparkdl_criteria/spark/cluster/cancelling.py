@@ -1,4 +1,4 @@
-"""Cancelling our own Spark jobs, on request or on Ctrl-C."""
+"""Cancelling the Spark jobs that this package starts, on request or on Ctrl-C."""
 
 import contextlib
 import queue
@@ -24,8 +24,8 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
         context = spark.sparkContext
         add, remove, cancel = context.addJobTag, context.removeJobTag, context.cancelJobsWithTag  # type: ignore[assignment]
 
-    def serve() -> None:
-        """Again and again until the block ends, since a job that is still being planned cannot be cancelled."""
+    def cancel_on_request() -> None:
+        """Repeat until the block ends, since a job that is still being planned cannot be cancelled."""
         wanted = requests.get()
         while wanted:
             with contextlib.suppress(Exception):  # A terminal's Ctrl-C may have ended the JVM already.
@@ -34,7 +34,7 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
                 wanted = requests.get(timeout=_SECONDS_BETWEEN_TRIES)
 
     add(tag)
-    threading.Thread(target=serve, daemon=True).start()
+    threading.Thread(target=cancel_on_request, daemon=True).start()
     try:
         with _deferred_interrupt(lambda: requests.put(True)):
             yield lambda: requests.put(True)
@@ -51,11 +51,12 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
 def _deferred_interrupt(end_block: Callable[[], None]) -> Iterator[None]:
     """The first Ctrl-C calls `end_block`, and is raised once the block has ended. A second is raised at once.
 
-    Raised inside a call to the JVM, it breaks py4j's connection and can get lost. So can PySpark's own cancelling.
+    A KeyboardInterrupt inside a call to the JVM breaks py4j's connection and can get lost. So can the cancelling that
+    PySpark's signal handler does.
     """
-    before, interrupted = signal.getsignal(signal.SIGINT), False
-    usual = before is signal.default_int_handler or getattr(before, "__module__", "").startswith("pyspark")
-    if not usual or threading.current_thread() is not threading.main_thread():
+    previous, interrupted = signal.getsignal(signal.SIGINT), False
+    is_default = previous is signal.default_int_handler or getattr(previous, "__module__", "").startswith("pyspark")
+    if not is_default or threading.current_thread() is not threading.main_thread():
         yield
         return
 
@@ -69,6 +70,6 @@ def _deferred_interrupt(end_block: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous)
         if interrupted:
             raise KeyboardInterrupt from None

@@ -1,22 +1,21 @@
 """The GPU that Spark assigned to a task."""
 
-import re
 from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
 from sparkdl_criteria.criteria.engine.base import Criterion
-from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.cluster import sessions, tasks
 
 
 def chooser(owner: str, spark: SparkSession, criterion: Criterion, device: str) -> Callable[[], int | None]:
-    """Check `device` on the driver, which needs no GPU. In a task, the result gives its GPU, or None for the CPU."""
+    """Check `device` on the driver, which needs no GPU. Returns a function that gives a task its GPU, or None."""
     if not (isinstance(device, str) and device in ("cpu", "cuda")):
         raise ValueError(f"{owner}: device is {device!r:.60}, expected 'cpu' or 'cuda'; Spark chooses among the GPUs")
     if device == "cpu":
         return lambda: None
     criterion._require_cuda_kernels(f"{owner}: device is 'cuda'", "pass device='cpu'")
-    is_local = bool(re.match(r"local($|\[)", spark.conf.get("spark.master", "") or ""))
+    is_local = sessions.is_local(spark)
 
     def assigned() -> int:
         if (resource := tasks.context().resources().get("gpu")) is None:

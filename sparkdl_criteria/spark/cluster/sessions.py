@@ -1,4 +1,4 @@
-"""Asking a session what it is, and changing its settings for a while."""
+"""Facts about a Spark session, and temporary changes to its settings."""
 
 import contextlib
 import re
@@ -9,25 +9,41 @@ from pyspark.sql import SparkSession
 
 _LEAF_PARALLELISM = "spark.sql.leafNodeDefaultParallelism"
 _lock = threading.Lock()
-#: For a session and a key, the user's own value and the limits that calls in any thread have set over it.
+#: For a session and a key, the user's value and the limits that calls in any thread have set over it.
 _limits: dict[tuple[int, str], tuple[str | None, list[int]]] = {}
 
 
 def is_connect(spark: SparkSession) -> bool:
-    """Whether this process is a client of the driver, and perhaps far from it."""
+    """Whether this process is a Spark Connect client, which may run on another machine than the driver."""
     return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
+def master_url(spark: SparkSession) -> str:
+    """The setting `spark.master`, or "" if the session does not tell."""
+    return spark.conf.get("spark.master", None) or ""
+
+
+def is_local(spark: SparkSession) -> bool:
+    """Whether Spark runs in local mode, with no executors apart from the driver."""
+    return master_url(spark).partition("[")[0] == "local"
+
+
 def default_splits(spark: SparkSession) -> int | None:
-    """The cores that Spark has now, on a cluster at least two, from how it splits a range. None if that is set."""
+    """The number of cores that Spark has now (on a cluster at least two), read from how it would split a range.
+
+    None if a setting fixes the number of splits.
+    """
     if spark.conf.get("spark.default.parallelism", None) or spark.conf.get(_LEAF_PARALLELISM, None):
         return None
     return int(re.findall(r"splits=(\d+)", spark.sql("EXPLAIN SELECT * FROM range(1)").collect()[0][0])[0])
 
 
 def steady_splits(spark: SparkSession) -> contextlib.AbstractContextManager[None]:
-    """Split files alike while executors come and go. A seeded `rand` or `randomSplit` draws for each partition."""
-    if re.match(r"local($|\[)", spark.conf.get("spark.master", None) or "") or not (splits := default_splits(spark)):
+    """Keep the partitions of files the same while executors come and go.
+
+    A seeded `rand` or `randomSplit` draws per partition, so other partitions would give a retry other rows.
+    """
+    if is_local(spark) or not (splits := default_splits(spark)):
         return contextlib.nullcontext()
     return at_most(spark, _LEAF_PARALLELISM, splits)
 
@@ -52,7 +68,7 @@ def at_most(spark: SparkSession, key: str, limit: int) -> Iterator[None]:
             apply()
         yield
     finally:
-        with _lock, contextlib.suppress(Exception):  # A session that has ended must not hide why.
+        with _lock, contextlib.suppress(Exception):  # If the session has stopped, let the error that says why pass.
             limits.remove(limit)
             if not limits:
                 del _limits[id(spark), key]
@@ -60,6 +76,6 @@ def at_most(spark: SparkSession, key: str, limit: int) -> Iterator[None]:
 
 
 def _amount(setting: str) -> int:
-    """Spark has checked that it is a number, perhaps with a unit as in "64m" or "64MB"."""
+    """Parse a number that Spark has validated. It may have a unit, as in "64m" or "64MB"."""
     number = setting.strip().lower().removesuffix("b")
     return int(number.rstrip("kmgtp")) * 1024 ** ("kmgtp".find(number[-1]) + 1)

@@ -1,4 +1,4 @@
-"""Refusing quickly a number of workers for which Spark would wait ten minutes and then fail."""
+"""Checking `num_workers` against the task slots early. Spark itself would wait ten minutes and then fail."""
 
 import os
 import re
@@ -6,49 +6,49 @@ import time
 
 from pyspark.sql import SparkSession
 
-from sparkdl_criteria.spark.cluster.sessions import default_splits, is_connect
+from sparkdl_criteria.spark.cluster.sessions import default_splits, is_connect, is_local, master_url
 
 # The executors of an application start at about the same time. The first one, or a replacement, may take longer.
-_SETTLING_SECONDS, _PATIENCE_SECONDS = 15, 60
+_NEXT_EXECUTOR_SECONDS, _FIRST_EXECUTOR_SECONDS = 15, 60
 
 
 def check_slots(spark: SparkSession, workers: int, after_fault: bool = False) -> None:
-    """All workers of a barrier stage must run at the same time."""
+    """Raise unless all workers can run at the same time, as a barrier stage requires."""
     if workers == 1:
         return
-    master = spark.conf.get("spark.master", "") or ""
+    master = master_url(spark)
     dynamic = (spark.conf.get("spark.dynamicAllocation.enabled", "") or "").lower() == "true"
-    if dynamic and not re.match(r"local($|\[)", master):
+    if dynamic and not is_local(spark):
         raise ValueError(
             f"fit: num_workers is {workers}, but Spark cannot start workers together under dynamic allocation; "
             "set spark.dynamicAllocation.enabled=false, or pass num_workers=1"
         )
     per_task = _number(spark, "spark.task.cpus") or 1
     cores, remedy = _cores(spark, master, workers * per_task)
-    if cores and workers > (slots := sum(own // per_task for own in cores)):
+    if cores and workers > (slots := sum(count // per_task for count in cores)):
         raise ValueError(
             f"fit: num_workers is {workers}, but Spark has slots for {slots} ({sum(cores)} cores, "
             f"spark.task.cpus={per_task}); lower num_workers, or {remedy}"
         )
-    if master.startswith("spark://"):  # Only there do the settings not bind the cluster.
-        _await_executors(spark, workers, per_task, _PATIENCE_SECONDS if after_fault else _SETTLING_SECONDS)
+    if master.startswith("spark://"):  # A standalone cluster may grant fewer cores than the settings ask for.
+        _await_executors(spark, workers, per_task, _FIRST_EXECUTOR_SECONDS if after_fault else _NEXT_EXECUTOR_SECONDS)
 
 
 def too_few(workers: int, found: str = "too few free slots") -> ValueError:
-    """The refusal for a cluster that turns out to be too small."""
+    """The error for a cluster that turns out to be too small."""
     return ValueError(
         f"fit: num_workers is {workers}, but the executors have {found}; lower num_workers or spark.task.cpus, "
         "or give the application more executors or cores"
     )
 
 
-def _await_executors(spark: SparkSession, workers: int, per_task: int, settling: float) -> None:
-    """Refuse once no new slot has come for a while. An application without any is queued, and is left to wait."""
+def _await_executors(spark: SparkSession, workers: int, per_task: int, timeout: float) -> None:
+    """Raise if no slot has been added for `timeout` seconds. An application with none is queued, and may wait."""
     slots, since = -1, time.monotonic()
     while (now := _live_slots(spark, per_task)) is not None and now < workers:
         if now != slots:
             slots, since = now, time.monotonic()
-        if time.monotonic() - since > (settling if slots else _PATIENCE_SECONDS):
+        if time.monotonic() - since > (timeout if slots else _FIRST_EXECUTOR_SECONDS):
             if slots:
                 raise too_few(workers, f"slots for {slots} (spark.task.cpus={per_task})")
             return
@@ -56,7 +56,7 @@ def _await_executors(spark: SparkSession, workers: int, per_task: int, settling:
 
 
 def _live_slots(spark: SparkSession, per_task: int) -> int | None:
-    """A client of Spark Connect learns an upper bound at best."""
+    """The slots of the running executors. A Spark Connect client gets only an upper bound, or None."""
     if is_connect(spark):
         return (cores := default_splits(spark)) and cores // per_task
     context = spark.sparkContext._jsc.sc()

@@ -1,13 +1,13 @@
 """Running a function on each partition, and bringing its bytes, its warnings or its error back to the driver.
 
 An exception that leaves a Python worker reaches the user inside pages of stack trace, and only after Spark has
-tried the task again. So it travels as data, and is raised anew on the driver.
+retried the task. So it is sent as a row of the result, and raised again on the driver.
 """
 
+import dis
 import json
-import re
-import traceback
 from collections.abc import Callable, Iterable, Iterator
+from types import TracebackType
 
 import pyarrow as pa
 from py4j.protocol import Py4JJavaError
@@ -17,15 +17,17 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core import remedies
+from sparkdl_criteria.spark.cluster.failures import missing_module
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay, forwarding
 
 Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
 #: What a failed job raises on the driver.
 SPARK_ERRORS = (Py4JJavaError, PySparkException)
 
-_SCHEMA = "kind byte, data binary"
-_RESULT, _WARNING, _ERROR = range(3)
-_KEPT_TYPES = (ValueError, TypeError, FloatingPointError, MemoryError, OSError)
+_SCHEMA = "tag byte, data binary"
+_RESULT, _WARNING, _ERROR = _TAGS = range(3)
+# These errors keep their type on the driver. Any other becomes a RuntimeError.
+_KEPT_TYPES = {cls.__name__: cls for cls in (ValueError, TypeError, FloatingPointError, MemoryError, OSError)}
 
 
 class Fault(Exception):
@@ -52,7 +54,7 @@ def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False, relay:
         except Fault:
             raise
         except Exception as error:
-            yield _row(_ERROR, _describe(owner, error))
+            yield _row(_ERROR, _encode_error(owner, error))
         yield from (_row(_WARNING, encoded.encode()) for encoded in warned)
 
     try:
@@ -61,38 +63,39 @@ def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False, relay:
         if missing := missing_module(owner, error):
             raise missing from None
         raise
-    results, warnings, errors = ([bytes(row.data) for row in rows if row.kind == kind] for kind in range(3))
+    results, warnings, errors = ([bytes(row.data) for row in rows if row.tag == tag] for tag in _TAGS)
     relay = relay or Relay()
     for encoded in warnings:
         relay.issue(encoded.decode())
     if errors:
-        raise _rebuild(errors[0])
+        raise _decode_error(errors[0])
     return results
 
 
-def missing_module(owner: str, error: Exception) -> ModuleNotFoundError | None:
-    """The error for the user, if a job failed because a worker could not import something."""
-    if not (missing := re.search(r"ModuleNotFoundError: No module named '(\w+)", str(error))):
-        return None
-    return ModuleNotFoundError(
-        f"{owner}: the executors' Python has no module {missing[1]}; install it there, choose another Python "
-        "with spark.pyspark.python, or ship pure Python code in a zip with --py-files"
-    )
+def _row(tag: int, data: bytes) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict({"tag": pa.array([tag], pa.int8()), "data": [data]})
 
 
-def _row(kind: int, data: bytes) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pydict({"kind": pa.array([kind], pa.int8()), "data": [data]})
+def _encode_error(owner: str, error: Exception) -> bytes:
+    """This package's errors are written for the user and stay as they are. Any other also says where it was raised."""
+    type_name = next((name for name, cls in _KEPT_TYPES.items() if isinstance(error, cls)), None)
+    message, last = " ".join(str(error).split()), error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    if not (type_name and _is_our_raise_statement(last)):
+        place = f"{last.tb_frame.f_code.co_filename}, line {last.tb_lineno}"
+        message = f"{owner}: a worker raised {type(error).__name__}: {message} ({place})"
+    return json.dumps([type_name, message]).encode()
 
 
-def _describe(owner: str, error: Exception) -> bytes:
-    kind = next((kind.__name__ for kind in _KEPT_TYPES if isinstance(error, kind)), None)
-    message = " ".join(str(error).split())
-    if not (kind and message.partition(": ")[0].isidentifier() and ": " in message):
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"{owner}: a worker raised {type(error).__name__}: {message} ({last.filename}, line {last.lineno})"
-    return json.dumps([kind, message]).encode()
+def _is_our_raise_statement(last: TracebackType) -> bool:
+    """Compiled code has no frames, so the traceback of an error from NumPy ends in this package too, but at a call."""
+    frame = last.tb_frame
+    in_package = frame.f_globals.get("__name__", "").startswith("sparkdl_criteria.")
+    return in_package and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def _rebuild(description: bytes) -> Exception:
-    name, message = json.loads(description)
-    return next((kind for kind in _KEPT_TYPES if kind.__name__ == name), RuntimeError)(message)
+def _decode_error(encoded: bytes) -> Exception:
+    type_name, message = json.loads(encoded)
+    return _KEPT_TYPES.get(type_name, RuntimeError)(message)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from pyspark import AccumulatorParam
 from pyspark.sql import SparkSession
@@ -12,25 +11,25 @@ from pyspark.sql import SparkSession
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.spark.cluster.sessions import is_connect
 
-# Warnings about the data. Those about deprecations and resources concern the executors' installation.
-_CATEGORIES = {kind.__name__: kind for kind in (UserWarning, RuntimeWarning)}
-# User code may word a new warning at every step.
-_MOST = 20
+# Only warnings about the data are forwarded. Those about deprecations and resources concern the installation.
+_CATEGORIES = {cls.__name__: cls for cls in (UserWarning, RuntimeWarning)}
+# User code may issue a different warning at every step.
+_MAX_WARNINGS = 20
 
 
 @contextlib.contextmanager
 def forwarding(send: Callable[[str], object], pass_on: bool = False) -> Iterator[None]:
-    """On a worker: each different warning in the block goes to `send`, and with `pass_on` the usual way too."""
+    """On a worker: pass each distinct warning in the block to `send`. With `pass_on` it is also shown as usual."""
     sent: set[str] = set()
-    usual = warnings.showwarning
+    show_as_usual = warnings.showwarning
 
-    def show(message: Warning | str, category: type[Warning], *details: Any) -> None:
-        name = next((name for name, kind in _CATEGORIES.items() if issubclass(category, kind)), None)
-        if name and len(sent) < _MOST and (encoded := json.dumps([name, str(message)])) not in sent:
+    def show(message: Warning | str, category: type[Warning], *details: object) -> None:
+        name = next((name for name, cls in _CATEGORIES.items() if issubclass(category, cls)), None)
+        if name and len(sent) < _MAX_WARNINGS and (encoded := json.dumps([name, str(message)])) not in sent:
             sent.add(encoded)
             send(encoded)
         if pass_on or not name:
-            usual(message, category, *details)
+            show_as_usual(message, category, *details)  # type: ignore[arg-type]
 
     with warnings.catch_warnings():
         warnings.showwarning = show  # type: ignore[assignment]
@@ -44,43 +43,44 @@ class Relay:
         self._issued: set[str] = set()
 
     def issue(self, encoded: str) -> None:
-        """One from `forwarding`. It raises if the user has made such warnings errors."""
-        if encoded not in self._issued and len(self._issued) < _MOST:
+        """Issue a warning that `forwarding` encoded. This raises if the user has turned warnings into errors."""
+        if encoded not in self._issued and len(self._issued) < _MAX_WARNINGS:
             name, message = json.loads(encoded)
             warn(_CATEGORIES[name](message))
             self._issued.add(encoded)
 
     def warn(self, message: str) -> None:
-        """One of the driver's own, unless a worker has said the same."""
+        """Issue a warning that arose on the driver, unless a worker has sent the same one."""
         self.issue(json.dumps([UserWarning.__name__, message]))
 
     def issue_in_background(self, encoded: str) -> None:
-        """For a thread that must not fail. A warning that is an error is left for `issue`."""
+        """`issue` for a thread that must not raise. A warning that is an error is left for a later `issue`."""
         with contextlib.suppress(Warning):
             self.issue(encoded)
 
 
-class _Issuing(AccumulatorParam[list[str]]):
-    """Spark merges each task's value on the driver as the task ends."""
+class _RelayingAccumulator(AccumulatorParam[list[str]]):
+    """Issues warnings when Spark merges a finished task's value on the driver. Copies on workers have no relay."""
 
     def __init__(self, relay: Relay | None) -> None:
         self._relay = relay
 
     def __reduce__(self) -> tuple[type, tuple[None]]:
-        return _Issuing, (None,)
+        return _RelayingAccumulator, (None,)
 
     def zero(self, value: list[str]) -> list[str]:
         return []
 
     def addInPlace(self, value1: list[str], value2: list[str]) -> list[str]:
-        for encoded in value2 if self._relay else ():
-            self._relay.issue_in_background(encoded)  # type: ignore[union-attr]
-        return list(dict.fromkeys(value1 + value2))[:_MOST]
+        if self._relay:
+            for encoded in value2:
+                self._relay.issue_in_background(encoded)
+        return list(dict.fromkeys(value1 + value2))[:_MAX_WARNINGS]
 
 
 def lazy_forwarding(spark: SparkSession) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """`forwarding` for code that runs only when the user's own action needs it. Spark Connect has no way back."""
+    """`forwarding` for a lazy transformation, by an accumulator. Spark Connect has none, and forwards nothing."""
     if is_connect(spark):
         return contextlib.nullcontext
-    accumulator = spark.sparkContext.accumulator(list[str](), _Issuing(Relay()))
+    accumulator = spark.sparkContext.accumulator(list[str](), _RelayingAccumulator(Relay()))
     return lambda: forwarding(lambda encoded: accumulator.add([encoded]))

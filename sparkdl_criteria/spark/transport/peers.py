@@ -1,7 +1,7 @@
 """A `ProcessGroup` over ZeroMQ that notices a dead, frozen or unreachable worker.
 
-A worker listens for those it sends to, and connects to those it receives from. So it waits only on connections of its
-own making, whose fate no stranger can affect.
+A worker listens for those it sends to, and connects to those it receives from. So it waits only on connections that
+it opened itself, which no other process can disturb by connecting to its ports.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport import sockets
 from sparkdl_criteria.training.group import Message, ProcessGroup
 
-# Shorter than any message.
+# Shorter than any real message, so it cannot be mistaken for one.
 _STOP = b"stop"
 # A connection that broke may have lost a message, so it must stay broken. Turning reconnection off would also discard
 # the messages that did arrive.
@@ -24,7 +24,7 @@ _NEVER_MILLISECONDS = 2**30
 
 
 class Timeouts(NamedTuple):
-    """The seconds after which a process without a heartbeat, or a living one that sends nothing, is given up."""
+    """How many seconds to wait for a worker's heartbeat, and for the next message of a worker that is alive."""
 
     heartbeat: float
     step: float
@@ -38,12 +38,13 @@ class _Source(NamedTuple):
     socket: zmq.Socket
     #: Gets a message when the connection ends.
     monitor: zmq.Socket
-    both: zmq.Poller
+    #: Waits for the socket and the monitor together.
+    poller: zmq.Poller
     name: str
 
 
 class Peers(ProcessGroup):
-    """Make it, tell the others `ports`, then `join` them."""
+    """One worker's connections. Create it, send `ports` to the other workers, then call `join`."""
 
     def __init__(
         self, context: zmq.Context, keys: sockets.Keys, hosts: list[str], rank: int, timeouts: Timeouts
@@ -57,32 +58,32 @@ class Peers(ProcessGroup):
 
     def join(self, ports: list[list[int]]) -> None:
         """Connect, given the `ports` of every worker, and wait for the others to do so."""
-        patience = _milliseconds(self._timeouts.heartbeat)
+        timeout = _milliseconds(self._timeouts.heartbeat)
         for link, distance in enumerate(self._senders):
-            rank, receiver, both = (self.rank - distance) % self.size, self._context.socket(zmq.PULL), zmq.Poller()
-            # ZeroMQ's own thread answers heartbeats, however long a step takes.
-            receiver.heartbeat_ivl, receiver.heartbeat_timeout = max(patience // 4, 1), patience
-            receiver.handshake_ivl = receiver.connect_timeout = patience
+            rank, receiver, poller = (self.rank - distance) % self.size, self._context.socket(zmq.PULL), zmq.Poller()
+            # ZeroMQ's I/O thread answers heartbeats, however long a step takes.
+            receiver.heartbeat_ivl, receiver.heartbeat_timeout = max(timeout // 4, 1), timeout
+            receiver.handshake_ivl = receiver.connect_timeout = timeout
             receiver.reconnect_ivl = _NEVER_MILLISECONDS
             monitor = receiver.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
             monitor.linger = 0
             with _as_fault(f"{self._name(self.rank)} cannot look up {self._name(rank)}"):
                 sockets.connect(receiver, self._keys, self._hosts[rank], ports[rank][link])
-            both.register(receiver, zmq.POLLIN)
-            both.register(monitor, zmq.POLLIN)
-            self._sources[distance] = _Source(receiver, monitor, both, self._name(rank))
+            poller.register(receiver, zmq.POLLIN)
+            poller.register(monitor, zmq.POLLIN)
+            self._sources[distance] = _Source(receiver, monitor, poller, self._name(rank))
         for (distance, sender), port in zip(self._senders.items(), self.ports, strict=True):
-            if not sender.poll(patience, zmq.POLLOUT):
+            if not sender.poll(timeout, zmq.POLLOUT):
                 raise Fault(
                     f"{self._name(self.rank + distance)} did not reach port {port} of {self._name(self.rank)} in "
                     f"{self._timeouts.heartbeat:g} seconds; executors must accept each other's TCP connections"
                 )
-        self.all_gather({})  # One that failed and closed before this would seem never to have come.
+        self.all_gather({})  # Else a worker that fails and closes at once would seem never to have connected.
 
     def stop(self) -> None:
         """Make the others raise `Stopped`, each passing it on, so that none waits for this worker."""
         for sender in self._senders.values():
-            _offer(sender, _STOP)
+            _try_send(sender, _STOP)
 
     def leave(self) -> None:
         """Wait until the others have received all that they need, since closing a connection can cut it short."""
@@ -91,21 +92,21 @@ class Peers(ProcessGroup):
 
     def _send(self, distance: int, message: Message) -> None:
         data = memoryview(safetensors.numpy.save(message))
-        # The first piece that is not full ends a message.
+        # The first chunk that is not full ends a message.
         for start in range(0, len(data) + 1, sockets.PIECE):
-            _offer(self._senders[distance], data[start : start + sockets.PIECE])
+            _try_send(self._senders[distance], data[start : start + sockets.PIECE])
 
     def _receive(self, distance: int) -> Message:
-        pieces: list[bytes] = []
-        while not pieces or len(pieces[-1]) == sockets.PIECE:
-            pieces.append(self._next_piece(self._sources[distance]))
-        if pieces == [_STOP]:
+        chunks: list[bytes] = []
+        while not chunks or len(chunks[-1]) == sockets.PIECE:
+            chunks.append(self._next_chunk(self._sources[distance]))
+        if chunks == [_STOP]:
             self.stop()
             raise Stopped
-        return safetensors.numpy.load(b"".join(pieces))
+        return safetensors.numpy.load(b"".join(chunks))
 
-    def _next_piece(self, source: _Source) -> bytes:
-        if not source.both.poll(_milliseconds(self._timeouts.step)):
+    def _next_chunk(self, source: _Source) -> bytes:
+        if not source.poller.poll(_milliseconds(self._timeouts.step)):
             raise Fault(f"{source.name} lives but sent nothing for {self._timeouts.step:g} seconds (step_timeout)")
         try:
             return source.socket.recv(zmq.NOBLOCK)
@@ -122,15 +123,15 @@ class Peers(ProcessGroup):
 
 @contextlib.contextmanager
 def _as_fault(problem: str) -> Iterator[None]:
-    """The others cannot be told to stop yet, so only a failed task ends their waiting."""
+    """Turn a socket error into a `Fault`. The others are not connected yet, so only a failed task stops them."""
     try:
         yield
     except (OSError, zmq.ZMQError) as error:
         raise Fault(f"{problem} ({error})") from None
 
 
-def _offer(sender: zmq.Socket, data: bytes | memoryview) -> None:
-    """If the receiver has gone, those who wait for it will say so."""
+def _try_send(sender: zmq.Socket, data: bytes | memoryview) -> None:
+    """Send without blocking. If the receiver has gone, the workers that wait for it will report that."""
     with contextlib.suppress(zmq.Again):
         sender.send(data, zmq.NOBLOCK, copy=False)
 

@@ -1,4 +1,4 @@
-"""What the first worker tells the driver while it trains. A stage itself returns nothing until it ends."""
+"""What the first worker tells the driver while it trains. A Spark stage returns nothing until it ends."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from sparkdl_criteria.training.loop import Progress
 
 _SECONDS_BETWEEN_STEPS, _SECONDS_FOR_LAST_REPORTS = 0.2, 0.5
 _POLL_MILLISECONDS = 50
-# The most reports that wait for a driver which is out of reach.
+# The most reports that are queued while the driver is unreachable.
 _BACKLOG = 1000
 
 
@@ -28,23 +28,23 @@ class Address(NamedTuple):
 
 
 class Reporter:
-    """On a worker: a `Listener` that passes all on, with a heartbeat. A driver out of reach never holds it up."""
+    """On a worker: a `Listener` that sends events and heartbeats to the driver. It never waits for the driver."""
 
-    def __init__(self, context: zmq.Context, keys: sockets.Keys, address: Address | None, patience: float) -> None:
-        self._sender, self._due = None, 0.0
+    def __init__(self, context: zmq.Context, keys: sockets.Keys, address: Address | None, timeout: float) -> None:
+        self._sender, self._next_report = None, 0.0
         self._lock, self._closed = threading.Lock(), threading.Event()
         if address is not None:
             sender = context.socket(zmq.PUSH)
-            with contextlib.suppress(OSError):  # Only the driver may know its name.
+            with contextlib.suppress(OSError):  # The driver's host name may not resolve here.
                 sockets.connect(sender, keys, *address, queue=_BACKLOG)
                 self._sender, sender.linger = sender, 500
                 self._send("alive")
-                threading.Thread(target=self._beat, args=(min(patience / 4, 60),), daemon=True).start()
+                threading.Thread(target=self._send_heartbeats, args=(min(timeout / 4, 60),), daemon=True).start()
 
     def stepped(self, state: Progress) -> None:
-        """Not every step is passed on."""
-        if time.monotonic() >= self._due or state.ends_epoch:
-            self._due = time.monotonic() + _SECONDS_BETWEEN_STEPS
+        """Report a few steps a second, and the last of each epoch."""
+        if time.monotonic() >= self._next_report or state.ends_epoch:
+            self._next_report = time.monotonic() + _SECONDS_BETWEEN_STEPS
             self._send("stepped", state)
 
     def resumed(self, step: int) -> None:
@@ -56,7 +56,7 @@ class Reporter:
         self._send("saved")
 
     def warned(self, encoded: str) -> None:
-        """A warning is worth most before the run ends. It also returns with the task's results."""
+        """Send a warning now, while the user can still stop the run. It also returns with the task's results."""
         self._send("warned", encoded)
 
     def close(self) -> None:
@@ -64,27 +64,27 @@ class Reporter:
         self._closed.set()
         self._send("done")
 
-    def _beat(self, seconds: float) -> None:
+    def _send_heartbeats(self, seconds: float) -> None:
         while not self._closed.wait(seconds):
             self._send("alive")
 
-    def _send(self, kind: str, content: Any = None) -> None:
+    def _send(self, event: str, content: object = None) -> None:
         with self._lock, contextlib.suppress(zmq.Again):
             if self._sender is not None:
-                self._sender.send_json([kind, content], zmq.NOBLOCK)
-                self._sender = None if kind == "done" else self._sender
+                self._sender.send_json([event, content], zmq.NOBLOCK)
+                self._sender = None if event == "done" else self._sender
 
 
-class Watch:
-    """On the driver: shows the reports, and cancels a run whose first worker was heard and has fallen silent."""
+class Monitor:
+    """On the driver: shows the reports, and cancels the run if the first worker's heartbeats start and then stop."""
 
-    def __init__(self, display: Display, patience: float, cancel: Callable[[], object]) -> None:
-        self._display, self._patience, self._cancel = display, patience, cancel
+    def __init__(self, display: Display, timeout: float, cancel: Callable[[], object]) -> None:
+        self._display, self._timeout, self._cancel = display, timeout, cancel
         self.saved = self.cancelled = False
 
     @contextlib.contextmanager
     def listening(self, spark: SparkSession, keys: sockets.Keys) -> Iterator[Address | None]:
-        """Until the block ends. A client of Spark Connect can listen only if it runs beside the driver."""
+        """Receive reports until the block ends. A Spark Connect client can do so only on the driver's host."""
         host = spark.conf.get("spark.driver.host", None) or "localhost"
         with zmq.Context() as context, context.socket(zmq.PULL) as receiver:
             try:
@@ -105,25 +105,25 @@ class Watch:
                 reader.join()
 
     def _read(self, receiver: zmq.Socket, finished: threading.Event) -> None:
-        # Silence is counted in polls and not read from a clock, so that a driver which was suspended blames nobody.
+        # The timeout counts polls and not clock time, so that it does not expire while the driver is suspended.
         polls_left, deadline = math.inf, math.inf
         while ((waiting := receiver.poll(_POLL_MILLISECONDS)) or not finished.is_set()) and time.monotonic() < deadline:
             if finished.is_set():  # A cancelled worker goes on reporting until Spark has killed it.
                 deadline = min(deadline, time.monotonic() + _SECONDS_FOR_LAST_REPORTS)
             if waiting:
                 report: Any = receiver.recv_json()
-                polls_left = math.inf if report[0] == "done" else self._patience * 1000 / _POLL_MILLISECONDS
-                self._take(*report)
+                polls_left = math.inf if report[0] == "done" else self._timeout * 1000 / _POLL_MILLISECONDS
+                self._handle(*report)
             elif (polls_left := polls_left - 1) < 0:
                 polls_left, self.cancelled = math.inf, True
                 self._cancel()
 
-    def _take(self, kind: str, content: Any) -> None:
-        if kind == "stepped":
+    def _handle(self, event: str, content: Any) -> None:
+        if event == "stepped":
             self._display.show(Progress(*content))
-        elif kind == "resumed":
+        elif event == "resumed":
             self._display.say(f"fit: continuing from the checkpoint of step {content}")
-        elif kind == "warned":
+        elif event == "warned":
             self._display.relay.issue_in_background(content)
-        elif kind == "saved":
+        elif event == "saved":
             self.saved = True

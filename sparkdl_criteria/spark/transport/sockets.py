@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import zmq
 
-#: The most bytes to send at once. Heartbeats pass between pieces, and a peer that announces much more is cut off.
+#: The most bytes to send at once. Heartbeats pass between chunks. A peer that announces much more is disconnected.
 PIECE = 1 << 18
 # How long a closing socket may take to deliver its last messages.
 _LINGER_MILLISECONDS = 2000
 
 
 class Keys(NamedTuple):
-    """One CURVE key pair for all ends of a run. A handshake needs the public half, so that is kept secret too."""
+    """One CURVE key pair for all sockets of a run. A handshake needs the public half, so that is kept secret too."""
 
     public: bytes
     secret: bytes
@@ -26,24 +26,24 @@ class Keys(NamedTuple):
         return "Keys(hidden)"
 
 
-def listen(own: zmq.Socket, keys: Keys, host: str) -> int:
+def listen(sock: zmq.Socket, keys: Keys, host: str) -> int:
     """Bind to a free port of `host` alone, and return that port."""
-    endpoint = _prepare(own, host)
-    own.curve_server, own.curve_secretkey = True, keys.secret
-    return own.bind_to_random_port(endpoint)
+    endpoint = _prepare(sock, host)
+    sock.curve_server, sock.curve_secretkey = True, keys.secret
+    return sock.bind_to_random_port(endpoint)
 
 
-def connect(own: zmq.Socket, keys: Keys, host: str, port: int, queue: int = 0) -> None:
+def connect(sock: zmq.Socket, keys: Keys, host: str, port: int, queue: int = 0) -> None:
     """Connect to a listening socket. Unless it is 0, `queue` limits the messages that may wait to be sent."""
-    endpoint, own.sndhwm = _prepare(own, host), queue
-    own.curve_serverkey, own.curve_publickey, own.curve_secretkey = keys.public, keys.public, keys.secret
-    own.connect(f"{endpoint}:{port}")
+    endpoint, sock.sndhwm = _prepare(sock, host), queue
+    sock.curve_serverkey, sock.curve_publickey, sock.curve_secretkey = keys.public, keys.public, keys.secret
+    sock.connect(f"{endpoint}:{port}")
 
 
-def _prepare(own: zmq.Socket, host: str) -> str:
-    """Set what all sockets share, and return the address of `host`, since ZeroMQ does not bind to names."""
+def _prepare(sock: zmq.Socket, host: str) -> str:
+    """Set the options that all sockets share, and return the address of `host`, since ZeroMQ does not bind to names."""
     family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM))
-    own.ipv6, own.linger, own.maxmsgsize = family == socket.AF_INET6, _LINGER_MILLISECONDS, 2 * PIECE
-    # Workers go in step, which bounds the queues. A full one would hold up heartbeats, and then crash libzmq 4.3.
-    own.hwm = 0
+    sock.ipv6, sock.linger, sock.maxmsgsize = family == socket.AF_INET6, _LINGER_MILLISECONDS, 2 * PIECE
+    # Workers run in lockstep, which bounds the queues. A full one would block heartbeats, and then crash libzmq 4.3.
+    sock.hwm = 0
     return f"tcp://[{address[0]}]" if family == socket.AF_INET6 else f"tcp://{address[0]}"

@@ -15,6 +15,7 @@ import uuid
 import venv
 from pathlib import Path
 
+import failing_jobs
 import numpy as np
 import psutil
 import pytest
@@ -22,11 +23,14 @@ import tripwire
 from tripwire import TRIPPING_STEP, eventually
 from zmq.utils import z85
 
-ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+ROOT, BIN = Path(__file__).parents[3], Path(sys.executable).parent
 OLD_SPARK = Path(sys.prefix, "spark-3.5", "pyspark")
 QUICK_JVM = os.environ["SPARK_SUBMIT_OPTS"]
 _SETTINGS = ["ui.enabled=false", "eventLog.enabled=true", "eventLog.compress=false", "eventLog.dir=events"]
 SETTINGS = [f"--conf=spark.{setting}" for setting in _SETTINGS]
+# In local mode no slots will be added, so Spark need not wait ten minutes for them.
+LOCAL = ["--master", "local[2]"]
+LOCAL += [f"--conf=spark.scheduler.barrier.maxConcurrentTasksCheck.{rule}" for rule in ("maxFailures=1", "interval=1s")]
 
 
 def free_port():
@@ -79,7 +83,7 @@ class Site:
 
     def processes(self):
         everyone = psutil.process_iter(["environ"])
-        return [own for own in everyone if (own.info["environ"] or {}).get("SITE_MARK") == self.mark]
+        return [process for process in everyone if (process.info["environ"] or {}).get("SITE_MARK") == self.mark]
 
 
 def standalone(site):
@@ -112,8 +116,8 @@ def standalone(site):
 
 def connect(site):
     port = free_port()
-    binding = [f"--conf=spark.connect.grpc.binding.{own}" for own in ("address=127.0.0.1", f"port={port}")]
-    server = ["--master", "local[2]", "--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
+    binding = [f"--conf=spark.connect.grpc.binding.{value}" for value in ("address=127.0.0.1", f"port={port}")]
+    server = [*LOCAL, "--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
     site.serve("server", [BIN / "spark-submit", *SETTINGS, *binding, *server], "Spark Connect server started")
     return site.run([sys.executable], 2, "none", SPARK_REMOTE=f"sc://127.0.0.1:{port}")
 
@@ -121,7 +125,7 @@ def connect(site):
 def spark_3_5(site):
     if not OLD_SPARK.exists():
         pytest.skip("make test installs Spark 3.5")
-    launcher = [OLD_SPARK / "bin" / "spark-submit", *SETTINGS, "--master", "local[2]"]
+    launcher = [OLD_SPARK / "bin" / "spark-submit", *SETTINGS, *LOCAL]
     return site.run(launcher, 2, "step", SPARK_HOME=OLD_SPARK, PYTHONPATH=OLD_SPARK.parent)
 
 
@@ -171,6 +175,12 @@ def test_stages_and_the_doctor(seen):
     assert f"Executor {count} of {count}, on " in seen["site"].log("driver")
 
 
+def test_failures_are_told_apart(seen):
+    if seen["kind"] is not standalone:
+        assert seen["failures"] == failing_jobs.EXPECTED
+        assert seen["too few slots"] == [True, False, False]
+
+
 def test_rows_of_a_megabyte_come_a_few_at_a_time(seen):
     assert 1 << 19 <= max(seen["batch bytes"]) <= 3 << 20
     assert seen["settings left"] == [None, None]
@@ -189,7 +199,9 @@ def test_no_process_or_rows_outlive_the_driver_and_a_killed_one_loses_nothing(sp
     if seen["kind"] is connect:  # The server stays, with its idle workers.
         assert eventually(lambda: not tripwire.remains(site.processes()))
     else:
-        assert eventually(lambda: {own.pid for own in site.processes()} <= {daemon.pid for daemon in site.daemons})
+        assert eventually(
+            lambda: {process.pid for process in site.processes()} <= {daemon.pid for daemon in site.daemons}
+        )
         assert not [path for path in site.folder.glob("local/**/blockmgr-*/*") if path.is_file()]
         assert len(list(folder.glob(".*.tmp"))) == (seen["kind"] is standalone)
         run = tripwire.train(spark, folder, num_workers=seen["workers"])
