@@ -1,4 +1,9 @@
-"""Scoring and training on DataFrames."""
+"""Scoring and training on DataFrames.
+
+The public calls are in `_evaluate`, `_predict`, `_fit` and `ml`. They build on three sub-packages: `cluster` runs
+tasks, `data` turns columns into arrays and back, and `transport` connects the workers of `fit`. `cluster` is the lowest
+and imports nothing else from here; `data` and `transport` import it, and not each other.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +28,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The stages import pyspark.ml, which is slow and which `fit` and `evaluate` never need."""
+    """Import the Spark ML stages on first use: pyspark.ml is slow to import, and the other calls never need it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from sparkdl_criteria.spark import ml

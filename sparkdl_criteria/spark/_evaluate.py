@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
 from sparkdl_criteria.spark import survey
 from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks
@@ -18,21 +19,40 @@ from sparkdl_criteria.spark.data import arrow, batch_size, columns
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
 
-MOST_GROUPS = 100_000
+_MAX_GROUPS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` found."""
+    """The result of `evaluate`.
 
-    #: The criterion's `forward` on all rows at once.
+    Attributes
+    ----------
+    loss : float
+        What the criterion's `forward` would give for all rows in one batch.
+    rows : int
+        The number of rows.
+    per_step : list of StepLoss
+        The loss and the count of each time step. Empty unless the criterion is time-distributed.
+    totals : Totals
+        The sums and divisors behind `loss`. Add the totals of other data to get the loss of both.
+    groups : dict
+        With `by`, an `Evaluation` for each value of that column, the highest loss first.
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import evaluate
+    >>> df = spark.createDataFrame([(1.0, 1.0), (3.0, 1.0)], ["prediction", "label"])
+    >>> (result := evaluate(df, sdc.MSECriterion()))
+    Evaluation(loss=2.0, rows=2)
+    >>> (result.totals + sdc.MSECriterion().totals([6.0], [1.0])).loss == (0 + 4 + 25) / 3
+    True
+    """
+
     loss: float
     rows: int
-    #: Loss and count of each time step; empty unless the criterion is time-distributed.
     per_step: list[StepLoss] = dataclasses.field(repr=False)
-    #: Adds to the totals of other data.
     totals: Totals = dataclasses.field(repr=False, compare=False)
-    #: With `by`, the same for each value of that column, the highest loss first.
     groups: dict[Any, "Evaluation"] = dataclasses.field(repr=False, default_factory=dict)
 
 
@@ -41,19 +61,20 @@ class _Tally:
 
     def __init__(self, by: str | None) -> None:
         self._by = by
-        self._groups: dict[Any, tuple[Totals, int]] = {}
+        self._groups: dict[Hashable, tuple[Totals, int]] = {}
 
-    def add(self, key: Any, totals: Totals, rows: int) -> None:
+    def add(self, key: Hashable, totals: Totals, rows: int) -> None:
         key = math.nan if key != key else key  # One NaN object, so that all NaNs are one key.
         before, rows_before = self._groups.get(key, (Totals(), 0))
         self._groups[key] = before + totals, rows_before + rows
-        if len(self._groups) > MOST_GROUPS:
+        if len(self._groups) > _MAX_GROUPS:
             raise ValueError(
-                f"evaluate: {self._by} has more than {MOST_GROUPS:,} different values; "
+                f"evaluate: {self._by} has more than {_MAX_GROUPS:,} different values; "
                 "group by a coarser column, or use with_loss for a loss per row"
             )
 
     def score(self, samples: Samples, criterion: Criterion, keys: pa.Array | None, gpu: int | None) -> None:
+        """Add the loss of one batch. `keys` has each row's value of the grouping column."""
         values, groups, sizes = [None], None, [len(samples.origins)]
         if keys is not None:
             encoded = keys.dictionary_encode(null_encoding="encode")
@@ -62,14 +83,15 @@ class _Tally:
         totals = [Totals()] * len(values)
         if not samples.is_blank:
             with samples.naming_rows():
-                work = samples.bind(criterion, samples.input, groups, gpu)
-                work.run()
-            offsets = work.group_offsets()
-            totals = [work.totals._group(number, offsets) for number in range(len(values))]
+                bound = samples.bind(criterion, samples.input, groups, gpu)
+                bound.run()
+            offsets = bound.group_offsets()
+            totals = [bound.totals._group(number, offsets) for number in range(len(values))]
         for entry in zip(values, totals, sizes, strict=True):
             self.add(*entry)
 
     def encode(self) -> bytes:
+        """As an Arrow stream, which keeps the type of the keys."""
         vectors = [np.append(totals._encode(), rows).tobytes() for totals, rows in self._groups.values()]
         table, sink = pa.table({"key": list(self._groups), "totals": vectors}), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
@@ -82,8 +104,9 @@ class _Tally:
             self.add(entry["key"], Totals._decode(vector[:-1]), int(vector[-1]))
 
     def result(self) -> Evaluation:
-        groups = {key: Evaluation(own.loss, rows, own.per_step, own) for key, (own, rows) in self._groups.items()}
-        totals, rows = sum((own.totals for own in groups.values()), Totals()), sum(own.rows for own in groups.values())
+        groups = {key: Evaluation(sums.loss, rows, sums.per_step, sums) for key, (sums, rows) in self._groups.items()}
+        totals = sum((group.totals for group in groups.values()), Totals())
+        rows = sum(group.rows for group in groups.values())
         worst_first = sorted(groups, key=lambda key: (-np.nan_to_num(groups[key].loss, nan=np.inf), repr(key)))
         return Evaluation(
             totals.loss, rows, totals.per_step, totals, {key: groups[key] for key in worst_first if self._by}
@@ -100,30 +123,63 @@ def evaluate(
     by: str | None = None,
     device: str = "cpu",
 ) -> Evaluation:
-    """Score `input_col` against `target_col`, a sample to a row. The result does not depend on the partitions.
+    """Compute the loss of a DataFrame, with one sample in each row.
 
-    A row of weight 2 in `weight_col` counts as that row twice. A criterion that takes a table takes a list of columns.
-    With `by`, the result's `groups` also scores the rows of each value of that column. With `device="cuda"`,
-    each task computes on the GPU that Spark assigned to it.
+    The result is the loss of all rows as one batch, and does not depend on the partitions. A column may hold numbers,
+    nested arrays of numbers or Spark ML vectors. The outermost array may differ in length from row to row.
+
+    Parameters
+    ----------
+    df : DataFrame
+        The predictions and targets.
+    criterion : Criterion
+        The loss.
+    input_col : str or list of str
+        The criterion's input. A criterion that takes a table takes a list of columns.
+    target_col : str, list of str or None
+        The target, in the same form. None for a criterion without one.
+    weight_col : str, optional
+        A weight for each row. A row of weight 2 counts as that row twice.
+    by : str, optional
+        A column to group by, with at most 100,000 different values. The result's `groups` has the loss of each.
+    device : {"cpu", "cuda"}
+        With "cuda", each task computes on the GPU that Spark assigned to it.
+
+    Returns
+    -------
+    Evaluation
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import evaluate
+    >>> rows = [(1.0, 1.0, "north"), (3.0, 1.0, "north"), (5.0, 1.0, "south"), (2.0, 0.0, "south")]
+    >>> df = spark.createDataFrame(rows, ["prediction", "label", "region"])
+    >>> result = evaluate(df, sdc.MSECriterion(), by="region")
+    >>> result.loss
+    6.0
+    >>> result.groups
+    {'south': Evaluation(loss=10.0, rows=2), 'north': Evaluation(loss=2.0, rows=2)}
     """
     columns.checked_frame("evaluate", "df", df)
     checked_criterion("evaluate", criterion)._require_additive("evaluate")
-    own_gpu = gpus.chooser("evaluate", df.sparkSession, criterion, device)
+    task_gpu = gpus.chooser("evaluate", df.sparkSession, criterion, device)
     roles, selected = columns.select_roles("evaluate", df, input_col, target_col, weight_col)
-    chosen, width = [own.column for own in selected], len(selected)
+    chosen, width = [source.column for source in selected], len(selected)
     if by is not None:
         chosen.append(columns.key("evaluate", df, "by", by))
 
     def new_checks() -> list[survey.Check]:
         return [survey.of_targets(criterion), survey.of_scores(criterion, roles.input)]
 
+    def bind(samples: Samples) -> BoundLoss:
+        return samples.bind(criterion, samples.input)
+
     def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
-        tally, checks, rows, gpu = _Tally(by), new_checks(), 0, own_gpu()
+        """Yields the state of each check, and then the partition's totals."""
+        tally, checks, rows, gpu = _Tally(by), new_checks(), 0, task_gpu()
         for batch in batches:
             origins = arrow.origins(tasks.context().partitionId(), rows, len(batch))
-            samples = arrow.to_samples(
-                "evaluate", roles, batch.columns[:width], origins, lambda own: own.bind(criterion, own.input), criterion
-            )
+            samples = arrow.to_samples("evaluate", roles, batch.columns[:width], origins, bind, criterion)
             tally.score(samples, criterion, None if by is None else batch.column(width), gpu)
             for check in [] if samples.is_blank else checks:
                 check.add(samples)
@@ -133,7 +189,7 @@ def evaluate(
         yield tally.encode()
 
     joined, checks, relay = _Tally(by), new_checks(), Relay()
-    narrowed = df.select(*(own.alias(f"c{k}") for k, own in enumerate(chosen)))
+    narrowed = df.select(*(column.alias(f"c{k}") for k, column in enumerate(chosen)))
     with batch_size.by_bytes(df.sparkSession, (df, selected)), cancelling.cancellable(df.sparkSession):
         results = iter(tasks.collect("evaluate", narrowed, add_up, relay=relay))
     for *maxima, tally in zip(*[results] * (len(checks) + 1), strict=True):

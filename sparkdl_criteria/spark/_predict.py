@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from pyspark.sql import DataFrame
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.sequences import Batch
+from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.layers.base import ArraySpec, Layer, checked_layer
@@ -30,19 +31,50 @@ def predict(
     top_k: int | None = None,
     score_col: str | None = None,
 ) -> DataFrame:
-    """`df` with the output of `model` for each row, dropout switched off. As always in Spark, it runs when used.
+    """Add a column with a model's output for each row, or with the labels that a criterion decodes from it.
 
-    A model that takes or gives a table has a list of columns in its place.
+    A copy of the model runs in evaluation mode, so without dropout. Like any transformation this is lazy: the bound is
+    done, and a bad row is reported, when an action uses the result.
 
-    With a `criterion` that is or holds a `LinearCrossEntropyCriterion`, the output is the `top_k` likeliest labels (by
-    default one) along a last axis, the likeliest first. `score_col` then gets their log-probabilities.
+    Parameters
+    ----------
+    df : DataFrame
+        One sample in each row.
+    model : Layer
+        The model, such as the `model` of a `Run`.
+    input_col, output_col : str or list of str
+        The model's input, and the name of the new column. A model that takes or gives a table needs a list.
+    criterion : Criterion, optional
+        A criterion that has `decode`, or holds exactly one that does. The new column then has labels. A criterion
+        that ranks its classes, as `LinearCrossEntropyCriterion` does, gives the `top_k` likeliest along a last axis,
+        the likeliest first. Any other gives the result of its `decode`.
+    top_k : int, optional
+        How many labels a criterion that ranks its classes gives. By default one.
+    score_col : str, optional
+        The name of a second new column, for the log-probabilities of those labels.
+
+    Returns
+    -------
+    DataFrame
+        `df` with the new columns.
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import predict
+    >>> df = spark.createDataFrame([([1.0, 2.0],), ([3.0, 0.0],)], ["features"])
+    >>> model = sdc.Linear(2, 1, init_weight=[[1, 10]], init_bias=[0.5])
+    >>> predict(df, model).collect()
+    [Row(features=[1.0, 2.0], prediction=[21.5]), Row(features=[3.0, 0.0], prediction=[3.5])]
+    >>> criterion = sdc.LinearCrossEntropyCriterion(2, 3, init_weight=[[1, 0], [0, 1], [-1, 0]], init_bias=[0, 0, 0])
+    >>> [row.prediction for row in predict(df, sdc.Identity(), criterion=criterion, top_k=2).collect()]
+    [[2, 1], [1, 2]]
     """
     columns.checked_frame("predict", "df", df)
     model = copy.deepcopy(checked_layer("predict", "model", model)).evaluate()
     roles, sources = columns.select_roles("predict", df, input_col, None, None)
-    kinds = model._output_spec(columns.input_specs(roles, sources))
+    specs = model._output_spec(columns.input_specs(roles, sources))
     output = NewColumns(
-        output_col, kinds, lambda samples: model._call(samples.input, SCORING)[0], keeps_empty=not model._pools_steps
+        output_col, specs, lambda samples: model._call(samples.input, SCORING)[0], keeps_empty=not model._pools_steps
     )
     if criterion is not None:
         output = _decoded(output, checked_criterion("predict", criterion), top_k, score_col)
@@ -53,28 +85,30 @@ def predict(
     return append("predict", df, roles, sources, output)
 
 
-def _decoded(hidden: NewColumns, criterion: Criterion, top_k: int | None, score_col: str | None) -> NewColumns:
+def _decoded(output: NewColumns, criterion: Criterion, top_k: int | None, score_col: str | None) -> NewColumns:
     """The columns of labels, and perhaps of their scores, that `criterion` makes of the model's output."""
     decoder = copy.deepcopy(criterion._decoder("predict"))
-    classes, count = decoder._ranked_classes(), 1 if score_col is None else 2
+    classes = decoder._ranked_classes()
     if not classes and (top_k is not None or score_col is not None):
         raise ValueError(f"predict: {decoder._name} gives only the likeliest labels; leave out top_k and score_col")
     k = checks.whole_number("predict", "top_k", 1 if top_k is None else top_k, 1, classes or 1)
-    if isinstance(hidden.kinds, list):
+    if isinstance(spec := output.specs, list):
         raise TypeError("predict: the model gives a table, expected the one array that the criterion reads")
-    labels = ArraySpec(hidden.kinds.rank if classes else hidden.kinds.rank - 1, np.dtype(np.int64))
-    scores = (decoder._output_layer() or Identity())._output_spec(hidden.kinds)
+    # `_top_k` replaces the last axis and `decode` drops it, unless it is the axis of the rows.
+    names, specs = [output.names], [ArraySpec(spec.rank if classes else max(spec.rank - 1, 1), np.dtype(np.int64))]
+    if score_col is not None:
+        names.append(score_col)
+        specs.append((decoder._output_layer() or Identity())._output_spec(spec))
 
-    def decode(samples: Samples) -> list[Any]:
-        states = hidden.compute(samples)
+    def decode(samples: Samples) -> list[Batch]:
+        (batch,) = leaves(output.compute(samples))
         try:
-            return list(decoder._top_k(states, k)[:count]) if classes else [decoder.decode(states)]
+            return list(decoder._top_k(batch, k)[: len(names)]) if classes else [decoder.decode(batch)]
         except checks.BadShape as error:
             error.source = "model"
             raise
 
-    names = [hidden.names, score_col]
-    return NewColumns(names[:count], [labels, scores][:count], decode, keeps_empty=hidden.keeps_empty)
+    return NewColumns(names, specs, decode, keeps_empty=output.keeps_empty)
 
 
 def with_loss(
@@ -84,7 +118,35 @@ def with_loss(
     target_col: str | Sequence[str] | None = "label",
     output_col: str = "loss",
 ) -> DataFrame:
-    """`df` with the loss that each row would have alone. Sort by it to find the worst rows."""
+    """Add a column with the loss that each row would have alone. Sort by it to find the worst rows.
+
+    Like `predict`, this is lazy.
+
+    Parameters
+    ----------
+    df : DataFrame
+        The predictions and targets, with one sample in each row.
+    criterion : Criterion
+        The loss.
+    input_col : str or list of str
+        The criterion's input. A criterion that takes a table takes a list of columns.
+    target_col : str, list of str or None
+        The target, in the same form. None for a criterion without one.
+    output_col : str
+        The name of the new column, which holds doubles.
+
+    Returns
+    -------
+    DataFrame
+        `df` with the new column.
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import with_loss
+    >>> df = spark.createDataFrame([(1.0, 1.0), (4.0, 1.0), (3.0, 1.0)], ["prediction", "label"])
+    >>> with_loss(df, sdc.MSECriterion()).orderBy("loss", ascending=False).first()
+    Row(prediction=4.0, label=1.0, loss=9.0)
+    """
     columns.checked_frame("with_loss", "df", df)
     checked_criterion("with_loss", criterion)
     roles, sources = columns.select_roles("with_loss", df, input_col, target_col, None)
@@ -93,12 +155,12 @@ def with_loss(
     def losses(samples: Samples) -> np.ndarray:
         rows = len(samples.origins)
         with forwarding():
-            work = samples.bind(criterion, samples.input, np.arange(rows))
-            work.run()
+            bound = samples.bind(criterion, samples.input, np.arange(rows))
+            bound.run()
             check.add(samples)
             if warning := check.warning():
                 warn(warning)
-        return work.totals._group_losses(work.group_offsets())
+        return bound.totals._group_losses(bound.group_offsets())
 
     return append(
         "with_loss", df, roles, sources, NewColumns(output_col, ArraySpec(1, checks.FLOAT64), losses, criterion)

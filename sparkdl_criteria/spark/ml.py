@@ -10,12 +10,16 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-import sparkdl_criteria as sdc
 from sparkdl_criteria.core.checks import FLOAT64
-from sparkdl_criteria.core.sequences import values_of
+from sparkdl_criteria.core.sequences import Batch, values_of
 from sparkdl_criteria.core.tables import leaves
-from sparkdl_criteria.criteria.engine.base import checked_criterion
-from sparkdl_criteria.layers.base import ArraySpec
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.layers.activations import ReLU, Sigmoid, Tanh
+from sparkdl_criteria.layers.base import ArraySpec, Layer
+from sparkdl_criteria.layers.branches import Identity
+from sparkdl_criteria.layers.containers import Sequential
+from sparkdl_criteria.layers.dropout import Dropout
+from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import fit
 from sparkdl_criteria.spark.data import columns
@@ -30,9 +34,56 @@ __all__ = ["CriterionEvaluator", "NetworkEstimator", "NetworkModel"]
 
 
 class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
-    """Trains a copy of `model` under `criterion`. All other Params are keywords; `explainParams()` lists them."""
+    """A Spark ML estimator that trains a copy of a network with `fit`, and returns a `NetworkModel`.
 
-    def __init__(self, model: sdc.Layer | None = None, criterion: sdc.Criterion | None = None, **params: Any) -> None:
+    Every argument is a Param, with the usual `get` and `set` methods, and may be tuned in a grid.
+
+    Parameters
+    ----------
+    model : Layer
+        The network, with the weights to start from.
+    criterion : Criterion, optional
+        The loss. By default `CrossEntropyCriterion(index_base=0)`, for labels from `StringIndexer`. A criterion that
+        you pass counts labels from 1 unless it has `index_base=0` too. If it holds the last layer, as
+        `LinearCrossEntropyCriterion` does, that layer becomes part of the fitted model.
+    **params : dict
+        Any of the Params below.
+
+    Other Parameters
+    ----------------
+    featuresCol : str or list of str, default "features"
+        The network's input. A network that takes a table takes a list of columns.
+    labelCol : str or list of str, default "label"
+        The target, or "" for a criterion without one.
+    weightCol : str, optional
+        A weight for each row.
+    validationIndicatorCol : str, optional
+        A boolean column. Rows in which it is true are held out for validation.
+    rawPredictionCol, probabilityCol, predictionCol : str
+        Passed on to the `NetworkModel`.
+    optimizer : Optimizer, default Adam()
+        How the weights are updated.
+    learningRate : float, optional
+        Replaces the optimizer's learning rate.
+    batchSize, epochs, numWorkers, seed, patience : int
+        As `batch_size`, `epochs`, `num_workers`, `seed` and `patience` of `fit`, with the same defaults.
+    minDelta, maxGradNorm : float
+        As `min_delta` and `max_grad_norm`.
+    keepBest, progress : bool
+        As `keep_best` and `progress`.
+    checkpointDir, tensorboardDir : str, optional
+        As `checkpoint_dir` and `tensorboard_dir`.
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import NetworkEstimator
+    >>> df = spark.createDataFrame([([-1.0], 0), ([1.0], 1)], ["features", "label"])
+    >>> estimator = NetworkEstimator(sdc.Linear(1, 2).reset(seed=0), learningRate=0.5, epochs=10, progress=False)
+    >>> [row.prediction for row in estimator.fit(df).transform(df).collect()]
+    [0.0, 1.0]
+    """
+
+    def __init__(self, model: Layer | None = None, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
         self.setParams(model=model, criterion=criterion, **params)
 
@@ -41,7 +92,7 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         if (rate := self.getLearningRate()) is not None:
             optimizer.learning_rate = optimizer._checked("learning_rate", rate)
         if criterion._parameters():
-            _output_layer(criterion)
+            _output_layer(criterion)  # If this raises, it should do so before the training.
         training, validation = self._split(columns.checked_frame("NetworkEstimator", "dataset", dataset))
         run = fit(
             training,
@@ -66,7 +117,7 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         )
         trained = run.model
         if criterion._parameters():
-            trained = sdc.Sequential().add(trained).add(_output_layer(run.criterion)).evaluate()
+            trained = Sequential().add(trained).add(_output_layer(run.criterion)).evaluate()
         fitted = self._copyValues(NetworkModel(criterion=criterion)).setModel(trained)
         fitted.history = run.history
         if fitted._reading and fitted._reading.index_base == 0 and isinstance(label := self.getLabelCol(), str):
@@ -87,66 +138,102 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
 
 
 class NetworkModel(Model, NetworkParams):
-    """Adds a network's output as `rawPrediction`, and what follows from it as `prediction` and `probability`.
+    """A Spark ML model that adds a network's output, and the predictions that follow from it, as columns.
 
-    `criterion` is what the network was trained under. It tells whether the output scores classes, and is not kept.
+    `NetworkEstimator.fit` returns one. Create one yourself for a network that was trained elsewhere.
+
+    Parameters
+    ----------
+    model : Layer
+        The trained network.
+    criterion : Criterion, optional
+        The loss that the network was trained with. It tells whether the output is a score for each class, and of which
+        sort. It is not a Param, and is not kept.
+    **params : dict
+        Any of the Params below. An output column whose name is "" is left out.
+
+    Other Parameters
+    ----------------
+    featuresCol : str or list of str, default "features"
+        The network's input. A network that takes a table takes a list of columns.
+    rawPredictionCol : str or list of str, default "rawPrediction"
+        The network's output, as a Spark ML vector if it is flat. Two logits are shifted to -m and m, as
+        `BinaryClassificationEvaluator` needs. A network with several outputs needs a list, and adds only those.
+    probabilityCol : str, default "probability"
+        The probability of each class, if the criterion defines one.
+    predictionCol : str, default "prediction"
+        The likeliest label. Without classes it is the output as an array, or as one number if the last `Linear` layer
+        has one output.
+
+    Attributes
+    ----------
+    history : list of dict
+        The record of each epoch, as from `fit`.
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import NetworkModel
+    >>> network = sdc.Linear(1, 2, init_weight=[[-1], [1]], init_bias=[0, 0])
+    >>> model = NetworkModel(network, sdc.CrossEntropyCriterion(index_base=0))
+    >>> row = model.transform(spark.createDataFrame([([0.5],)], ["features"])).first()
+    >>> row.rawPrediction, row.probability, row.prediction
+    (DenseVector([-0.5, 0.5]), DenseVector([0.2689, 0.7311]), 1.0)
     """
 
-    def __init__(self, model: sdc.Layer | None = None, criterion: sdc.Criterion | None = None, **params: Any) -> None:
+    def __init__(self, model: Layer | None = None, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
         self._reading = None if criterion is None else Reading.of(checked_criterion("NetworkModel", criterion))
         self._label_names: list[str] | None = None
-        #: The record of each epoch, as from `fit`.
         self.history: list[dict[str, float]] = []
         self.setParams(model=model, **params)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         df, model = columns.checked_frame("NetworkModel", "dataset", dataset), copy.deepcopy(_network(self)).evaluate()
         roles, sources = columns.select_roles("NetworkModel", df, self.getFeaturesCol(), None, None)
-        outputs = [own for own in self._outputs(model._output_spec(columns.input_specs(roles, sources))) if own.name]
-        if taken := [own.name for own in outputs if own.name.lower() in map(str.lower, df.columns)]:
+        specs = model._output_spec(columns.input_specs(roles, sources))
+        outputs = [output for output in self._outputs(specs) if output.name]
+        new_names = [output.name for output in outputs]
+        if taken := [name for name in new_names if name.lower() in map(str.lower, df.columns)]:
             raise ValueError(
                 f"NetworkModel: there is already a column {taken[0]!r}; drop it, or change rawPredictionCol, "
                 "probabilityCol or predictionCol"
             )
 
-        def compute(samples: Samples) -> list[Any]:
+        def compute(samples: Samples) -> list[Batch]:
             y = model._call(samples.input, SCORING)[0]
-            return [own.compute(y) for own in outputs]
+            return [output.compute(y) for output in outputs]
 
-        new = NewColumns(
-            [own.name for own in outputs], [own.kind for own in outputs], compute, keeps_empty=not model._pools_steps
-        )
-        vectors = [own.name for own in outputs if own.kind.rank == 2 and own.is_vector]
+        new = NewColumns(new_names, [output.spec for output in outputs], compute, keeps_empty=not model._pools_steps)
+        vectors = [output.name for output in outputs if output.spec.rank == 2 and output.is_vector]
         scored = append("NetworkModel", df, roles, sources, new)
         if self._label_names and (name := self.getPredictionCol()):  # For IndexToString.
             nominal = {"ml_attr": {"type": "nominal", "vals": self._label_names}}
             scored = scored.withColumn(name, sql.col(columns.quoted(name)).alias(name, metadata=nominal))
         return scored.withColumns({name: array_to_vector(sql.col(columns.quoted(name))) for name in vectors})
 
-    def _outputs(self, kinds: Any) -> list["_Output"]:
+    def _outputs(self, specs: ArraySpec | list[Any]) -> list["_Output"]:
         raw, reading = self.getRawPredictionCol(), self._reading
-        if len(leaves(raw)) != len(leaves(kinds)):
+        if len(leaves(raw)) != len(leaves(specs)):
             raise ValueError(
                 f"NetworkModel: rawPredictionCol is {raw!r}, expected a name for each of the network's "
-                f"{len(leaves(kinds))} outputs"
+                f"{len(leaves(specs))} outputs"
             )
         outputs = [
-            _Output(name, kind, lambda y, k=k: leaves(y)[k], True)
-            for k, (name, kind) in enumerate(zip(leaves(raw), leaves(kinds), strict=True))
+            _Output(name, spec, lambda y, k=k: leaves(y)[k], True)
+            for k, (name, spec) in enumerate(zip(leaves(raw), leaves(specs), strict=True))
         ]
-        if isinstance(kinds, list):
+        if isinstance(specs, list):
             return outputs
         if reading is None:
-            if kinds.rank == 2 and _last_size(_network(self)) == 1:
+            if specs.rank == 2 and _last_size(_network(self)) == 1:
                 return [*outputs, _Output(self.getPredictionCol(), ArraySpec(1, FLOAT64), _only_number, False)]
-            return [*outputs, _Output(self.getPredictionCol(), ArraySpec(kinds.rank, FLOAT64), lambda y: y, False)]
+            return [*outputs, _Output(self.getPredictionCol(), ArraySpec(specs.rank, FLOAT64), lambda y: y, False)]
         outputs[0] = outputs[0]._replace(compute=reading.centred)
         if reading.scores != "margins":
             outputs.append(
-                _Output(self.getProbabilityCol(), ArraySpec(kinds.rank, FLOAT64), reading.probabilities, True)
+                _Output(self.getProbabilityCol(), ArraySpec(specs.rank, FLOAT64), reading.probabilities, True)
             )
-        labels = ArraySpec(reading.label_rank(kinds.rank), FLOAT64)
+        labels = ArraySpec(reading.label_rank(specs.rank), FLOAT64)
         return [*outputs, _Output(self.getPredictionCol(), labels, reading.labels, False)]
 
     def _state(self) -> dict[str, Any]:
@@ -164,12 +251,36 @@ class NetworkModel(Model, NetworkParams):
 
 
 class CriterionEvaluator(Evaluator, LossParams):
-    """The loss of a DataFrame under `criterion`, as `evaluate` gives it. Lower is better."""
+    """A Spark ML evaluator whose metric is the loss that `evaluate` gives. Lower is better.
+
+    Parameters
+    ----------
+    criterion : Criterion, optional
+        The loss, which must have no weights to train. By default `CrossEntropyCriterion(index_base=0)`.
+    **params : dict
+        Any of the Params below.
+
+    Other Parameters
+    ----------------
+    predictionCol : str or list of str, default "rawPrediction"
+        The criterion's input. A criterion that takes a table takes a list of columns.
+    labelCol : str or list of str, default "label"
+        The target, or "" for a criterion without one.
+    weightCol : str, optional
+        A weight for each row.
+
+    Examples
+    --------
+    >>> from sparkdl_criteria.spark import CriterionEvaluator
+    >>> df = spark.createDataFrame([(1.0, 1.0), (3.0, 1.0)], ["prediction", "label"])
+    >>> CriterionEvaluator(sdc.MSECriterion(), predictionCol="prediction").evaluate(df)
+    2.0
+    """
 
     predictionCol = param("predictionCol", "the criterion's input column, or a list of them for a table", names)
     getPredictionCol, setPredictionCol = getter("predictionCol"), setter("predictionCol")
 
-    def __init__(self, criterion: sdc.Criterion | None = None, **params: Any) -> None:
+    def __init__(self, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
         self._setDefault(predictionCol="rawPrediction")
         self.setParams(criterion=criterion, **params)
@@ -193,8 +304,8 @@ class CriterionEvaluator(Evaluator, LossParams):
         return result.loss
 
 
-def _output_layer(criterion: sdc.Criterion) -> sdc.Layer:
-    """The layer by which the weights of a criterion become part of the fitted model."""
+def _output_layer(criterion: Criterion) -> Layer:
+    """The layer that carries the weights of a criterion into the fitted model."""
     layer = criterion._decoder("NetworkEstimator")._output_layer()
     if layer is None:
         raise ValueError(
@@ -205,29 +316,30 @@ def _output_layer(criterion: sdc.Criterion) -> sdc.Layer:
 
 
 class _Output(NamedTuple):
-    """A new column, and how it follows from the network's output. A flat array may become a Spark ML vector."""
+    """A new column, and how to compute it from the network's output."""
 
     name: str
-    kind: ArraySpec
-    compute: Callable[..., Any]
+    spec: ArraySpec
+    compute: Callable[..., Batch]
+    #: Whether a flat array becomes a Spark ML vector.
     is_vector: bool
 
 
-def _network(stage: NetworkParams) -> sdc.Layer:
+def _network(stage: NetworkParams) -> Layer:
     if (model := stage.getModel()) is None:
         raise ValueError(f"{type(stage).__name__}: there is no model; pass model=, such as Linear(4, 3)")
     return model
 
 
-def _last_size(model: sdc.Layer) -> int | None:
+def _last_size(model: Layer) -> int | None:
     """The width of the output, if a `Linear` layer decides it. Spark must know a column's type before any row."""
-    for layer in reversed(model.layers if isinstance(model, sdc.Sequential) else [model]):
-        if isinstance(layer, sdc.Sequential):
+    for layer in reversed(model.layers if isinstance(model, Sequential) else [model]):
+        if isinstance(layer, Sequential):
             return _last_size(layer)
-        if not isinstance(layer, sdc.Sigmoid | sdc.Tanh | sdc.ReLU | sdc.Dropout | sdc.Identity):
-            return layer.output_size if isinstance(layer, sdc.Linear) else None
+        if not isinstance(layer, Sigmoid | Tanh | ReLU | Dropout | Identity):
+            return layer.output_size if isinstance(layer, Linear) else None
     return None
 
 
-def _only_number(y: Any) -> Any:
+def _only_number(y: Batch) -> Batch:
     return values_of(y).reshape(len(y))

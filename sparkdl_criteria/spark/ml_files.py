@@ -1,4 +1,4 @@
-"""Saving stages where Spark ML saves its own, and without pickle. docs/model-files.md describes the format."""
+"""Saving stages where Spark ML saves its own, and without pickle. docs/reference/file-formats.md has the format."""
 
 import os
 import posixpath
@@ -17,8 +17,10 @@ from sparkdl_criteria.io import checksums, config, model_file
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
 FORMAT_VERSION = 1
-# The bytes of a row, and the rows that Spark handles at once. So a large model passes the driver's JVM in parts.
-_CHUNK, _CHUNKS_AT_ONCE = 1 << 20, 32
+_CONFIGS_KEY = "recipes"  # Fixed by the file format.
+# Weights are stored in rows of `_CHUNK` bytes, with a few rows to a Parquet folder. So the driver's JVM never holds all
+# of a large model.
+_CHUNK, _CHUNKS_PER_PART = 1 << 20, 32
 
 
 class Storable(Params, MLReadable, MLWritable):
@@ -38,19 +40,19 @@ class Storable(Params, MLReadable, MLWritable):
         return {}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        """Take back what `_state` gave."""
+        """Set the attributes that `_state` returned."""
 
 
 class Held(Storable, Transformer):
     """A layer, criterion or optimizer as the value of a Param.
 
-    `CrossValidator` can save a value of its grid only if it is JSON or a stage, so this passes for a stage. Saved
+    `CrossValidator` can save a value of its grid only if it is JSON or a stage, so this class poses as a stage. Saved
     grids name this class, so it must stay where it is.
     """
 
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: object = None) -> None:
         super().__init__()
-        self.value = value
+        self.value: Any = value
 
     def __repr__(self) -> str:
         return repr(self.value) if hasattr(self, "value") else super().__repr__()
@@ -71,30 +73,31 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """What cannot be stored is refused before `overwrite` removes anything."""
+        """Serialise first, so that a stage that cannot be stored is refused before `overwrite` removes anything."""
         stage, self._arrays = self._stage, config.Arrays()
         self._params = {param.name: value for param, value in stage._paramMap.items()}
-        held = {name: own.value for name, own in (self._params | stage._state()).items() if isinstance(own, Held)}
-        weights = [own for value in held.values() if isinstance(value, Trainable) for own in value._parameters()]
+        state, configs = stage._state(), {}
+        held = {name: value.value for name, value in (self._params | state).items() if isinstance(value, Held)}
+        weights = [weight for value in held.values() if isinstance(value, Trainable) for weight in value._parameters()]
         if len(set(weights)) < len(weights):
             raise ValueError("save: model and criterion share weights, which loading would part; save the fitted model")
+        for name, value in held.items():
+            configs[name], arrays = config.to_config(value)
+            self._arrays |= {f"{name}:{key}": array for key, array in arrays.items()}
         self._header = {
             "format_version": FORMAT_VERSION,
-            "state": {name: own for name, own in stage._state().items() if name not in held},
-            "recipes": {},
+            "state": {name: value for name, value in state.items() if name not in held},
+            _CONFIGS_KEY: configs,
         }
-        for name, value in held.items():
-            self._header["recipes"][name], arrays = config.to_config(value)  # type: ignore[index]
-            self._arrays |= {f"{name}:{key}": array for key, array in arrays.items()}
         super().save(os.fspath(path))
 
     def saveImpl(self, path: str) -> None:
         spark, data = self.sparkSession, safetensors.numpy.save(self._arrays) if self._arrays else b""
-        # The metadata come last, and mark a whole stage.
-        for first, numbers in _runs(len(data)):
+        # The metadata are written last, so they mark a stage as complete.
+        for numbers in _parts(len(data)):
             rows = [(k, data[k * _CHUNK : (k + 1) * _CHUNK]) for k in numbers]
-            spark.createDataFrame(rows, "chunk int, data binary").coalesce(1).write.parquet(_part(path, first))
-        # Defaults are the class's own, and the objects among them are not JSON.
+            spark.createDataFrame(rows, "chunk int, data binary").coalesce(1).write.parquet(_part_path(path, numbers))
+        # Defaults are not stored: the class sets them again, and the objects among them are not JSON.
         bare = self._stage.copy()
         bare._defaultParamMap = {}
         plain = {name: value for name, value in self._params.items() if not isinstance(value, Held)}
@@ -104,12 +107,12 @@ class _Writer(MLWriter):
 
 
 class _Reader(MLReader):
-    def __init__(self, kind: type[Storable]) -> None:
+    def __init__(self, stage_class: type[Storable]) -> None:
         super().__init__()
-        self._kind = kind
+        self._class = stage_class
 
     def load(self, path: str | os.PathLike[str]) -> Any:
-        name = self._kind.__name__
+        name = self._class.__name__
         try:
             metadata = DefaultParamsReader.loadMetadata(os.fspath(path), _context(self.sparkSession))
             if (found := metadata["class"].rpartition(".")[2]) == name:
@@ -126,32 +129,33 @@ class _Reader(MLReader):
         raise ValueError(f"load: {path} holds a {found:.60} and no {name}; call {found:.60}.load")
 
     def _rebuild(self, path: str, metadata: dict[str, Any]) -> Any:
-        header, stage = metadata[model_file.HEADER_KEY], self._kind()
+        header, stage = metadata[model_file.HEADER_KEY], self._class()
         if header["format_version"] != FORMAT_VERSION:
             raise model_file.TooNew(f"format version {header['format_version']}")
         stored = header.pop(checksums.KEY, None)
         checksums.verify(stored, checksums.of_json([header, metadata["paramMap"]]), "metadata")
         stage._resetUid(metadata["uid"])
-        parts = (self.sparkSession.read.parquet(_part(path, first)) for first, _ in _runs(header["bytes"]))
+        parts = (self.sparkSession.read.parquet(_part_path(path, numbers)) for numbers in _parts(header["bytes"]))
         data = b"".join(row.data for part in parts for row in sorted(part.collect()))
         checksums.verify(header.get("data_checksum"), zlib.crc32(data), "weights")
         arrays, values = model_file.decode(data) if data else {}, metadata["paramMap"] | header["state"]
-        for name, recipe in header["recipes"].items():
-            own = {key.partition(":")[2]: array for key, array in arrays.items() if key.startswith(f"{name}:")}
-            values[name] = Held(config.from_config(recipe, own))
+        for name, value_config in header[_CONFIGS_KEY].items():
+            value_arrays = {key.partition(":")[2]: arrays[key] for key in arrays if key.startswith(f"{name}:")}
+            values[name] = Held(config.from_config(value_config, value_arrays))
         params = {param.name for param in stage.params}
         stage._set(**{name: value for name, value in values.items() if name in params})
         stage._restore(values)
         return stage
 
 
-def _runs(size: int) -> Iterator[tuple[int, range]]:
+def _parts(size: int) -> Iterator[range]:
+    """The numbers of the chunks in each Parquet folder, for `size` bytes."""
     chunks = -(-size // _CHUNK)
-    return ((k, range(k, min(k + _CHUNKS_AT_ONCE, chunks))) for k in range(0, chunks, _CHUNKS_AT_ONCE))
+    return (range(k, min(k + _CHUNKS_PER_PART, chunks)) for k in range(0, chunks, _CHUNKS_PER_PART))
 
 
-def _part(path: str, first: int) -> str:
-    return posixpath.join(path, "data", str(first))
+def _part_path(path: str, numbers: range) -> str:
+    return posixpath.join(path, "data", str(numbers.start))
 
 
 def _context(spark: SparkSession) -> Any:

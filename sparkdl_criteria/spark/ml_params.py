@@ -9,46 +9,58 @@ from pyspark.ml.param.shared import HasWeightCol
 from sparkdl_criteria.criteria.classification import CrossEntropyCriterion
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.spark.data.columns import Names
 from sparkdl_criteria.spark.ml_files import Held, Storable
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
 
 AnyStage = TypeVar("AnyStage", bound="Stage")
 
 
-def param(name: str, doc: str, convert: Callable[[Any], Any]) -> "Param[Any]":
+def param(name: str, doc: str, convert: Callable[[object], object]) -> "Param[Any]":
     """A Param for the body of a class."""
     return Param(Params._dummy(), name, doc, convert)
 
 
-def holding(kind: type, example: str) -> Callable[[Any], Held]:
+def holding(cls: type, example: str) -> Callable[[object], Held]:
     """The type converter of a Param whose value is an object of this package."""
 
-    def convert(value: Any) -> Held:
-        if not isinstance(value := value.value if isinstance(value, Held) else value, kind):
-            raise TypeError(f"{value!r:.60} is no {kind.__name__}; pass an instance such as {example}")
+    def convert(value: object) -> Held:
+        if not isinstance(value := value.value if isinstance(value, Held) else value, cls):
+            raise TypeError(f"{value!r:.60} is no {cls.__name__}; pass an instance such as {example}")
         return Held(value)
 
     return convert
 
 
-def names(value: Any) -> Any:
+def names(value: object) -> Names:
     """The type converter for a column's name, or a list of them that stands for a table."""
     return list(map(names, value)) if isinstance(value, list | tuple) else TypeConverters.toString(value)
 
 
 class Stage(Storable):
-    """Getters give plain objects, and None for a Param that has no value. Setting None clears a Param."""
+    """The base of the three stages. Getters unwrap `Held`, and give None for a Param without a value."""
 
-    def getOrDefault(self, param: Any) -> Any:
-        """The Param's value, or else its default."""
+    def getOrDefault(self, param: "str | Param[Any]") -> Any:
+        """The value of a Param, or else its default.
+
+        Parameters
+        ----------
+        param : str or Param
+        """
         value = super().getOrDefault(param)
         return value.value if isinstance(value, Held) else value
 
-    def setParams(self: AnyStage, **params: Any) -> AnyStage:
-        """Set Params by their names."""
+    def setParams(self: AnyStage, **params: object) -> AnyStage:
+        """Set Params, and return the stage.
+
+        Parameters
+        ----------
+        **params : dict
+            Values by the names of their Params. None clears a Param.
+        """
         for name, value in params.items():
             if not isinstance(getattr(type(self), name, None), Param):
-                known = ", ".join(own.name for own in self.params)
+                known = ", ".join(param.name for param in self.params)
                 raise TypeError(f"{type(self).__name__}: there is no Param {name!r}, expected one of {known}")
             if value is None:
                 self.clear(self.getParam(name))
@@ -60,14 +72,30 @@ class Stage(Storable):
         return self.getOrDefault(name) if self.isDefined(name) else None
 
 
-def getter(name: str) -> Callable[[Any], Any]:
-    """A method that gives a Param's value."""
-    return lambda stage: stage._value(name)
+def getter(name: str) -> Callable[[Stage], Any]:
+    """The `get` method of a Param."""
+
+    def method(self: Stage) -> Any:
+        return self._value(name)
+
+    method.__doc__ = f"The value of the Param `{name}`, or else its default, or else None."
+    return method
 
 
-def setter(name: str) -> Callable[[Any, Any], Any]:
-    """A method that sets a Param and returns the stage."""
-    return lambda stage, value: stage.setParams(**{name: value})
+def setter(name: str) -> Callable[[AnyStage, object], AnyStage]:
+    """The `set` method of a Param."""
+
+    def method(self: AnyStage, value: object) -> AnyStage:
+        return self.setParams(**{name: value})
+
+    method.__doc__ = f"""Set the Param `{name}`, and return the stage.
+
+    Parameters
+    ----------
+    value : object
+        The new value. None clears the Param.
+    """
+    return method
 
 
 class NetworkParams(Stage):

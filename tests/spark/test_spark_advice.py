@@ -32,7 +32,7 @@ def warnings_of(call):
 )
 def test_a_validation_loss_that_is_not_finite_names_its_row(spark, row, workers, message):
     rows = [([k / 9, 1.0], 1.0) for k in range(9)]
-    train, valid = (spark.createDataFrame(own, FLAT).coalesce(1) for own in (rows, [*rows, row]))
+    train, valid = (spark.createDataFrame(data, FLAT).coalesce(1) for data in (rows, [*rows, row]))
     model = sdc.Linear(2, 1, init_weight=np.full((1, 2), 2.0))
     with pytest.raises(FloatingPointError, match=f"^fit: the validation loss is {message}"):
         fit(train, model, sdc.MSECriterion(), validation=valid, patience=2, num_workers=workers)

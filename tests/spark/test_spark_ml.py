@@ -81,7 +81,7 @@ def test_cross_validation_picks_the_better_settings_and_opens_in_another_process
         table = SparkSession.builder.master("local[1]").getOrCreate().read.parquet("table")
         tuned = CrossValidatorModel.load("tuned")
         again = tuned.getEstimator().fit(table, tuned.getEstimatorParamMaps()[1])
-        print(json.dumps([tuned.getEvaluator().evaluate(own.transform(table)) for own in (tuned, again)]))
+        print(json.dumps([tuned.getEvaluator().evaluate(model.transform(table)) for model in (tuned, again)]))
     """
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert printed.returncode == 0, printed.stderr
@@ -128,6 +128,15 @@ def test_sequences_through_a_last_layer_in_the_criterion(spark):
         CriterionEvaluator(criterion).evaluate(df)
 
 
+def test_a_criterion_with_weights_gives_its_last_layer_by_contract(prepared):
+    class NoLayer(sdc.LinearCrossEntropyCriterion):
+        def _output_layer(self):
+            return None
+
+    with pytest.raises(ValueError, match="the weights of this NoLayer cannot become a layer"):
+        NetworkEstimator(sdc.Identity(), NoLayer(9, 3, index_base=0)).fit(prepared)
+
+
 def test_readings(rng):
     scores = rng.standard_normal((2, 3, 4, 5))
     spatial = Reading.of(sdc.MultiCriterion().add(sdc.SpatialCrossEntropyCriterion()).add(sdc.L1Cost()))
@@ -135,7 +144,7 @@ def test_readings(rng):
     np.testing.assert_allclose(spatial.probabilities(scores), torch.tensor(scores).softmax(1))
     flat = Reading.of(sdc.ClassNLLCriterion(index_base=0))
     np.testing.assert_equal(flat.labels(np.array([[[0, np.nan]], [[-2, -1]]])), [np.nan, 1])
-    assert [Reading.of(own) for own in (sdc.MSECriterion(), sdc.ClassSimplexCriterion(3))] == [None, None]
+    assert [Reading.of(loss) for loss in (sdc.MSECriterion(), sdc.ClassSimplexCriterion(3))] == [None, None]
 
 
 def test_large_weights_are_stored_in_parts(spark, tmp_path, monkeypatch):
@@ -174,12 +183,12 @@ def test_stages_of_format_1_open(spark):
 @pytest.mark.parametrize("name", RECORDS)
 def test_every_criterion_is_stored_whole_or_refused(name, rng):
     record = RECORDS[name]
-    if any(type(own).__module__ in ("own_criteria", "criterion_records") for own in record.criterion._members()):
+    if any(type(part).__module__ in ("own_criteria", "criterion_records") for part in record.criterion._members()):
         with pytest.raises(TypeError, match="no code is stored"):
             config.to_config(record.criterion)
         return
-    recipe, arrays = config.to_config(record.criterion)
-    rebuilt, batch = config.from_config(json.loads(json.dumps(recipe)), arrays), record.sample(rng, 6)
+    stored, arrays = config.to_config(record.criterion)
+    rebuilt, batch = config.from_config(json.loads(json.dumps(stored)), arrays), record.sample(rng, 6)
     assert (repr(rebuilt), rebuilt.forward(*batch)) == (repr(record.criterion), record.criterion.forward(*batch))
 
 
@@ -191,9 +200,9 @@ def test_an_optimizer_is_stored_with_its_schedules():
 
 def test_params():
     estimator = NetworkEstimator(model := sdc.Linear(2, 2), epochs=3.0)
-    for own in (estimator, NetworkModel(), CriterionEvaluator()):
-        names = [param.name[0].upper() + param.name[1:] for param in own.params]
-        assert all(hasattr(own, verb + name) for name in names for verb in ("get", "set"))
+    for stage in (estimator, NetworkModel(), CriterionEvaluator()):
+        names = [param.name[0].upper() + param.name[1:] for param in stage.params]
+        assert all(hasattr(stage, verb + name) for name in names for verb in ("get", "set"))
     assert (estimator.getModel(), estimator.copy({estimator.epochs: 5}).getEpochs()) == (model, 5)
     assert "current: Linear(input_size=2, output_size=2)" in estimator.explainParams()
     for params, message in (({"batch_size": 3}, "no Param 'batch_size'"), ({"model": "mlp"}, "'mlp' is no Layer")):

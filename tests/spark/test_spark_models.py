@@ -46,11 +46,12 @@ def unchanged_at_first(shape):
 def test_every_criterion_trains_with_row_weights(spark, rng, name):
     batch, weights = RECORDS[name].sample(rng, 12), rng.integers(0, 3, 12)
     sides = [side if isinstance(side, list) else [] if side is None else [side] for side in batch]
-    named = [{f"{letter}{k}": own for k, own in enumerate(side)} for letter, side in zip("xy", sides, strict=True)]
+    named = [{f"{letter}{k}": array for k, array in enumerate(side)} for letter, side in zip("xy", sides, strict=True)]
     x, y = (
-        list(own) if isinstance(side, list) else next(iter(own), None) for own, side in zip(named, batch, strict=True)
+        list(names) if isinstance(side, list) else next(iter(names), None)
+        for names, side in zip(named, batch, strict=True)
     )
-    towers = [unchanged_at_first(own.shape[1:]) for own in sides[0]]
+    towers = [unchanged_at_first(array.shape[1:]) for array in sides[0]]
     model = branches(sdc.ParallelTable, *towers) if isinstance(x, list) else towers[0]
     df, roles = frame(spark, **named[0], **named[1], w=weights), {"input_col": x, "target_col": y, "weight_col": "w"}
     repeated = map_arrays(lambda array: np.repeat(array, weights, axis=0), batch)

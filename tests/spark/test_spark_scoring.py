@@ -14,6 +14,7 @@ from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.criteria.engine.base import Decoder
 from sparkdl_criteria.spark import evaluate, predict, with_loss
 
 MASKED = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([0.5, 2, 1]))
@@ -136,6 +137,36 @@ def test_predict_gives_each_row_what_it_gets_alone(spark, rng):
         )
 
 
+def test_predict_uses_a_criterion_that_can_only_decode(spark, rng):
+    class Greedy(Decoder):
+        """The best class of each vector. As in CTC, a sequence then loses its steps of class 1."""
+
+        size_average = True
+        forward = backward = None
+
+        def decode(self, input):
+            if isinstance(input, np.ndarray) and input.ndim < 3:
+                return 1 + (input.argmax(-1) if input.ndim == 2 else input > 0)
+            labels = (1 + steps.argmax(-1) for steps in input)
+            return sdc.Sequences.from_list([row[row > 1] for row in labels])
+
+    def decoded(x, schema, criterion, **options):
+        df = spark.createDataFrame(rows(x), f"features {schema}").coalesce(1)
+        result = predict(df, sdc.Identity(), criterion=criterion, **options)
+        return result.dtypes[-1][1], [row.prediction for row in result.collect()]
+
+    # Arrow batches of seven rows: of different lengths, of one length, and empty.
+    x, _ = sequences(rng, [0, 1, 5, 2, 3, 1, 4] + [2] * 7 + [0] * 7)
+    expected = "array<bigint>", [labels.tolist() for labels in Greedy().decode(x)]
+    for criterion in (Greedy(), sdc.MultiCriterion().add(Greedy()).add(sdc.L1Cost())):
+        assert decoded(x, "array<array<double>>", criterion) == expected
+    assert decoded(np.eye(3), "array<double>", Greedy()) == ("bigint", [1, 2, 3])
+    assert decoded(np.array([-1.0, 1.0]), "double", Greedy()) == ("bigint", [1, 2])
+    for options in ({"top_k": 1}, {"score_col": "score"}):
+        with pytest.raises(ValueError, match="Greedy gives only the likeliest labels"):
+            decoded(np.eye(3), "array<double>", Greedy(), **options)
+
+
 def test_predict_names_a_bad_id(spark):
     with pytest.raises(PythonException, match=r"LookupTable: id is 0, expected an id in 1\.\.12.*row 0 of partition 0"):
         predict(spark.range(0, 1, 1, 1), sdc.LookupTable(12, 2), "id").collect()
@@ -152,7 +183,9 @@ def test_every_criterion_with_weights_groups_and_row_losses(spark, rng, name):
     criterion, batch, weights = RECORDS[name].criterion, RECORDS[name].sample(rng, 20), rng.integers(0, 3, 20)
     sides = [side if isinstance(side, list) else [] if side is None else [side] for side in batch]
     names = [[f"{letter}{k}" for k in range(len(side))] for letter, side in zip("xy", sides, strict=True)]
-    roles = [own if isinstance(side, list) else next(iter(own), None) for own, side in zip(names, batch, strict=True)]
+    roles = [
+        cols if isinstance(side, list) else next(iter(cols), None) for cols, side in zip(names, batch, strict=True)
+    ]
     groups = np.arange(20) % 3
     df = spark.createDataFrame(rows(*sides[0], *sides[1], weights, groups), [*names[0], *names[1], "w", "g"])
     scored = with_loss(df, criterion, *roles)
@@ -177,7 +210,7 @@ def test_groups_of_ragged_rows_with_null_and_nan_keys(spark, rng):
         [(*row, key) for row, key in zip(rows(x, y), keys, strict=True)], f"{SEQUENCES}, key double"
     )
     groups = evaluate(df, MASKED, by="key").groups
-    assert [own.loss for own in groups.values()] == sorted((own.loss for own in groups.values()), reverse=True)
+    assert [group.loss for group in groups.values()] == sorted((group.loss for group in groups.values()), reverse=True)
     assert len(groups) == 4
     for k, key in enumerate(keys[:4]):
         expected = sum(MASKED.totals(x[row][None], y[row][None]) for row in range(k, 40, 4))
@@ -194,7 +227,7 @@ def test_on_a_gpu_in_local_mode(spark):
     rows = [([[1.0, 2.0], [0.0, 3.0]], [1, 2], 2.0, "a"), ([[4.0, 1.0]], [2], 1.0, "b"), ([], [], 1.0, "a")]
     df = spark.createDataFrame(rows, "prediction array<array<float>>, label array<int>, w double, k string").coalesce(1)
     criterion = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([1, 3]))
-    ours, expected = (evaluate(df, criterion, weight_col="w", by="k", device=own) for own in ("cuda", "cpu"))
+    ours, expected = (evaluate(df, criterion, weight_col="w", by="k", device=device) for device in ("cuda", "cpu"))
     for key in "ab":
         np.testing.assert_allclose(ours.groups[key].per_step, expected.groups[key].per_step, 1e-6)
     with pytest.raises(ValueError, match=r"label\[1\] is 3.*row 0"):

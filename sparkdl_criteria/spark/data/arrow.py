@@ -1,7 +1,6 @@
 """On a worker: Arrow columns as arrays and back, without copying numbers or looping over rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ from sparkdl_criteria.training.samples import ROW_BITS, Roles, Samples, describe
 
 
 def origins(partition: int, first_row: int, rows: int) -> np.ndarray:
-    """The origins of consecutive rows of a partition."""
+    """The origins (partition and row number in one integer) of consecutive rows of a partition."""
     return np.arange(first_row, first_row + rows, dtype=np.int64) + (partition << ROW_BITS)
 
 
@@ -25,13 +24,14 @@ def to_samples(
     roles: Roles,
     columns: list[pa.Array],
     row_origins: np.ndarray,
-    bind: Callable[[Samples], Any],
+    bind: Callable[[Samples], object],
     criterion: Criterion | None = None,
 ) -> Samples:
     """The rows of some Arrow columns, which come in the order of `roles.names`.
 
-    `bind` hands rows to the criterion. It serves only to word the complaint about a null label. If the criterion's
-    padding is NaN, a null inside a target's array is padding too, since pandas hands its NaN to Spark as a null.
+    `bind` passes rows to the criterion. It is called only after a null is found, so that the error can give the range
+    of valid labels. If the criterion's padding is NaN, a null inside a target's array is padding too, since pandas
+    passes its NaN to Spark as a null.
     """
     targets = range(len(leaves(roles.input)), len(leaves(roles[:2])))
     maskable = criterion is not None and criterion._masks_elements()
@@ -43,7 +43,7 @@ def to_samples(
             has_steps = maskable and k in targets and pa.types.is_nested(column.type)
             padded = has_steps and masks_nan
             batch = _to_batch(owner, name, column[rows], row_origins[rows], None if padded else expected, has_steps)
-            # Nulls make floats of integers, and all batches must have one type.
+            # Integers with nulls become floats, and all batches must have one type.
             arrays.append(map_arrays(lambda array: checks.floats(owner, "target", array), batch) if padded else batch)
         return Samples(roles, arrays, row_origins[rows])
 
@@ -58,17 +58,21 @@ def _to_batch(
     expected: Callable[[int], str] | None,
     may_be_masked: bool,
 ) -> Batch:
-    """`expected(row)` says what should stand in place of a null number. Without it, such a null becomes NaN."""
-    levels: list[np.ndarray] = []
+    """Flatten one column, level by level.
+
+    A null number is an error, for which `expected(row)` describes a valid value. Without `expected` it becomes NaN.
+    """
+    levels: list[np.ndarray] = []  # The offsets of each level of lists so far.
 
     def locate(index: int) -> tuple[int, list[int]]:
+        """The row of an element of the current level, and its position in that row."""
         place: list[int] = []
         for offsets in reversed(levels):
             parent = int(np.searchsorted(offsets, index, side="right")) - 1
             place, index = [index - int(offsets[parent]), *place], parent
         return index, place
 
-    def complaint(index: int, problem: str) -> ValueError:
+    def error_at(index: int, problem: str) -> ValueError:
         row, place = locate(index)
         return ValueError(f"{owner}: {name}{place or ''} {problem} ({describe_origin(row_origins[row])})")
 
@@ -79,10 +83,10 @@ def _to_batch(
         if array.null_count and (nested or expected):
             index = int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
             wanted = expected(locate(index)[0]) if expected and not nested else "an array"
-            advice = "fill the nulls or filter such rows out" + f", or {Remedy.NAN_PADDING.text()}" * (
-                may_be_masked and not nested
-            )
-            raise complaint(index, f"is null, expected {wanted}; {advice}")
+            advice = "fill the nulls or filter such rows out"
+            if may_be_masked and not nested:
+                advice += f", or {Remedy.NAN_PADDING.text()}"
+            raise error_at(index, f"is null, expected {wanted}; {advice}")
         if not nested:
             break
         lengths = pc.list_value_length(array).to_numpy()
@@ -90,7 +94,7 @@ def _to_batch(
             inner.append(int(lengths[0]) if len(lengths) else 0)
             if len(uneven := np.flatnonzero(lengths != inner[-1])):
                 problem = f"has length {lengths[uneven[0]]}, expected {inner[-1]} like those before it"
-                raise complaint(int(uneven[0]), f"{problem}; only the outermost array may vary in length")
+                raise error_at(int(uneven[0]), f"{problem}; only the outermost array may vary in length")
         levels.append(offsets_of(lengths))
         array = array.flatten()
     if array.null_count and pa.types.is_boolean(array.type):
@@ -100,7 +104,7 @@ def _to_batch(
 
 
 def sound(array: pa.Array) -> pa.Array:
-    """Spark 3.5 sends an empty array of lists or strings without its one offset, which pyarrow reads and dies."""
+    """Spark 3.5 sends an empty array of lists or strings without its one offset. pyarrow crashes on reading that."""
     return array if len(array) else pa.array([], array.type)
 
 

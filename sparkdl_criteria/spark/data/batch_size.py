@@ -1,4 +1,4 @@
-"""Arrow batches of a few megabytes, however wide the rows are. Left alone, Spark sends up to 10,000 rows at once."""
+"""Arrow batches of a few megabytes, however wide the rows are. By default Spark sends up to 10,000 rows at once."""
 
 import contextlib
 import re
@@ -18,12 +18,12 @@ _SAMPLED_ROWS = 100
 
 @contextlib.contextmanager
 def by_bytes(spark: SparkSession, *sources: tuple[DataFrame, list[Numeric]]) -> Iterator[None]:
-    """For jobs in the block that send these columns to Python. The session's settings are put back afterwards."""
+    """Limit the batches of the jobs in the block, which send `sources` to Python. Then restore the settings."""
     if tuple(map(int, re.findall(r"\d+", spark.version)[:2])) >= (4, 1):
         with at_most(spark, _BYTES, _BATCH_BYTES):
             yield
         return
-    # Earlier releases count only rows for mapInArrow, so the first rows have to stand for all.
+    # Earlier releases count only rows for mapInArrow, so the size of a row is estimated from the first rows.
     with at_most(spark, _ROWS, 4), cancellable(spark):
         widest = max(_widest_row(*source) for source in sources)
     with at_most(spark, _ROWS, min(max(_BATCH_BYTES // widest, 1), 10_000)):
@@ -31,13 +31,14 @@ def by_bytes(spark: SparkSession, *sources: tuple[DataFrame, list[Numeric]]) -> 
 
 
 def _widest_row(df: DataFrame, selected: list[Numeric]) -> int:
-    if not any(own.depth for own in selected):
+    if not any(source.depth for source in selected):
         return 1
-    size = sum((_numbers(own.column, own.depth) * own.dtype.itemsize for own in selected), sql.lit(1))
+    size = sum((_count(column, depth) * dtype.itemsize for column, depth, dtype in selected), sql.lit(1))
     return max((row[0] for row in df.select(size).limit(_SAMPLED_ROWS).collect()), default=1)
 
 
-def _numbers(column: Column, depth: int) -> Column:
+def _count(column: Column, depth: int) -> Column:
+    """How many numbers a cell holds, taking the first inner array as typical."""
     if not depth:
         return sql.lit(1).cast("long")
-    return sql.greatest(sql.size(column), sql.lit(0)) * _numbers(sql.when(sql.size(column) > 0, column[0]), depth - 1)
+    return sql.greatest(sql.size(column), sql.lit(0)) * _count(sql.when(sql.size(column) > 0, column[0]), depth - 1)

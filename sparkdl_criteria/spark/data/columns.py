@@ -1,7 +1,8 @@
 """On the driver: finding the user's columns and checking their types before any job starts."""
 
 import contextlib
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from pyspark.errors import AnalysisException
@@ -12,6 +13,9 @@ from sparkdl_criteria.core.tables import map_leaves
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.training.samples import Roles
 
+#: A column's name, or a list of names (perhaps nested) that stands for a table of arrays.
+Names: TypeAlias = "str | Sequence[Names]"
+
 WIDEST_VECTOR = 1 << 22
 _NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
 
@@ -20,11 +24,12 @@ class Numeric(NamedTuple):
     """A column of numbers or nested arrays of them, in types that Arrow hands to NumPy."""
 
     column: Column
+    #: The levels of arrays around the numbers.
     depth: int
     dtype: np.dtype
 
 
-def checked_frame(owner: str, name: str, df: Any) -> DataFrame:
+def checked_frame(owner: str, name: str, df: DataFrame) -> DataFrame:
     """An argument that must be a Spark DataFrame, classic or Connect."""
     if not hasattr(df, "mapInArrow"):
         raise TypeError(
@@ -35,12 +40,12 @@ def checked_frame(owner: str, name: str, df: Any) -> DataFrame:
 
 
 def select_roles(
-    owner: str, df: DataFrame, input_col: Any, target_col: Any, weight_col: Any
+    owner: str, df: DataFrame, input_col: Names, target_col: "Names | None", weight_col: str | None
 ) -> tuple[Roles, list[Numeric]]:
     """The checked names, and their columns in the order of `Roles.names`."""
     columns: list[Numeric] = []
 
-    def select(argument: str, role: Any) -> Any:
+    def select(argument: str, role: Names) -> Any:
         if isinstance(role, list | tuple) and role:
             return [select(argument, member) for member in role]
         columns.append(numeric(owner, df, argument, role))
@@ -55,17 +60,17 @@ def select_roles(
 
 
 def input_specs(roles: Roles, selected: list[Numeric]) -> Any:
-    """What a model will be given, from the results of `select_roles`."""
-    kinds = (ArraySpec(own.depth + 1, own.dtype) for own in selected)
-    return map_leaves(lambda _: next(kinds), roles.input)
+    """The `ArraySpec` of a model's input, or a table of them, from the results of `select_roles`."""
+    specs = (ArraySpec(source.depth + 1, source.dtype) for source in selected)
+    return map_leaves(lambda _: next(specs), roles.input)
 
 
-def find(owner: str, df: DataFrame, argument: str, name: Any) -> tuple[Column, types.StructField]:
+def find(owner: str, df: DataFrame, argument: str, name: object) -> tuple[Column, types.StructField]:
     """The column called `name`, or the struct field that a dotted name leads to."""
     if not isinstance(name, str):
         raise TypeError(f"{owner}: {argument} is {name!r:.60}, expected the name of a column")
-    is_plain = name.lower() in (own.lower() for own in df.columns)
-    # PySpark logs a stack trace for each name that it is asked for in vain.
+    is_plain = name.lower() in map(str.lower, df.columns)
+    # PySpark logs a stack trace for each name that it cannot resolve, so only try those that may be paths.
     if is_plain or "." in name or "`" in name:
         with contextlib.suppress(AnalysisException, ValueError):
             (field,) = df.select(column := sql.col(quoted(name) if is_plain else name)).schema.fields
@@ -73,7 +78,7 @@ def find(owner: str, df: DataFrame, argument: str, name: Any) -> tuple[Column, t
     raise ValueError(f"{owner}: {argument} is {name!r}, expected exactly one of the columns {df.columns!r:.1000}")
 
 
-def key(owner: str, df: DataFrame, argument: str, name: Any) -> Column:
+def key(owner: str, df: DataFrame, argument: str, name: object) -> Column:
     """A column to group by."""
     column, field = find(owner, df, argument, name)
     if not isinstance(field.dataType, types.AtomicType):
@@ -83,7 +88,7 @@ def key(owner: str, df: DataFrame, argument: str, name: Any) -> Column:
     return column
 
 
-def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
+def numeric(owner: str, df: DataFrame, argument: str, name: object) -> Numeric:
     """A column to compute with."""
     column, field = find(owner, df, argument, name)
     if type(field.dataType).__name__ == "VectorUDT":
@@ -108,12 +113,12 @@ def numeric(owner: str, df: DataFrame, argument: str, name: Any) -> Numeric:
     return Numeric(column, depth, np.dtype(dtypes.get(element, np.int64)))  # type: ignore[call-overload]
 
 
-def element_of(kind: types.DataType) -> tuple[types.DataType, int]:
-    """What lies inside all levels of arrays, and how many there are."""
+def element_of(data_type: types.DataType) -> tuple[types.DataType, int]:
+    """The type inside all levels of arrays, and the number of levels."""
     depth = 0
-    while isinstance(kind, types.ArrayType):
-        kind, depth = kind.elementType, depth + 1
-    return kind, depth
+    while isinstance(data_type, types.ArrayType):
+        data_type, depth = data_type.elementType, depth + 1
+    return data_type, depth
 
 
 def nested(element: types.DataType, depth: int) -> types.DataType:
@@ -122,5 +127,5 @@ def nested(element: types.DataType, depth: int) -> types.DataType:
 
 
 def quoted(name: str) -> str:
-    """A column's name, safe from being read as a path into a struct."""
+    """A column's name in backticks, so that Spark does not read a dot in it as a path into a struct."""
     return "`{}`".format(name.replace("`", "``"))

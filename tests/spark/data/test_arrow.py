@@ -19,12 +19,15 @@ SEQUENCES = st.lists(st.lists(st.lists(st.integers(0, 99), min_size=2, max_size=
 
 
 @given(
-    SEQUENCES, st.sampled_from(LISTS), st.sampled_from([*LISTS, lambda own: pa.list_(own, 2)]), st.sampled_from(NUMBERS)
+    SEQUENCES,
+    st.sampled_from(LISTS),
+    st.sampled_from([*LISTS, lambda item: pa.list_(item, 2)]),
+    st.sampled_from(NUMBERS),
 )
 def test_a_slice_of_any_kind_of_list(rows, outer, inner, number):
     column = pa.array([None, [[7, None]], *rows, [None]], outer(inner(number)))[2:-1]
     (found,) = arrow.to_samples("job", Roles("x"), [column], np.arange(len(rows)), None).columns
-    assert [own.tolist() for own in found] == rows
+    assert [row.tolist() for row in found] == rows
 
 
 def test_every_numeric_column_type(spark):
@@ -32,7 +35,7 @@ def test_every_numeric_column_type(spark):
     names = [f"the {k}.th" for k in range(2 * len(kinds))]
     numbers = [f"cast(x as {kind})" for kind in kinds]
     df = spark.createDataFrame([(decimal.Decimal(x), 3.0) for x in (0, 1, 1)], "x decimal, label double")
-    df = df.selectExpr("label", *numbers, *(f"array({own})" for own in numbers)).toDF("label", *names)
+    df = df.selectExpr("label", *numbers, *(f"array({number})" for number in numbers)).toDF("label", *names)
     criterion = sdc.ParallelCriterion(repeat_target=True)
     for _ in names:
         criterion.add(sdc.MSECriterion())
