@@ -12,6 +12,14 @@ from sparkdl_criteria.core.regularizers import Regularizer
 Initialiser = Callable[[np.random.Generator, tuple[int, ...], DTypeLike], np.ndarray]
 
 
+def checked_weights(owner: str, name: str, value: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """A copy of a user's array in `shape`. float64 stays float64, and all else becomes float32."""
+    array = checks.numeric(owner, name, value)
+    if not checks.same_squeezed_shape(array.shape, shape):
+        raise ValueError(f"{owner}: {name} has shape {array.shape}, expected {shape}")
+    return array.reshape(shape).astype(np.float64 if array.dtype.kind == "f" and array.itemsize > 4 else np.float32)
+
+
 class Buffer:
     """A contiguous float array of a fixed shape, such as a running mean. Files hold it, and no optimizer sees it.
 
@@ -24,12 +32,8 @@ class Buffer:
         self.owner, self.name, self.shape, self.value = owner, name, value.shape, value
 
     def checked(self, value: ArrayLike) -> np.ndarray:
-        """A copy of a user's array, fit for `assign`. float64 stays float64, and all else becomes float32."""
-        array = checks.numeric(self.owner, self.name, value)
-        if not checks.same_squeezed_shape(array.shape, self.shape):
-            raise ValueError(f"{self.owner}: {self.name} has shape {array.shape}, expected {self.shape}")
-        is_double = array.dtype.kind == "f" and array.itemsize > 4
-        return array.reshape(self.shape).astype(np.float64 if is_double else np.float32)
+        """A copy of a user's array, fit for `assign`."""
+        return checked_weights(self.owner, self.name, value, self.shape)
 
     def assign(self, value: np.ndarray) -> None:
         """Replace the value by an array from `checked`."""

@@ -10,7 +10,7 @@ from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, exp_nonpositive
 from sparkdl_criteria.criteria.engine.batch import weight_array
 from sparkdl_criteria.criteria.engine.domains import (
     SIGNS_EXPECTED,
-    Fault,
+    OutOfDomain,
     has_no_sign,
     is_no_probability,
     nan_if,
@@ -48,9 +48,9 @@ class BCECriterion(_Weighted):
         loss = nan_if((x < ZERO) | (x > ONE) | is_no_probability(y), loss)
         return loss, (ONE - y) / (rest + guard) - y / (x + guard)
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         expected = "a probability in [0, 1]; for raw scores use BCEWithLogitsCriterion"
-        return [Fault("input", inputs[0], (inputs[0] < 0) | (inputs[0] > 1), expected), not_binary(targets[0])]
+        return [OutOfDomain("input", inputs[0], (inputs[0] < 0) | (inputs[0] > 1), expected), not_binary(targets[0])]
 
 
 @helper
@@ -69,8 +69,11 @@ class BCEWithLogitsCriterion(_Weighted):
         loss, slope = _logistic(x, y)
         return nan_if(is_no_probability(y), loss), slope
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_binary(targets[0])]
+
+    def _reads_binary_logits(self) -> bool:
+        return True
 
 
 class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
@@ -80,6 +83,7 @@ class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
 class SoftMarginCriterion(PointwiseCriterion):
     """log(1 + exp(-x y)) for y of 1 or -1, averaged over all elements."""
 
+    _signed_labels = True
     _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
 
     @staticmethod

@@ -10,99 +10,44 @@ import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, scratch
-from sparkdl_criteria.backend.simd.streaming import BUFFER_SIZE, BUFFER_STEP, is_large, stream
-from sparkdl_criteria.backend.simd.vector_math import ZERO, log
+from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.backend.tuples import rows_of
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.devices import DeviceArray
 from sparkdl_criteria.core.remedies import Remedy
-from sparkdl_criteria.criteria.engine import plain, softmax
-from sparkdl_criteria.criteria.engine.batch import WHOLE, BatchInfo
-from sparkdl_criteria.criteria.engine.labels import (
-    SKIPPED,
-    LabelCriterion,
-    Labels,
-    class_weight,
-    plane_run,
-    read_classes,
-    weigh,
-)
-from sparkdl_criteria.criteria.engine.loops import BLOCK, CountedWork, Kernel, clear, staged, summing
+from sparkdl_criteria.criteria.engine import likelihood, softmax
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, read_classes
+from sparkdl_criteria.criteria.engine.labels import LabelCriterion
+from sparkdl_criteria.criteria.engine.loops import BLOCK, KernelArgs, ReductionLoop, buffered, clear, loss_kernel
 from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR
 
-_LEAST_PROBABILITY = 1e-8
 _NEGATIVE = (
     "the loss is negative, so the input is no log-probabilities and training only inflates it; "
     "use a cross entropy criterion, which takes raw scores, or end the model with LogSoftMax"
 )
 
 
-@helper
-def likelihood(score: float, logarithmic: bool) -> tuple[float, float]:
-    """The negative log-likelihood of a label's score, and its derivative."""
-    if logarithmic:
-        return -score, -1.0
-    if score < _LEAST_PROBABILITY or score > 1:
-        return -log(_LEAST_PROBABILITY if score < 1 else 1.0), 0.0
-    return -log(score), -1 / score
+class _LogLikelihood(LabelCriterion):
+    logProbAsInput = True
+
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[ParallelKernel, KernelArgs]:
+        return (likelihood.planes, (plane,)) if self._plane_axes else (likelihood.rows, (self.logProbAsInput,))
+
+    def _cuda_loss(self, x: DeviceArray, labels: Labels, loop: ReductionLoop) -> BoundLoss:
+        from sparkdl_criteria.criteria.engine.cuda.losses import bind_likelihood  # Importing it loads CUDA.
+
+        return bind_likelihood(x, labels, loop, bool(self.size_average), self.logProbAsInput)
+
+    def _scores(self) -> str:
+        return "log_probabilities" if self.logProbAsInput else "probabilities"
+
+    def _loss_warning(self, loss: float) -> str | None:
+        return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
 
 
-@summing
-@helper
-def _negative_log_likelihood(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, logarithmic: bool
-) -> None:
-    """The gradient is nearly all zeros, so a stage is cleared once and then only where it was written."""
-    _, _, size, weights = given
-    labels, pulls = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), scratch(BLOCK, losses)
-    x, slopes = inputs[0][first * size :], gradients[0][first * size :][: len(labels) * size]
-    for k, label in enumerate(labels):
-        losses[k] = pulls[k] = ZERO
-        if label != SKIPPED:
-            loss, slope = likelihood(np.float64(x[k * size + label]), logarithmic)
-            weight = class_weight(weights, label)
-            losses[k], pulls[k] = weigh(weight, loss), weight * slope * scales[k]
-    stages = is_large(gradients[0]) and size <= BUFFER_SIZE
-    step = max(BUFFER_STEP // size, 1) if stages else len(labels)
-    room = scratch(BUFFER_SIZE, losses)[: step * size] if stages else slopes
-    clear(room)
-    for done in range(0, len(labels) if len(slopes) else 0, step):
-        some = labels[done : done + step]
-        for k, label in enumerate(some):
-            room[k * size + max(label, 0)] = pulls[done + k]
-        if stages:
-            stream(room, slopes[done * size : (done + step) * size], (), 0)
-            for k, label in enumerate(some):
-                room[k * size + max(label, 0)] = ZERO
-
-
-@summing
-@helper
-def _spatial_log_likelihood(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, plane: int
-) -> None:
-    """Streams through every class. Fetching each label's score alone would wait for memory at each pixel."""
-    _, _, size, weights = given
-    labels, done = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
-    stage, stages = scratch(BLOCK, losses), is_large(gradients[0])
-    clear(losses)
-    while done < len(labels):
-        at, run = plane_run(first, done, labels, size, plane)
-        own_losses, own_scales = losses[done:], scales[done:]
-        for c in range(size):
-            x, slopes = inputs[0][at + c * plane :], gradients[0][at + c * plane :][: len(run)]
-            weight, results = as_type_of(class_weight(weights, c), x), stage if stages else slopes
-            for k in range(len(run)):
-                loss, before = as_type_of(weigh(weight, -x[k]), x), own_losses[k]
-                own_losses[k] = before + (loss if run[k] == np.int32(c) else ZERO)
-            for k in range(len(slopes)):
-                slope = -weight * own_scales[k]
-                results[k] = slope if run[k] == np.int32(c) else ZERO
-            if stages:
-                stream(stage, slopes, x, plane if c + 1 < size else len(run) - c * plane)
-        done += len(run)
-
-
-class ClassNLLCriterion(LabelCriterion):
+class ClassNLLCriterion(_LogLikelihood):
     """-weights[y] * x[y], where x holds log-probabilities, divided by the summed weights of the labels.
 
     Input is [batch, classes] and target [batch], or [classes] and one number. Labels start at `index_base`; -1 is
@@ -118,14 +63,8 @@ class ClassNLLCriterion(LabelCriterion):
         super().__init__(weights, size_average, index_base)
         self.logProbAsInput = checks.flag(self._name, "logProbAsInput", logProbAsInput)
 
-    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
-        return _negative_log_likelihood, (self.logProbAsInput,)
 
-    def _loss_warning(self, loss: float) -> str | None:
-        return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
-
-
-class SpatialClassNLLCriterion(LabelCriterion):
+class SpatialClassNLLCriterion(_LogLikelihood):
     """`ClassNLLCriterion` at each pixel: input is [batch, classes, height, width] and target [batch, height, width].
 
     The divisor is the summed weight of the labels of all pixels, which `totals` shows as `total_weight`.
@@ -136,12 +75,6 @@ class SpatialClassNLLCriterion(LabelCriterion):
 
     def __init__(self, weights: Any = None, size_average: bool = True, *, index_base: int = 1) -> None:
         super().__init__(weights, size_average, index_base)
-
-    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
-        return _spatial_log_likelihood, (plane,)
-
-    def _loss_warning(self, loss: float) -> str | None:
-        return f"{self._name}: {_NEGATIVE}" if loss < 0 else None
 
 
 class _Softmax(LabelCriterion):
@@ -154,11 +87,17 @@ class _Softmax(LabelCriterion):
         shares = (weights if len(weights) else np.ones(classes)) * (self.label_smoothing / classes)
         return 1.0 - self.label_smoothing, float(shares.sum()), shares
 
-    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[ParallelKernel, tuple[Any, ...]]:
         settings = self._smoothing(classes, weights), float(self.gamma) or None
         if plane != 1:
             return softmax.planes, (*settings, plane)
         return softmax.short_rows if classes <= softmax.FEW_CLASSES else softmax.rows, settings
+
+    def _cuda_loss(self, x: DeviceArray, labels: Labels, loop: ReductionLoop) -> BoundLoss:
+        from sparkdl_criteria.criteria.engine.cuda.losses import bind_cross_entropy  # Importing it loads CUDA.
+
+        smoothing = self._smoothing(labels.n_classes, self._class_weights(None))
+        return bind_cross_entropy(x, labels, loop, bool(self.size_average), smoothing)
 
 
 class CrossEntropyCriterion(_Softmax):
@@ -248,18 +187,14 @@ class SoftmaxWithCriterion(_Softmax):
     def _ignored(self) -> int:
         return SKIPPED if self.ignore_label is None else self.ignore_label
 
-    def _if_plain(self, input: Any, target: Any, differentiates: bool, frame: BatchInfo = WHOLE) -> plain.Result:
-        by_labels = self.normalize_mode in ("VALID", "NONE")
-        return super()._if_plain(input, target, differentiates, frame) if by_labels else None
-
-    def _correct_divisors(
-        self, work: CountedWork, frame: BatchInfo, target: np.ndarray, samples: int, plane: int
-    ) -> None:
-        table = work.totals._tables[0]
+    def _read(self, input: object, target: object, info: BatchInfo) -> tuple[np.ndarray, Labels, ReductionLoop]:
+        x, labels, loop = super()._read(input, target, info)
+        info, samples, sums = loop.info, loop.samples, loop.sums
         if self.normalize_mode == "BATCH_SIZE":
-            table[DIVISOR] = frame.masking_samples(target, samples).column_weights(samples)
+            sums[DIVISOR] = info.with_padding_as_weights(labels.target, samples).segment_weights(samples)
         elif self.normalize_mode == "FULL":
-            table[DIVISOR] = frame.column_weights(samples) * plane if frame.padding is None else table[COUNT]
+            sums[DIVISOR] = info.segment_weights(samples) * loop.per_sample if info.padding is None else sums[COUNT]
+        return x, labels, loop
 
 
 @helper
@@ -275,16 +210,16 @@ def _squared_errors(x: np.ndarray, corner: Any, slopes: np.ndarray, factor: Any)
     return total
 
 
-@summing
-@staged
+@loss_kernel
+@buffered
 @helper
 def _simplex_distance(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, diagonal: Any, below: Any
+    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, diagonal: Any, below: Any
 ) -> None:
-    _, _, size, _ = given
+    size = given.n_classes
     labels = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)])
     for k, label in enumerate(labels):
-        x, slopes = rows_of(inputs + gradients, first + k, size)
+        x, slopes = rows_of(inputs + grads, first + k, size)
         total, factor = 0.0, as_type_of(2 * scales[k] / size, x)
         if label == SKIPPED:
             clear(slopes)
@@ -303,18 +238,21 @@ class ClassSimplexCriterion(LabelCriterion):
     is skipped. The first corner is (1, 0, ...), and every corner's last coordinate is 0.
     """
 
-    _staged = True
+    _buffered = True
 
     def __init__(self, n_classes: int, *, index_base: int = 1) -> None:
         super().__init__(None, True, index_base)
         self.n_classes = checks.whole_number(self._name, "n_classes", n_classes, 2)
 
-    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[ParallelKernel, tuple[Any, ...]]:
         if classes and classes != self.n_classes:
             raise ValueError(
                 f"{self._name}: input has {classes} numbers per sample, expected n_classes={self.n_classes}"
             )
         return _simplex_distance, _corners(classes)
+
+    def _score_format(self) -> None:
+        return None
 
 
 @functools.lru_cache(maxsize=8)

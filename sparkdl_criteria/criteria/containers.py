@@ -8,39 +8,40 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.configurable import Part
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.tables import clear, converted, copy_or_add, leaves, map_arrays, shapes_of
-from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, checked_criterion
+from sparkdl_criteria.core.tables import Activity, clear, converted, copy_or_add, leaves, map_arrays, shapes_of
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, bind, checked_criterion
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
-from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
-from sparkdl_criteria.criteria.engine.formulas import one_array
-from sparkdl_criteria.criteria.engine.totals import Totals
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
+from sparkdl_criteria.criteria.engine.operands import one_array
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat
+from sparkdl_criteria.criteria.engine.totals import Reduction, Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer, checked_layer, with_zeros
 
 Container = TypeVar("Container", bound="WeightedSum")
 
 
-class _PartsWork(BoundLoss):
-    """The works of the parts, which read one input or each a member of it."""
+class _SumLoss(BoundLoss):
+    """The bound parts, which all read one input or each a member of it."""
 
     def __init__(self, parts: list[BoundLoss], weights: list[float], shared_input: bool) -> None:
         self._parts, self._shared_input = parts, shared_input
         self.input = parts[0].input if shared_input else [part.input for part in parts]
-        rules = [
-            rule._replace(weight=rule.weight * weight)
+        reductions = [
+            Reduction(reduction.averages, reduction.weight * weight, reduction.over_time)
             for part, weight in zip(parts, weights, strict=True)
-            for rule in part.totals._reductions
+            for reduction in part.totals._reductions
         ]
-        self.totals = Totals._of(rules, [table for part in parts for table in part.totals._tables])
+        self.totals = Totals._of(reductions, [sums for part in parts for sums in part.totals._sums])
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
+    def run(self, grad_scales: GradScales | None = None, grad_input: Any = None, accumulate: bool = False) -> None:
         for k, part in enumerate(self._parts):
-            if coefficients is None:
+            if grad_scales is None:
                 part.run()
                 continue
-            terms = len(part.totals._reductions)
-            own, coefficients = coefficients[:terms], coefficients[terms:]
-            part.run(own, gradient if self._shared_input else gradient[k], add or (self._shared_input and k > 0))
+            terms, grad = len(part.totals._reductions), grad_input if self._shared_input else grad_input[k]
+            part.run(grad_scales[:terms], grad, accumulate or (self._shared_input and k > 0))
+            grad_scales = grad_scales[terms:]
 
     def group_offsets(self) -> list[np.ndarray]:
         return [offsets for part in self._parts for offsets in part.group_offsets()]
@@ -68,6 +69,11 @@ class WeightedSum(BuiltInCriterion):
         pairs = zip(self._parts, self._part_targets(target), strict=False)
         return [real for (part, _), part_target in pairs for real in part._real_targets(part_target)]
 
+    def _masks(self, target: Activity) -> list[tuple[Criterion, Activity]]:
+        targets = self._part_targets(target)
+        pairs = zip(self._parts, targets if isinstance(targets, list) else [], strict=False)
+        return [found for (part, _), part_target in pairs for found in part._masks(part_target)]
+
     def _masks_elements(self) -> bool:
         return all(part._masks_elements() for part, _ in self._parts)
 
@@ -77,9 +83,9 @@ class WeightedSum(BuiltInCriterion):
     def _part_targets(self, target: Any) -> Any:
         return [target] * self._count()
 
-    def _sum(self, inputs: list[Any], targets: list[Any], frame: BatchInfo, shared_input: bool) -> BoundLoss:
-        works = [part._work(x, y, frame) for (part, _), x, y in zip(self._parts, inputs, targets, strict=True)]
-        return _PartsWork(works, [weight for _, weight in self._parts], shared_input)
+    def _sum(self, inputs: list[Any], targets: list[Any], info: BatchInfo, shared_input: bool) -> BoundLoss:
+        parts = [bind(part, x, y, info) for (part, _), x, y in zip(self._parts, inputs, targets, strict=True)]
+        return _SumLoss(parts, [weight for _, weight in self._parts], shared_input)
 
     def _count(self) -> int:
         if not self._parts:
@@ -93,9 +99,13 @@ class MultiCriterion(WeightedSum):
     def __init__(self) -> None:
         pass
 
-    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
+    def _bind(self, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
         inputs = [converted(self._name, "input", input, checks.floats)] * self._count()
-        return self._sum(inputs, self._part_targets(target), frame, True)
+        return self._sum(inputs, self._part_targets(target), info, True)
+
+    def _score_format(self) -> ScoreFormat | None:
+        found = {part._score_format() for part, _ in self._parts} - {None}
+        return found.pop() if len(found) == 1 else None
 
 
 class ParallelCriterion(WeightedSum):
@@ -107,7 +117,7 @@ class ParallelCriterion(WeightedSum):
     def _part_targets(self, target: Any) -> Any:
         return super()._part_targets(target) if self.repeat_target else target
 
-    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
+    def _bind(self, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
         count, targets = self._count(), self._part_targets(target)
         for name, table in (("input", input), ("target", targets)):
             if not isinstance(table, list | tuple) or len(table) != count:
@@ -115,42 +125,42 @@ class ParallelCriterion(WeightedSum):
                 raise ValueError(
                     f"{self._name}: {name} has {given}, expected a list with one for each of {count} parts"
                 )
-        return self._sum(list(input), list(targets), frame, False)
+        return self._sum(list(input), list(targets), info, False)
 
 
-class _TransformedWork(BoundLoss):
+class _TransformedLoss(BoundLoss):
     """Padded samples are left out before the transformers, which know nothing of masks."""
 
-    def __init__(self, owner: "TransformerCriterion", input: Any, target: Any, frame: BatchInfo) -> None:
+    _saved: object
+
+    def __init__(self, owner: "TransformerCriterion", input: Activity, target: Activity, info: BatchInfo) -> None:
         self.input, self._layer, self._rows = input, owner.input_transformer, None
-        if frame.padding is not None:
-            self._rows = rows = np.flatnonzero(frame.unpadded(target, len(leaves(input)[0])))
-            input, target = (map_arrays(lambda array: array[rows], side) for side in (input, target))
-            frame = frame.taken(rows)
-        context = Context(batched=frame.batched, replicated=True)
+        if info.padding is not None:
+            self._rows = rows = np.flatnonzero(info.unpadded(target, len(leaves(input)[0])))
+            (input, target), info = map_arrays(lambda array: array[rows], [input, target]), info.subset(rows)
+        self._x, context = input, Context(batched=info.batched, replicated=True, collective=info.collective)
         with checks.reindexing_errors(self._rows):
             if owner.target_transformer is not None:
-                target, frame = owner.target_transformer._call(target, context)[0], frame._replace(padding=None)
-            self._x = input
-            self._memo: Any
-            output, self._memo = (input, None) if self._layer is None else self._layer._call(input, context)
-            self._inner = owner.criterion._work(output, target, frame)
+                target, info = owner.target_transformer._call(target, context)[0], info._replace(padding=None)
+            output, self._saved = (input, None) if self._layer is None else self._layer._call(input, context)
+            self._inner = bind(owner.criterion, output, target, info)
         self.totals = self._inner.totals
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
-        slopes = None if coefficients is None else self._inner.new_grad_input()
+    def run(
+        self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
+    ) -> None:
+        grad = None if grad_scales is None else self._inner.new_grad_input()
         with checks.reindexing_errors(self._rows):
-            self._inner.run(coefficients, slopes)
-        if slopes is None:
+            self._inner.run(grad_scales, grad)
+        if grad is None:
             return
         if self._layer is not None:
-            slopes = self._layer._backward(self._x, self._memo, slopes, True)
-        if not add:
-            clear(gradient)
-        if slopes is not None:
-            copy_or_add(
-                gradient, with_zeros(slopes, self._x, checks.FLOAT64), add, ... if self._rows is None else self._rows
-            )
+            grad = self._layer._backward(self._x, self._saved, grad, True)
+        if not accumulate:
+            clear(grad_input)
+        if grad is not None:
+            rows = ... if self._rows is None else self._rows
+            copy_or_add(grad_input, with_zeros(grad, self._x, checks.FLOAT64), accumulate, rows)
 
     def group_offsets(self) -> list[np.ndarray]:
         return self._inner.group_offsets()
@@ -184,16 +194,16 @@ class TransformerCriterion(BuiltInCriterion):
             return self.criterion._real_targets(target)
         return super()._real_targets(target)
 
-    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
+    def _bind(self, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
         if self.input_transformer is None and self.target_transformer is None:
-            return self.criterion._work(input, target, frame)
+            return bind(self.criterion, input, target, info)
         x, y = (
             converted(self._name, name, value, convert)
             if layer is None or layer._takes_tables
-            else one_array(self._name, name, value, convert, frame)
+            else one_array(self._name, name, value, convert, info.batched)
             for name, value, convert, layer in (
                 ("input", input, checks.floats, self.input_transformer),
                 ("target", target, checks.targets, self.target_transformer),
             )
         )
-        return _TransformedWork(self, x, y, frame)
+        return _TransformedLoss(self, x, y, info)

@@ -9,7 +9,7 @@ from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, from_bits, to_bits
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log
 from sparkdl_criteria.core.remedies import Remedy
-from sparkdl_criteria.criteria.engine.domains import ROUNDING, Fault
+from sparkdl_criteria.criteria.engine.domains import ROUNDING, OutOfDomain
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.regression import GUARD
@@ -97,8 +97,8 @@ class PGCriterion(PointwiseCriterion):
         loss, slope = -y * log(x), -y / x
         return (_nothing_unless_nan(x) if y == ZERO else loss), (ZERO if y == ZERO else slope)
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
-        return [Fault("input", inputs[0], inputs[0] < 0, "a probability, not its logarithm")]
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
+        return [OutOfDomain("input", inputs[0], inputs[0] < 0, "a probability, not its logarithm")]
 
 
 @helper
@@ -156,12 +156,12 @@ class CategoricalCrossEntropy(RowCriterion):
             slopes[label] = scale * (x[label] / total - 1) / x[label]
         return np.nan if negative or label < 0 or _names_no_class(y, label) else -math.log(x[label] / total)
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         x, y = inputs[0], targets[0].reshape(np.atleast_1d(inputs[0]).shape)
         flat = np.broadcast_to(((y == y[..., :1]) & (y <= 0)).all(axis=-1, keepdims=True), y.shape)
         return [
-            Fault("input", x, x < 0, "a probability; for raw scores use CrossEntropyCriterion"),
-            Fault(
+            OutOfDomain("input", x, x < 0, "a probability; for raw scores use CrossEntropyCriterion"),
+            OutOfDomain(
                 "target",
                 targets[0],
                 flat,

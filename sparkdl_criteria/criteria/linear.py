@@ -6,16 +6,18 @@ import numpy as np
 
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.parameter import Parameter, checked_weights
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
+from sparkdl_criteria.core.tables import ActivityLike
 from sparkdl_criteria.core.trainable import Trainable
 from sparkdl_criteria.criteria.engine.base import Decoder
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
-from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
-from sparkdl_criteria.criteria.engine.labels import SKIPPED, LabelReader, Labels, read_classes
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
+from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, read_classes
+from sparkdl_criteria.criteria.engine.labels import LabelReader
 from sparkdl_criteria.criteria.engine.linear_softmax import Block, Head
-from sparkdl_criteria.criteria.engine.loops import CountedWork
-from sparkdl_criteria.criteria.engine.totals import SUM, Reduction
+from sparkdl_criteria.criteria.engine.loops import ReductionLoop
+from sparkdl_criteria.criteria.engine.totals import SUM, Reduction, Totals
 from sparkdl_criteria.layers.linear import Linear
 
 
@@ -24,40 +26,45 @@ def _read_classes(given: Labels, classes: np.ndarray) -> None:
     read_classes(given, 0, classes)
 
 
-class _LinearWork(CountedWork):
-    """Tokens that do not count are left out before any product."""
+class _LinearLoss(BoundLoss):
+    """Tokens that do not count are left out before any matrix product."""
 
-    def __init__(self, owner: "LinearCrossEntropyCriterion", x: np.ndarray, frame: BatchInfo, labels: Labels) -> None:
-        super().__init__(Reduction(owner.size_average), x, frame, len(labels[0]), 1)
-        self._owner, self._labels = owner, labels
+    def __init__(
+        self, owner: "LinearCrossEntropyCriterion", x: np.ndarray, labels: Labels, loop: ReductionLoop
+    ) -> None:
+        self.input, self.totals = x, Totals._of([Reduction(owner.size_average)], [loop.sums])
+        self._owner, self._labels, self._loop = owner, labels, loop
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
-        owner, frame, classes = self._owner, self._frame, np.empty(self._samples, np.int64)
+    def run(self, grad_scales: GradScales | None = None, grad_input: Any = None, accumulate: bool = False) -> None:
+        owner, info, classes = self._owner, self._loop.info, np.empty(self._loop.samples, np.int64)
         _read_classes(self._labels, classes)
-        weights = frame.weights if len(frame.weights) else np.ones(len(classes))
+        weights = info.weights if len(info.weights) else np.ones(len(classes))
         kept = np.flatnonzero((classes != SKIPPED) & (weights != 0))
-        labels, weights, columns = classes[kept], weights[kept], frame.each_column(len(classes))[kept]
-        pulls = (1 - owner.label_smoothing) * (np.ones(len(kept)) if owner.weights is None else self._labels[3][labels])
+        labels, weights, segments = classes[kept], weights[kept], info.segment_ids(len(classes))[kept]
+        class_weights = np.ones(len(kept)) if owner.weights is None else self._labels.weights[labels]
+        label_weights = (1 - owner.label_smoothing) * class_weights
         x, head = self.input.reshape(-1, owner.input_size), owner._head(self.input.dtype)
-        losses, room = np.empty(len(kept)), None
-        if coefficients is not None:
-            scales, slopes = coefficients[0][columns] * weights, gradient.reshape(x.shape)
-            sums = _gradients_in(x.dtype, owner._parameters(), len(head.bias))
-            if not add:
-                slopes[...] = 0
+        losses, buffer, parameters = np.empty(len(kept)), None, owner._local_parameters()
+        if grad_scales is not None:
+            scales, grad = grad_scales[0][segments] * weights, grad_input.reshape(x.shape)
+            weight_grads = _gradients_in(x.dtype, parameters, len(head.bias))
+            if not accumulate:
+                grad[...] = 0
         with np.errstate(all="ignore"):
             for part in head.blocks(len(kept)):
                 block = Block(head, x[kept[part]])
-                room = block.new_room() if room is None and coefficients is not None else room
-                surprises, spreads = block.score(labels[part], room)
-                surprises[(pulls[part] == 0) & np.isinf(surprises)] = 0
-                losses[part] = pulls[part] * surprises + spreads
-                if coefficients is not None:
-                    slopes[kept[part]] += block.differentiate(labels[part], pulls[part], scales[part], *sums)
-            self._table[SUM] += np.bincount(columns, weights * losses, frame.n_columns)
-            for parameter, own in zip(owner._parameters(), sums, strict=False) if coefficients is not None else ():
-                if parameter.value.dtype != own.dtype:
-                    parameter.grad_values[...] += own.reshape(parameter.shape)
+                buffer = block.new_room() if buffer is None and grad_scales is not None else buffer
+                nll, smoothing_losses = block.score(labels[part], buffer)
+                nll[(label_weights[part] == 0) & np.isinf(nll)] = 0
+                losses[part] = label_weights[part] * nll + smoothing_losses
+                if grad_scales is not None:
+                    grad[kept[part]] += block.differentiate(
+                        labels[part], label_weights[part], scales[part], *weight_grads
+                    )
+            self._loop.sums[SUM] += np.bincount(segments, weights * losses, info.n_segments)
+            for parameter, summed in zip(parameters, weight_grads, strict=False) if grad_scales is not None else ():
+                if parameter.value.dtype != summed.dtype:
+                    parameter.grad_values[...] += summed.reshape(parameter.shape)
 
 
 def _gradients_in(dtype: np.dtype, parameters: list[Parameter], classes: int) -> list[np.ndarray]:
@@ -96,11 +103,14 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
         self.with_bias = checks.flag(owner, "with_bias", with_bias)
         self.label_smoothing = checks.real_number(owner, "label_smoothing", label_smoothing, "[0, 1]")
         self._class_weights(self.n_classes)
-        try:
-            self._linear = Linear(self.input_size, self.n_classes, with_bias, None, None, init_weight, init_bias)
-        except (ValueError, TypeError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(owner + str(error).removeprefix("Linear")) from None
+        if init_bias is not None and not self.with_bias:
+            raise ValueError(f"{owner}: an initial bias is given but with_bias is false; drop one of them")
+        # Checked here first, so that errors name this class.
+        if init_weight is not None:
+            init_weight = checked_weights(owner, "weight", init_weight, (self.n_classes, self.input_size))
+        if init_bias is not None:
+            init_bias = checked_weights(owner, "bias", init_bias, (self.n_classes,))
+        self._linear = Linear(self.input_size, self.n_classes, with_bias, None, None, init_weight, init_bias)
         for parameter in self._linear._parameters():
             parameter.owner = owner
 
@@ -156,16 +166,11 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
     def _parameter_holders(self) -> dict[str, Trainable]:
         return {"linear": self._linear}
 
-    def _work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
-        if not self._built_in:
-            raise TypeError(
-                f"{self._name}: a subclass that redefines forward or backward cannot scale its weights' gradient for "
-                "other batches or steps; add your own term beside a LinearCrossEntropyCriterion in a MultiCriterion"
-            )
-        return super()._work(input, target, frame)
+    def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
+        return _LinearLoss(self, *self._read(input, target, info))
 
-    def _layout(self, x: np.ndarray, y: np.ndarray, frame: BatchInfo) -> tuple[int, int, int]:
-        samples, features, plane = super()._layout(x, y, frame)
+    def _sizes(self, x: np.ndarray, y: np.ndarray, batched: bool) -> tuple[int, int, int]:
+        samples, features, plane = super()._sizes(x, y, batched)
         if samples and features != self.input_size:
             raise self._bad_shapes(x, y, False)
         return samples, self.n_classes, plane
@@ -173,9 +178,6 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
     @property
     def _class_axis(self) -> str:  # type: ignore[override]
         return str(self.input_size)
-
-    def _labelled(self, x: np.ndarray, frame: BatchInfo, samples: int, plane: int, labels: Labels) -> CountedWork:
-        return _LinearWork(self, x, frame, labels)
 
     def _head(self, dtype: np.dtype) -> Head:
         weights, bias = self._class_weights(self.n_classes), self._linear.bias

@@ -10,11 +10,13 @@ from sparkdl_criteria.backend.simd.rows import TERMS_PER_LANE
 from sparkdl_criteria.backend.simd.strided import cast_vector, lane_indices
 from sparkdl_criteria.backend.simd.vector_math import ONE, TWO, ZERO, sign
 from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store_part, sum_of, where, width
+from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.backend.tuples import rows_of
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.criteria.engine.domains import SIGNS_EXPECTED, Fault, has_no_sign, nan_if, not_a_sign
-from sparkdl_criteria.criteria.engine.labels import SKIPPED, LabelCriterion, Labels, class_weight, read_classes, weigh
-from sparkdl_criteria.criteria.engine.loops import BLOCK, Kernel, clear, staged, summing
+from sparkdl_criteria.criteria.engine.domains import SIGNS_EXPECTED, OutOfDomain, has_no_sign, nan_if, not_a_sign
+from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, class_weight, read_classes, weigh
+from sparkdl_criteria.criteria.engine.labels import LabelCriterion
+from sparkdl_criteria.criteria.engine.loops import BLOCK, buffered, clear, loss_kernel
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 
@@ -36,6 +38,7 @@ def _pull_or_push(distance: Any, label: Any, margin: Any) -> tuple[Any, Any]:
 class MarginCriterion(PointwiseCriterion):
     """max(0, margin - x y) for y of 1 or -1, squared if `squared`, averaged over all elements."""
 
+    _signed_labels = True
     _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
 
     def __init__(self, margin: float = 1.0, size_average: bool = True, squared: bool = False) -> None:
@@ -58,6 +61,7 @@ class _WithMargin(PointwiseCriterion):
 class MarginRankingCriterion(_WithMargin):
     """max(0, margin - y (a - b)) for the input [a, b], averaged over all elements. A y of 1 asks for a above b."""
 
+    _signed_labels = True
     _input_names = ("a", "b")
     _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
 
@@ -70,11 +74,13 @@ class MarginRankingCriterion(_WithMargin):
 class HingeEmbeddingCriterion(_WithMargin):
     """For distances x: x where y is 1, and max(0, margin - x) where y is -1, averaged over all elements."""
 
+    _signed_labels = True
+
     @staticmethod
     def formula(x: float, y: float, margin: float) -> tuple[float, float]:
         return _pull_or_push(x, y, margin)
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_a_sign(targets[0])]
 
 
@@ -84,6 +90,7 @@ class L1HingeEmbeddingCriterion(RowCriterion):
     BigDL takes one pair. Here a batch of pairs is taken too, and their losses are summed.
     """
 
+    _signed_labels = True
     _input_names = ("a", "b")
 
     def __init__(self, margin: float = 1.0) -> None:
@@ -102,7 +109,7 @@ class L1HingeEmbeddingCriterion(RowCriterion):
             slopes_b[c] = -own
         return loss
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_a_sign(targets[0])]
 
 
@@ -128,16 +135,16 @@ def _hinges(x: Any, own: Any, gap: Any, squared: bool, label: int, factor: Any, 
     return total, pull
 
 
-@summing
-@staged
+@loss_kernel
+@buffered
 @helper
 def _multi_margin(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, margin: float, squared: bool
+    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, margin: float, squared: bool
 ) -> None:
-    _, _, size, weights = given
+    size, weights = given.n_classes, given.weights
     labels = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)])
     for k, label in enumerate(labels):
-        x, slopes = rows_of(inputs + gradients, first + k, size)
+        x, slopes = rows_of(inputs + grads, first + k, size)
         if label == SKIPPED:
             losses[k] = ZERO
             clear(slopes)
@@ -157,7 +164,7 @@ class MultiMarginCriterion(LabelCriterion):
     `index_base`, and -1 is skipped. The weights do not change the divisor.
     """
 
-    _weights_divide, _staged = False, True
+    _weights_divide, _buffered = False, True
 
     def __init__(
         self, p: int = 1, weights: Any = None, margin: float = 1.0, size_average: bool = True, *, index_base: int = 1
@@ -166,8 +173,11 @@ class MultiMarginCriterion(LabelCriterion):
         self.p = checks.whole_number(self._name, "p", p, 1, 2)
         self.margin = checks.real_number(self._name, "margin", margin)
 
-    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[Kernel, tuple[Any, ...]]:
+    def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[ParallelKernel, tuple[Any, ...]]:
         return _multi_margin, (float(self.margin), self.p == 2)
+
+    def _scores(self) -> str:
+        return "margins"
 
 
 class MultiLabelMarginCriterion(RowCriterion):
@@ -214,10 +224,10 @@ class MultiLabelMarginCriterion(RowCriterion):
                     slopes[label] -= factor * pull
         return total / size
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         x, base = inputs[0], self.index_base
         size = x.shape[-1] if x.ndim else 1
         y = targets[0].reshape(-1, size)
         listed = ~np.logical_or.accumulate((y == base - 1) | (y == SKIPPED), axis=-1)
         expected = f"a label in {base}..{base + size - 1}, or {base - 1} to end the list"
-        return [Fault("target", targets[0], listed & ~np.isin(y, np.arange(base, base + size)), expected)]
+        return [OutOfDomain("target", targets[0], listed & ~np.isin(y, np.arange(base, base + size)), expected)]

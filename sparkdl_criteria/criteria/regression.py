@@ -9,7 +9,7 @@ from sparkdl_criteria.backend.simd.intrinsics import as_type_of
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, TWO, ZERO, clip, log, log1p, sign
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.remedies import Remedy
-from sparkdl_criteria.criteria.engine.domains import Fault, nan_if
+from sparkdl_criteria.criteria.engine.domains import OutOfDomain, nan_if
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.totals import Reduction
 
@@ -97,7 +97,7 @@ class SmoothL1CriterionWithWeights(PointwiseCriterion):
     def _formula_name(self, targets: int) -> str:
         return "formula" if targets == 1 else "_weighted_formula"
 
-    def _rule(self) -> Reduction:
+    def _reduction(self) -> Reduction:
         return Reduction(self.num == 0, 1 / (self.num or 1))
 
 
@@ -152,9 +152,11 @@ class PoissonCriterion(PointwiseCriterion):
         rate = x + as_type_of(GUARD, x)
         return nan_if(y < ZERO, x - y * log(rate)), ONE - y / rate
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         count = f"a count of at least 0; {Remedy.MASK_TARGET.text()}"
         return [
-            Fault("input", inputs[0], inputs[0] < 0, "a rate of at least 0; for a log rate, pass its exponential"),
-            Fault("target", targets[0], targets[0] < 0, count),
+            OutOfDomain(
+                "input", inputs[0], inputs[0] < 0, "a rate of at least 0; for a log rate, pass its exponential"
+            ),
+            OutOfDomain("target", targets[0], targets[0] < 0, count),
         ]

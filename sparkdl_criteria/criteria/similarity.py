@@ -9,7 +9,13 @@ from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, to_bits
 from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.criteria.engine.domains import Fault, is_no_probability, not_a_probability, not_a_sign, not_binary
+from sparkdl_criteria.criteria.engine.domains import (
+    OutOfDomain,
+    is_no_probability,
+    not_a_probability,
+    not_a_sign,
+    not_binary,
+)
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.margin import hinge
@@ -68,6 +74,7 @@ class CosineProximityCriterion(RowCriterion):
 class CosineEmbeddingCriterion(RowCriterion):
     """For the input [a, b]: 1 - cos(a, b) where y is 1, max(0, cos(a, b) - margin) where -1, averaged over samples."""
 
+    _signed_labels = True
     _input_names = ("a", "b")
 
     def __init__(self, margin: float = 0.0, size_average: bool = True) -> None:
@@ -82,7 +89,7 @@ class CosineEmbeddingCriterion(RowCriterion):
         _cosine_slopes(b, a, cosine, inverse_b, inverse_a, scale * slope, slopes_b)
         return loss if y[0] == 1 or y[0] == -1 else np.nan
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_a_sign(targets[0])]
 
 
@@ -129,7 +136,7 @@ class DiceCoefficientCriterion(RowCriterion):
             slopes[c] = factor * (dice - 2.0 * y[c])
         return np.nan if outside else 1 - dice
 
-    def _faults(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[Fault]:
+    def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         way_to_mask = "if it marks cells to leave out, set both input and target to 0 there"
         return [
             not_binary(targets[0], way_to_mask),

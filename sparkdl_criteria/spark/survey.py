@@ -3,8 +3,6 @@
 Each check keeps a few numbers whose maximum over batches and workers decides, whatever the partitions.
 """
 
-from typing import Any
-
 import numpy as np
 
 import sparkdl_criteria as sdc
@@ -12,7 +10,6 @@ from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import as_sequences, values_of
 from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.criteria.containers import WeightedSum
 from sparkdl_criteria.criteria.engine import zero_padding
 from sparkdl_criteria.spark.predictions import Reading, skipped_labels
 from sparkdl_criteria.training.group import ProcessGroup
@@ -51,11 +48,11 @@ class _RaggedZeros(Check):
     """A column whose rows differ in length is not padded, though each batch of it may look so."""
 
     def __init__(self, criterion: sdc.Criterion) -> None:
-        super().__init__(3 * sum(isinstance(own, sdc.TimeDistributedMaskCriterion) for own in criterion._members()))
+        super().__init__(3 * _most_masks(criterion))
         self._criterion = criterion
 
     def add(self, samples: Samples) -> None:
-        masks = _masks(self._criterion, samples.target) if len(self.maxima) else []
+        masks = self._criterion._masks(samples.target)
         for maxima, (mask, target) in zip(self.maxima.reshape(-1, 3), masks, strict=False):
             columns = leaves(target)
             if not columns or not all(isinstance(column, sdc.Sequences) or column.ndim > 1 for column in columns):
@@ -70,13 +67,9 @@ class _RaggedZeros(Check):
         return zero_padding.WARNING if ((has_zeros > 0) & (longest > -minus_shortest)).any() else None
 
 
-def _masks(criterion: sdc.Criterion, target: Any) -> list[tuple[sdc.TimeDistributedMaskCriterion, Any]]:
-    """Each mask in a criterion, with its part of the target."""
-    if isinstance(criterion, WeightedSum):
-        targets = criterion._part_targets(target)
-        pairs = zip(criterion._parts, targets if isinstance(targets, list) else [], strict=False)
-        return [found for (part, _), part_target in pairs for found in _masks(part, part_target)]
-    return [(criterion, target)] if isinstance(criterion, sdc.TimeDistributedMaskCriterion) else []
+def _most_masks(criterion: sdc.Criterion) -> int:
+    """An upper bound on the masks in a criterion, which is the same on all workers."""
+    return sum(map(_most_masks, criterion._children())) or 1
 
 
 class _ClassScores(Check):
@@ -148,6 +141,4 @@ def of_scores(criterion: sdc.Criterion, column: object) -> Check:
         return Check()
     if (reading := Reading.of(criterion)) and reading.scores != "margins":
         return _ClassScores(criterion, reading, column)
-    over_time = isinstance(criterion, sdc.TimeDistributedMaskCriterion | sdc.TimeDistributedCriterion)
-    inner = criterion.criterion if over_time else criterion  # type: ignore[attr-defined]
-    return _BinaryScores(column) if isinstance(inner, sdc.BCEWithLogitsCriterion) else Check()
+    return _BinaryScores(column) if criterion._reads_binary_logits() else Check()

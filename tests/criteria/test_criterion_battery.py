@@ -86,7 +86,6 @@ def test_all_calls_agree_in_any_order_and_results_are_the_callers(record, rng):
 
 @pytest.mark.parametrize("numbers", [200, 200_000])
 def test_an_out_changes_no_bit(record, rng, numbers):
-    """Without one, plain arrays take a shorter way to the kernel."""
     x, y = record.sample(rng, numbers // arrays(record.sample(rng, 1))[0].size + 1)
     x = each(lambda array: array.astype(np.float32), x)
     y = each(lambda array: array.astype(np.float32) if array.dtype.kind == "f" else array, y)

@@ -19,7 +19,7 @@ from numba import cuda
 
 from sparkdl_criteria.backend.cuda import arrays
 from sparkdl_criteria.backend.cuda.jit import SIMULATED
-from sparkdl_criteria.criteria.engine.cuda import binding, tiles
+from sparkdl_criteria.criteria.engine.cuda import losses, tiles
 
 # The simulator computes with NumPy's numbers, which remark on infinity and NaN.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -40,7 +40,7 @@ def _small_blocks(monkeypatch, request):
         monkeypatch.setattr(arrays, "THREADS", 4)
         monkeypatch.setattr(tiles, "THREADS", 4)
         monkeypatch.setattr(tiles, "_NUMBERS_PER_THREAD", 2)
-        monkeypatch.setattr(binding, "MOST_THREADS", 8)
+        monkeypatch.setattr(losses, "MOST_THREADS", 8)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)  # The simulator polls its threads, and holds the GIL meanwhile.
     yield

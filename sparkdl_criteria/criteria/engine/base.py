@@ -1,109 +1,159 @@
-"""The calls that every criterion has."""
+"""The criterion contract: the calls that every loss has, and `bind`, through which they all run."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.core.checks import COPY_TO_HOST, NotANumber, expected_for_nan
 from sparkdl_criteria.core.devices import is_on_gpu
-from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, same_layout, values_of
-from sparkdl_criteria.core.tables import copy_or_add, is_table, leaves, shapes_of
+from sparkdl_criteria.core.sequences import Batch
+from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves
 from sparkdl_criteria.core.trainable import Trainable
-from sparkdl_criteria.criteria.engine import plain
-from sparkdl_criteria.criteria.engine.batch import EACH, WHOLE, BatchInfo, cuda_binding, weighted
+from sparkdl_criteria.criteria.engine.batch import PER_SAMPLE, WHOLE_BATCH, BatchInfo, weighted
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
-from sparkdl_criteria.criteria.engine.numpy_loss import CustomWork
+from sparkdl_criteria.criteria.engine.numpy_loss import NumPyLoss
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer
 
 
 class Criterion(Trainable, abc.ABC):
-    """A loss. To write your own, subclass this with NumPy `forward` and `backward`, and set `size_average`.
+    """A loss. To write your own in NumPy, subclass this with `forward` and `backward`, and set `size_average`.
 
     Inputs are never written to, results belong to the caller, and no answer depends on an earlier call.
+
+    Attributes
+    ----------
+    size_average : bool
+        True if `forward` is a mean over the samples, False if it is their sum. Batches cannot be joined without it.
+    elementwise : bool, default False
+        True if each input element is compared with one target element alone. A mask then drops single elements and
+        passes the rest as vectors. Otherwise it drops the samples whose target is all padding.
+
+    Examples
+    --------
+    >>> class Quartic(sdc.Criterion):
+    ...     size_average = False
+    ...     def forward(self, input, target):
+    ...         return float(((input - target) ** 4).sum())
+    ...     def backward(self, input, target):
+    ...         return 4 * (input - target) ** 3
+    >>> Quartic().forward_backward([1.0, 2.0], [0.0, 0.0])
+    (17.0, array([ 4., 32.]))
     """
 
-    #: True if `forward` is a mean over the samples, False if it is their sum. Needed to join batches exactly.
     size_average: bool | None = None
-    #: True if each input element is compared with one target element alone. A mask then drops single elements and
-    #: passes the rest as vectors; otherwise it drops the samples whose target is all padding.
     elementwise: bool = False
     #: Holds only for the class that sets it, since a subclass may compute something else.
     _has_cuda_kernels: ClassVar[bool] = False
-    #: False in a user's class that defines `forward` or `backward`, which is then what every route must call.
+    #: False in a user's class that defines `forward` or `backward`. All other calls then go through those two.
     _built_in: ClassVar[bool] = False
+    #: Whether the two classes have the labels 1 and -1.
+    _signed_labels: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def forward(self, input: Any, target: Any) -> float:
-        """The loss."""
+    def forward(self, input: ActivityLike, target: "ActivityLike | None") -> float:
+        """The loss of a batch.
+
+        Parameters
+        ----------
+        input, target : array-like, Sequences, or a list of them
+            In the shapes that the class states.
+        """
 
     @abc.abstractmethod
-    def backward(self, input: Any, target: Any) -> Any:
-        """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`."""
+    def backward(self, input: ActivityLike, target: "ActivityLike | None") -> Activity:
+        """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`.
 
-    def forward_backward(self, input: Any, target: Any, out: Any = None) -> tuple[float, Any]:
-        """The loss and its gradient together. The gradient is written to `out` if that is given."""
-        if out is None and self._built_in and (result := self._if_plain(input, target, True)):
-            return result
-        return _loss_and_gradient(self._name, self._bound(input, target, WHOLE, self._work), target, out)
+        Parameters
+        ----------
+        input, target : array-like, Sequences, or a list of them
+            As for `forward`.
+        """
 
-    def totals(self, input: Any, target: Any, *, sample_weights: Any = None) -> Totals:
-        """The loss as sums that add across batches. A sample of weight 2 counts as that sample twice."""
-        work = self._bound(input, target, weighted(self._name, sample_weights), self._work)
-        work.run()
-        return work.totals
+    def forward_backward(
+        self, input: ActivityLike, target: "ActivityLike | None", out: "Activity | None" = None
+    ) -> tuple[float, Activity]:
+        """The loss and its gradient, in one pass.
 
-    def sample_losses(self, input: Any, target: Any) -> np.ndarray:
-        """For each sample, the loss that `forward` would give it alone, in float64."""
-        work = self._bound(input, target, EACH, self._work)
-        work.run()
-        return work.totals._group_losses(work.group_offsets())
+        Parameters
+        ----------
+        input, target : array-like, Sequences, or a list of them
+            As for `forward`.
+        out : array, Sequences, or a list of them, optional
+            Where to write the gradient. It has the shape and dtype of `input`, and overlaps neither argument.
+        """
+        return bind(self, input, target, WHOLE_BATCH).loss_and_grad(self._name, target, out)
 
-    def _if_plain(self, input: Any, target: Any, differentiates: bool) -> plain.Result:
-        """The result by the way of `plain`, if that is open."""
-        return None
+    def totals(
+        self, input: ActivityLike, target: "ActivityLike | None", *, sample_weights: ArrayLike | None = None
+    ) -> Totals:
+        """The loss as sums and divisors, which add exactly across batches.
 
-    def _work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
-        return CustomWork(self, input, target, frame)
+        Parameters
+        ----------
+        input, target : array-like, Sequences, or a list of them
+            As for `forward`.
+        sample_weights : array-like of shape [batch], optional
+            A sample of weight 2 counts as that sample twice, and one of weight 0 is absent.
+        """
+        bound = bind(self, input, target, weighted(self._name, sample_weights))
+        bound.run()
+        return bound.totals
 
-    def _bound(self, input: Any, target: Any, frame: BatchInfo, on_host: Callable[..., BoundLoss]) -> BoundLoss:
-        """The work on the device that holds the input."""
-        if type(input) is np.ndarray or not is_on_gpu(input):
-            return on_host(input, target, frame)
-        self._require_cuda_kernels(f"{self._name}: input is on a GPU", COPY_TO_HOST)
-        return self._work_on_gpu(input, target, frame)
+    def sample_losses(self, input: ActivityLike, target: "ActivityLike | None") -> np.ndarray:
+        """For each sample, the loss that `forward` would give it alone, in float64.
 
-    def _work_on_gpu(self, input: Any, target: Any, frame: BatchInfo, gpu: int | None = None) -> BoundLoss:
-        return cuda_binding(self._name).Call(self, input, target, frame, gpu)
+        Parameters
+        ----------
+        input, target : array-like, Sequences, or a list of them
+            As for `forward`.
+        """
+        bound = bind(self, input, target, PER_SAMPLE)
+        bound.run()
+        return bound.totals._group_losses(bound.group_offsets())
 
-    def _require_cuda_kernels(self, occasion: str, remedy: str) -> None:
-        for member in self._members():
-            if not vars(type(member)).get("_has_cuda_kernels"):
-                raise TypeError(f"{occasion}, but {member._name} runs only on the CPU; {remedy}")
+    # What containers, training and Spark ask of a criterion, in place of asking for its class.
 
-    def _divisor(self, input: Any, target: Any, samples: int) -> float:
-        """What a user's averaging `forward` has divided by, given how many samples or elements it saw."""
-        return samples
+    def _divisor(self, input: Activity, target: "Activity | None", count: int) -> float:
+        """What a user's averaging `forward` divides by, given how many samples or elements it sees."""
+        return count
 
-    def _real_targets(self, target: Any) -> list[RealTarget]:
-        """The members of a checked target in which 0 is a value, as it is not among labels that count from 1."""
+    def _real_targets(self, target: Activity) -> list[RealTarget]:
+        """The members of a checked target in which 0 is a value, which it is not among labels that count from 1."""
         arrays = leaves(target)[:1]
         return [RealTarget(array, self.elementwise) for array in arrays if self.elementwise or array.dtype.kind == "f"]
 
-    def _masks_elements(self) -> bool:
-        """Whether a mask can drop any one number of the target, and not only whole steps."""
-        return self.elementwise
+    def _masks(self, target: Activity) -> "list[tuple[Criterion, Activity]]":
+        """Each criterion in this one that masks padding, with its part of the target."""
+        return []
 
-    def _loss_warning(self, loss: float) -> str | None:
-        """What a loss of this size says is wrong with the input, if anything."""
-        return None
+    def _masked_by_default(self, target: Activity) -> list[RealTarget]:
+        """The targets in host memory that could lose true zeros to a padding value that the user never chose."""
+        return []
+
+    def _masks_elements(self) -> bool:
+        """Whether a mask can drop any one number of the target, and not only whole time steps."""
+        return self.elementwise
 
     def _nan_is_padding(self) -> bool:
         """Whether a NaN anywhere in the target is padding."""
         return False
+
+    def _score_format(self) -> ScoreFormat | None:
+        """How the input scores the classes, or None unless the highest score is the criterion's best guess."""
+        return None
+
+    def _reads_binary_logits(self) -> bool:
+        """Whether each element of the input is the logit of a yes."""
+        return False
+
+    def _loss_warning(self, loss: float) -> str | None:
+        """What a loss of this size shows to be wrong with the input, if anything."""
+        return None
 
     def _decoder(self, owner: str) -> "Decoder":
         """The one member that turns a model's output into labels."""
@@ -116,6 +166,7 @@ class Criterion(Trainable, abc.ABC):
         return found[0]
 
     def _require_additive(self, owner: str) -> None:
+        """Raise unless the totals of several batches can be added."""
         for member in self._members():
             if member.size_average is None and not member._built_in:
                 raise ValueError(
@@ -123,40 +174,29 @@ class Criterion(Trainable, abc.ABC):
                     "set its size_average to True (a mean over samples) or False (a sum)"
                 )
 
+    def _require_cuda_kernels(self, occasion: str, remedy: str) -> None:
+        for member in self._members():
+            if not vars(type(member)).get("_has_cuda_kernels"):
+                raise TypeError(f"{occasion}, but {member._name} runs only on the CPU; {remedy}")
+
 
 class BuiltInCriterion(Criterion):
-    """A criterion of this package: it binds itself to a batch, and every call follows from that."""
+    """A criterion of this package. It defines `_bind`, and every call follows from that."""
 
     def __init_subclass__(cls) -> None:
         cls._built_in = cls.forward is BuiltInCriterion.forward and cls.backward is BuiltInCriterion.backward
 
-    def forward(self, input: Any, target: Any) -> float:
-        """The loss."""
-        if result := self._if_plain(input, target, False):
-            return result[0]
-        work = self._bound(input, target, WHOLE, self._own_work)
-        work.run()
-        return work.totals.loss
+    def forward(self, input: ActivityLike, target: "ActivityLike | None") -> float:
+        bound = bind(self, input, target, WHOLE_BATCH, ignore_overrides=True)
+        bound.run()
+        return bound.totals.loss
 
-    def backward(self, input: Any, target: Any) -> Any:
-        """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`."""
-        if result := self._if_plain(input, target, True):
-            return result[1]
-        return _loss_and_gradient(self._name, self._bound(input, target, WHOLE, self._own_work), target, None)[1]
-
-    def _work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
-        return self._own_work(input, target, frame) if self._built_in else super()._work(input, target, frame)
-
-    def _own_work(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
-        try:
-            return self._bind(input, target, frame)
-        except NotANumber as error:
-            expected = expected_for_nan(lambda: self._bind(input, np.array(target, float), frame))
-            raise NotANumber(*error.args[:3], expected) from None
+    def backward(self, input: ActivityLike, target: "ActivityLike | None") -> Activity:
+        return bind(self, input, target, WHOLE_BATCH, ignore_overrides=True).loss_and_grad(self._name, target, None)[1]
 
     @abc.abstractmethod
-    def _bind(self, input: Any, target: Any, frame: BatchInfo) -> BoundLoss:
-        """Check the batch and count its divisors."""
+    def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
+        """Check the batch and count its divisors. Only `bind` calls this."""
 
 
 class Decoder(Criterion):
@@ -164,7 +204,7 @@ class Decoder(Criterion):
 
     @abc.abstractmethod
     def decode(self, input: Batch) -> Batch:
-        """The likeliest labels."""
+        """The likeliest labels, in the shape of the input without its last axis."""
 
     def _ranked_classes(self) -> int:
         """The largest `k` that `_top_k` takes, or 0 if the criterion can only `decode`."""
@@ -179,51 +219,37 @@ class Decoder(Criterion):
         return None
 
 
-def bind(criterion: Criterion, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
-    """Check a batch and count its divisors."""
-    if info.gpu is not None:
-        return criterion._work_on_gpu(input, target, info, info.gpu)
-    return criterion._work(input, target, info)
+def bind(
+    criterion: Criterion,
+    input: ActivityLike,
+    target: "ActivityLike | None",
+    info: BatchInfo,
+    ignore_overrides: bool = False,
+) -> BoundLoss:
+    """Bind a criterion to a batch: check the batch and count its divisors. `run` on the result computes the rest.
+
+    `ignore_overrides` serves `super().forward(...)` in a user's subclass of a built-in criterion.
+    """
+    built_in = cast(BuiltInCriterion, criterion)
+    if info.gpu is not None or (type(input) is not np.ndarray and is_on_gpu(input)):
+        criterion._require_cuda_kernels(f"{criterion._name}: input is on a GPU", COPY_TO_HOST)
+        from sparkdl_criteria.backend.cuda import require_cuda
+
+        require_cuda(criterion._name)
+        from sparkdl_criteria.criteria.engine.cuda.device_loss import DeviceLoss  # Importing it loads CUDA.
+
+        return DeviceLoss(criterion._name, built_in._bind, input, target, info)
+    if not (criterion._built_in or ignore_overrides):
+        return NumPyLoss(criterion, input, target, info)
+    try:
+        return built_in._bind(input, target, info)
+    except NotANumber as error:
+        expected = expected_for_nan(lambda: built_in._bind(input, np.array(target, float), info))
+        raise NotANumber(*error.args[:3], expected) from None
 
 
-def checked_criterion(owner: str, criterion: Any) -> Criterion:
+def checked_criterion(owner: str, criterion: object) -> Criterion:
     """An argument that must be a criterion."""
     if not isinstance(criterion, Criterion):
         raise TypeError(f"{owner}: criterion is {criterion!r}, expected an instance of a subclass of Criterion")
     return criterion
-
-
-def _loss_and_gradient(owner: str, work: Any, target: Any, out: Any) -> tuple[float, Any]:
-    if out is not None and work.on_gpu:
-        work.check_out(out)
-    direct = out is not None and (work.on_gpu or _check_out(owner, out, work.input, target))
-    gradient = out if direct else work.new_grad_input()
-    work.run(work.totals._grad_scales(), gradient)
-    if out is not None and not direct:
-        copy_or_add(out, gradient, False)
-    return work.totals.loss, gradient if out is None else out
-
-
-def _check_out(owner: str, out: Any, input: Any, target: Any) -> bool:
-    """Refuse an `out` that cannot take the gradient, and say whether kernels can write straight into it."""
-    outs, inputs = leaves(out), leaves(input)
-    if len(outs) != len(inputs) or not all(isinstance(array, np.ndarray | Sequences) for array in outs):
-        raise TypeError(f"{owner}: out is {out!r:.60}, expected one NumPy array for each input")
-    read = [*inputs, *(leaves(target) if is_table(target) else [target])]
-    for k, (destination, source) in enumerate(zip(outs, inputs, strict=True)):
-        array, dtype = values_of(destination), values_of(source).dtype
-        if not same_layout(destination, source) or array.dtype != dtype:
-            raise ValueError(
-                f"{owner}: out is {array.dtype} of shape {describe_shape(destination)}, "
-                f"expected {dtype} of shape {describe_shape(source)} like the input"
-            )
-        if not array.flags.writeable:
-            raise ValueError(f"{owner}: out is read-only; pass a writable array")
-        if any(
-            np.may_share_memory(array, values_of(other))
-            for other in read + outs[:k]
-            if isinstance(other, np.ndarray | Sequences)
-        ):
-            raise ValueError(f"{owner}: out overlaps the input, the target or itself; pass a separate array")
-    same_form = isinstance(out, list | tuple) == isinstance(input, list) and shapes_of(out) == shapes_of(input)
-    return same_form and all(values_of(array).flags.carray for array in outs)

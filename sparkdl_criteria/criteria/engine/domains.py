@@ -20,7 +20,7 @@ SIGNS_EXPECTED = (
 )
 
 
-class Fault(NamedTuple):
+class OutOfDomain(NamedTuple):
     """The elements of an operand that lie outside a loss's domain."""
 
     name: str
@@ -46,13 +46,13 @@ def has_no_sign(x: Any, y: Any) -> Any:
     return (abs(y) < ONE) | (abs(y) > ONE)
 
 
-def not_a_probability(name: str, array: np.ndarray, remedy: str) -> Fault:
+def not_a_probability(name: str, array: np.ndarray, remedy: str) -> OutOfDomain:
     """The fault of an operand that must lie in [0, 1]."""
     wrong = is_no_probability.py_func(array)  # type: ignore[attr-defined]
-    return Fault(name, array, wrong, f"a probability in [0, 1]; {remedy}")
+    return OutOfDomain(name, array, wrong, f"a probability in [0, 1]; {remedy}")
 
 
-def not_binary(targets: np.ndarray, way_to_mask: str | None = None) -> Fault:
+def not_binary(targets: np.ndarray, way_to_mask: str | None = None) -> OutOfDomain:
     """The fault of targets that must be 0, 1 or in between."""
     remedy = (
         "divide a mask of 0 and 255 by 255, subtract 1 from labels of 1 and 2, and turn labels of -1 and 1 into "
@@ -61,7 +61,7 @@ def not_binary(targets: np.ndarray, way_to_mask: str | None = None) -> Fault:
     return not_a_probability("target", targets, remedy)
 
 
-def not_a_sign(labels: np.ndarray) -> Fault:
+def not_a_sign(labels: np.ndarray) -> OutOfDomain:
     """The fault of labels that must be 1 or -1."""
     expected = "1 (alike) or -1 (different); turn labels of 0 and 1 into 2 * y - 1"
-    return Fault("target", labels, (labels != 1) & (labels != -1), expected)
+    return OutOfDomain("target", labels, (labels != 1) & (labels != -1), expected)

@@ -1,18 +1,18 @@
-"""The loops that all compiled criteria share, so that each has to supply only a formula.
+"""The reduction loops that all compiled criteria share, so that each supplies only its formula.
 
-A batch is a flat range of positions (labels, elements or rows), `width` of them to a sample. A criterion handles a
-block of positions at a time, on buffers that stay in the first-level cache. The loops here cut the blocks, apply
-sample weights, and add the results to the right column of the totals: the time step, in the fused masked criteria.
+A batch is a flat range of items (labels, elements or rows), `per_sample` of them to a sample. A criterion computes one
+block of items at a time, in buffers that stay in the first-level cache. The loops here cut the blocks, apply sample
+weights, and add each item's result to its segment. `KernelLoss` runs them.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.jit import helper, named_after
+from sparkdl_criteria.backend.jit import CompileError, helper, named_after
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, scratch
 from sparkdl_criteria.backend.simd.streaming import (
     BUFFER_SIZE,
@@ -22,22 +22,26 @@ from sparkdl_criteria.backend.simd.streaming import (
     is_large,
     stream,
 )
-from sparkdl_criteria.backend.thread_pool import parallel_kernel
+from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core.sequences import values_of
-from sparkdl_criteria.core.tables import copy_or_add, leaves
+from sparkdl_criteria.core.tables import Activity, copy_or_add, leaves
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
-from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR, SUM, Reduction, Totals
 
+#: The number of items in a block.
 BLOCK = 512
-#: What counting a position costs, in elements read.
-COUNTING_COST = 2
-# How the rows of a `staged` block reach the gradient. Only a large one is streamed.
-_DIRECT, STREAMED, _ADDED = range(3)
-NO_COEFFICIENTS = np.empty(0)
-NO_GRADIENT = {np.dtype(real): np.empty(0, real) for real in (np.float32, np.float64)}
+#: Flat arrays, one for each member of an input or a target.
+Arrays = tuple[np.ndarray, ...]
+#: The further arguments of a block function: numbers, arrays, None, and tuples of them.
+KernelArgs = tuple[object, ...]
 
-Kernel = Any
+# What counting an item costs, in elements read.
+_COUNT_COST = 2
+# How the rows of a `buffered` block reach the gradient. Only a large gradient is streamed.
+_WRITE, _STREAM, _ADD = range(3)
+_NO_SCALES = np.empty(0)
+_NO_GRAD = {np.dtype(dtype): np.empty(0, dtype) for dtype in (np.float32, np.float64)}
 
 
 @helper
@@ -48,240 +52,254 @@ def clear(vector: np.ndarray) -> None:
 
 
 @helper
-def _spread(coefficients: np.ndarray, first: int, width: int, columns: Any, weights: Any, scales: Any) -> None:
-    """Give each position of a block the coefficient of its column times the weight of its sample."""
-    sample, done = first // width, 0
-    at, room = sample % len(columns), width - first % width
-    if width == 1:
+def _gather_scales(
+    grad_scales: np.ndarray, first: int, per_sample: int, segments: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> None:
+    """Give each item of a block the gradient scale of its segment, times the weight of its sample."""
+    sample, done = first // per_sample, 0
+    at, left = sample % len(segments), per_sample - first % per_sample
+    if per_sample == 1:
         factors = weights[first:]
-        for k in range(len(scales)):
-            scales[k] = coefficients[np.uintp(columns[np.uintp(at)])] * (factors[k] if len(weights) else 1.0)
-            at = at + 1 if at + 1 < len(columns) else 0
+        for k in range(len(out)):
+            out[k] = grad_scales[np.uintp(segments[np.uintp(at)])] * (factors[k] if len(weights) else 1.0)
+            at = at + 1 if at + 1 < len(segments) else 0
         return
-    while done < len(scales):
-        scale = coefficients[columns[at]] * (weights[sample] if len(weights) else 1.0)
-        part = scales[done : done + room]
+    while done < len(out):
+        scale = grad_scales[segments[at]] * (weights[sample] if len(weights) else 1.0)
+        part = out[done : done + left]
         for k in range(len(part)):
             part[k] = scale
-        sample, done, room = sample + 1, done + room, width
-        at = at + 1 if at + 1 < len(columns) else 0
+        sample, done, left = sample + 1, done + left, per_sample
+        at = at + 1 if at + 1 < len(segments) else 0
 
 
 @helper
-def _collect(values: np.ndarray, first: int, width: int, columns: Any, weights: Any, totals: np.ndarray) -> None:
-    """Add the values of a block to their columns, weighted by sample."""
-    if len(columns) == 1 and len(weights) == 0:
-        width, first = BLOCK, 0
-    sample, done = first // width, 0
-    at, room = sample % len(columns), width - first % width
-    if width == 1:
+def _segment_sum(
+    values: np.ndarray, first: int, per_sample: int, segments: np.ndarray, weights: np.ndarray, out: np.ndarray
+) -> None:
+    """Add the values of a block to their segments, each times the weight of its sample."""
+    if len(segments) == 1 and len(weights) == 0:
+        per_sample, first = BLOCK, 0
+    sample, done = first // per_sample, 0
+    at, left = sample % len(segments), per_sample - first % per_sample
+    if per_sample == 1:
         factors = weights[first:]
         for k in range(len(values)):
             weight = factors[k] if len(weights) else 1.0
             if weight != 0:
-                totals[np.uintp(columns[np.uintp(at)])] += weight * values[k]
-            at = at + 1 if at + 1 < len(columns) else 0
+                out[np.uintp(segments[np.uintp(at)])] += weight * values[k]
+            at = at + 1 if at + 1 < len(segments) else 0
         return
     while done < len(values):
-        total, part = 0.0, values[done : done + room]
+        total, part = 0.0, values[done : done + left]
         for k in range(len(part)):
             total = accumulate(total, part[k])
         weight = weights[sample] if len(weights) else 1.0
         if weight != 0:
-            totals[columns[at]] += weight * total
-        sample, done, room = sample + 1, done + room, width
-        at = at + 1 if at + 1 < len(columns) else 0
+            out[segments[at]] += weight * total
+        sample, done, left = sample + 1, done + left, per_sample
+        at = at + 1 if at + 1 < len(segments) else 0
 
 
-def counting(block: Kernel) -> Kernel:
-    """The kernel around `block(first, divisors, counts, *data)`, which says what each position adds to either.
+def count_kernel(block: Callable[..., int]) -> ParallelKernel:
+    """The loop around `block(first, divisors, counts, *args)`, which writes what each item adds to either.
 
-    The block also checks the targets, and returns the position of the first bad one or else -1.
+    The block also checks the targets, and returns the index of the first bad one or else -1.
     """
 
     @parallel_kernel
     @named_after(block)
-    def count(piece: int, start: int, stop: int, tables: Any, width: int, columns: Any, weights: Any, data: Any) -> int:
-        divisors, counts, table = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), tables[piece]
+    def count(
+        chunk: int, start: int, stop: int, chunk_sums: np.ndarray, per_sample: int, segments: np.ndarray,
+        weights: np.ndarray, args: KernelArgs,
+    ) -> int:  # fmt: skip
+        divisors, counts, sums = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), chunk_sums[chunk]
         for first in range(start, stop, BLOCK):
             size = min(BLOCK, stop - first)
-            bad = block(first, divisors[:size], counts[:size], *data)
+            bad = block(first, divisors[:size], counts[:size], *args)
             if bad >= 0:
                 return bad + 1
             for row in (DIVISOR, COUNT):
-                _collect((divisors if row == DIVISOR else counts)[:size], first, width, columns, weights, table[row])
+                values = divisors if row == DIVISOR else counts
+                _segment_sum(values[:size], first, per_sample, segments, weights, sums[row])
         return 0
 
     return count
 
 
-def summing(block: Kernel) -> Kernel:
-    """The kernel around `block(first, scales, losses, gradients, inputs, *data)`.
+def loss_kernel(block: Callable[..., None]) -> ParallelKernel:
+    """The loop around `block(first, scales, losses, grads, inputs, *args)`.
 
-    The block writes each position's loss and, unless the gradients are empty, its derivative times its scale.
-    Inputs and gradients are tuples of flat arrays. Scales and losses have the type of the input.
+    The block writes the loss of each item from `first` on and, unless `grads` are empty, its derivative times its
+    scale. `grads` and `inputs` are `Arrays` of the whole batch. `scales` and `losses` have the dtype of the input.
     """
 
     @parallel_kernel
     @named_after(block)
     def total(
-        piece: int, start: int, stop: int, tables: Any, width: int, columns: Any, weights: Any, coefficients: Any,
-        data: Any,
+        chunk: int, start: int, stop: int, chunk_sums: np.ndarray, per_sample: int, segments: np.ndarray,
+        weights: np.ndarray, grad_scales: np.ndarray, args: tuple[Arrays, ...],
     ) -> None:  # fmt: skip
-        scales, losses = scratch(BLOCK, data[1][0]), scratch(BLOCK, data[1][0])
-        uniform = len(columns) == 1 and len(weights) == 0
+        scales, losses = scratch(BLOCK, args[1][0]), scratch(BLOCK, args[1][0])
+        uniform = len(segments) == 1 and len(weights) == 0
         for first in range(start, stop, BLOCK):
             size = min(BLOCK, stop - first)
-            if len(coefficients) and not (uniform and first > start):
-                _spread(coefficients, first, stop if uniform else width, columns, weights, scales[:size])
-            block(first, scales[:size], losses[:size], *data)
-            _collect(losses[:size], first, width, columns, weights, tables[piece, SUM])
+            if len(grad_scales) and not (uniform and first > start):
+                _gather_scales(grad_scales, first, stop if uniform else per_sample, segments, weights, scales[:size])
+            block(first, scales[:size], losses[:size], *args)
+            _segment_sum(losses[:size], first, per_sample, segments, weights, chunk_sums[chunk, SUM])
         finish_streams()
 
     return total
 
 
 class Rows(NamedTuple):
-    """What a `staged` block needs to know."""
+    """What the loop around a `buffered` block must know."""
 
-    #: The numbers of each input that belong to one position.
+    #: How many numbers of each input belong to one item.
     size: int
-    #: Targets of the input's shape, which are fetched ahead with it.
-    targets: tuple[np.ndarray, ...] = ()
+    #: Targets of the input's shape, which are prefetched with it.
+    targets: Arrays = ()
 
 
-def staged(block: Kernel) -> Kernel:
-    """`block` for `summing`, if its positions are rows of the gradient. Its `ScanWork` must be given the `Rows`.
+def buffered(block: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a block of `loss_kernel` whose items are whole rows of the gradient. Its `KernelLoss` needs the `Rows`.
 
-    The rows can then be made on a stage, and from there be streamed or added to the gradient.
+    The rows can then be computed in a small buffer, and from there be streamed to a large gradient or added to one.
     """
 
     @helper
     @named_after(block)
-    def stage_rows(
-        first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, way: int, size: int, targets: Any, data: Any
-    ) -> None:
-        stage = scratch(BUFFER_SIZE, losses)
-        if size * len(gradients) > BUFFER_SIZE or (way == STREAMED and not is_large(gradients[0])):
-            way = _DIRECT
-        step = BLOCK if way == _DIRECT else max(BUFFER_STEP // size, 1)
+    def through_buffer(
+        first: int, scales: np.ndarray, losses: np.ndarray, grads: Arrays, inputs: Arrays, mode: int, size: int,
+        targets: Arrays, args: KernelArgs,
+    ) -> None:  # fmt: skip
+        buffer = scratch(BUFFER_SIZE, losses)
+        if size * len(grads) > BUFFER_SIZE or (mode == _STREAM and not is_large(grads[0])):
+            mode = _WRITE
+        step = BLOCK if mode == _WRITE else max(BUFFER_STEP // size, 1)
         for done in range(0, len(losses), step):
-            own = losses[done : done + step]
-            at, count = (first + done) * size, len(own) * size
-            slopes = gradients if way == _DIRECT else buffer_views(gradients, stage, at, count)
-            block(first + done, scales[done:], own, slopes, inputs, *data)
-            for k in range(0 if way == _DIRECT else len(gradients)):
-                rows, result = stage[k * count :], gradients[k][at : at + count]
-                if way == STREAMED:
-                    stream(rows, result, inputs + targets, at + count)
-                for c in range(count if way == _ADDED else 0):
-                    result[c] += rows[c]
+            step_losses = losses[done : done + step]
+            at, count = (first + done) * size, len(step_losses) * size
+            outs = grads if mode == _WRITE else buffer_views(grads, buffer, at, count)
+            block(first + done, scales[done:], step_losses, outs, inputs, *args)
+            for k in range(0 if mode == _WRITE else len(grads)):
+                rows, grad = buffer[k * count :], grads[k][at : at + count]
+                if mode == _STREAM:
+                    stream(rows, grad, inputs + targets, at + count)
+                for c in range(count if mode == _ADD else 0):
+                    grad[c] += rows[c]
 
-    return stage_rows
-
-
-def over_pieces(scan: Kernel, table: Any, frame: BatchInfo, size: int, width: int, cost: int, *arguments: Any) -> int:
-    """Run a kernel on `size` positions, add to the [1, 3, columns] `table`, and give the kernel's refusal or 0.
-
-    Each piece has a table of its own, which must stay small beside the piece.
-    """
-    pieces = parallel.chunk_count(size, cost, 16 * table.size)
-    if pieces == 1:
-        return scan.serial(0, size, table, width, frame.columns, frame.weights, *arguments)
-    tables = np.zeros((pieces, *table.shape[1:]))
-    refusal = parallel.parallel_for(scan, size, pieces, tables, width, frame.columns, frame.weights, *arguments)
-    _add(table, tables)
-    return refusal
+    return through_buffer
 
 
-def _add(table: np.ndarray, tables: Any) -> None:
-    with np.errstate(invalid="ignore", over="ignore"):
-        table += np.add.reduce(tables)
+class ReductionLoop:
+    """The items of one batch, and the `sums` of its segments, to which kernels add."""
 
+    __slots__ = ("info", "per_sample", "samples", "sums")
 
-class CountedWork(BoundLoss):
-    """A batch with one table of totals, over which kernels run in pieces that share no buffer."""
+    def __init__(self, info: BatchInfo, samples: int, per_sample: int) -> None:
+        self.info, self.samples, self.per_sample = info, samples, per_sample
+        self.sums = np.zeros((3, info.n_segments))
 
-    def __init__(self, rule: Reduction, input: Any, frame: BatchInfo, samples: int, width: int) -> None:
-        self.input, self._frame, self._samples, self._width = input, frame, samples, width
-        self._one_table = np.zeros((1, 3, frame.n_columns))
-        self._table = self._one_table[0]
-        self.totals = Totals._of([rule], [self._table])
+    def count(self, kernel: ParallelKernel, args: KernelArgs) -> int:
+        """Fill divisors and counts with a `count_kernel`. Returns the index of the first bad target, or -1."""
+        return self.run(kernel, _COUNT_COST, args) - 1
 
-    def count(self, count: Kernel, data: tuple[Any, ...]) -> int:
-        """Fill divisors and counts with a `counting` kernel. Returns the position of the first bad target, or -1."""
-        return self._scan(count, COUNTING_COST, data) - 1
-
-    def count_all(self, per_sample: int) -> None:
-        """Fill divisors and counts for a batch without a mask, in which every sample counts `per_sample` times."""
-        frame, table = self._frame, self._table
-        if frame.n_columns == 1 and not len(frame.weights):
-            table[DIVISOR, 0] = table[COUNT, 0] = self._samples * per_sample
+    def count_all(self, times: int) -> None:
+        """Fill divisors and counts for a batch without a mask, in which every sample counts so many `times`."""
+        info, sums = self.info, self.sums
+        if info.n_segments == 1 and not len(info.weights):
+            sums[DIVISOR, 0] = sums[COUNT, 0] = self.samples * times
         else:
-            table[DIVISOR:] = frame.column_weights(self._samples) * per_sample
+            sums[DIVISOR:] = info.segment_weights(self.samples) * times
 
-    def _scan(self, scan: Kernel, cost: int, *arguments: Any) -> int:
-        size = self._samples * self._width
-        return over_pieces(scan, self._one_table, self._frame, size, self._width, cost, *arguments)
+    def run(self, kernel: ParallelKernel, cost: int, *args: object) -> int:
+        """Run a kernel over all items, which each read about `cost` elements. Returns its error code, or 0."""
+        info, size = self.info, self.samples * self.per_sample
+        chunks = parallel.chunk_count(size, cost, self.grain)
+        chunk_sums = self.sums[None] if chunks == 1 else np.zeros((chunks, *self.sums.shape))
+        code = parallel.parallel_for(
+            kernel, size, chunks, chunk_sums, self.per_sample, info.segments, info.weights, *args
+        )
+        if chunks > 1:
+            self.add(chunk_sums)
+        return code
+
+    @property
+    def grain(self) -> int:
+        """Each chunk has sums of its own, which must stay small beside what the chunk reads."""
+        return 16 * self.sums.size
+
+    def add(self, chunk_sums: np.ndarray) -> None:
+        """Add the sums of several chunks, in order."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            self.sums += np.add.reduce(chunk_sums)
 
 
-class ScanWork(CountedWork):
-    """Runs the `summing` kernel of a compiled criterion."""
+class KernelLoss(BoundLoss):
+    """A batch that one `loss_kernel` computes. `loop` has counted its divisors."""
 
-    #: Called if a sum turns out NaN. It raises if bad input is the cause.
-    explain_nan: Callable[[], None] | None = None
+    #: Called after each run, with whether a sum is NaN. It raises or warns if bad input shows in the results.
+    check: Callable[[bool], None] | None = None
+    #: For a kernel that holds a user's code: the message if numba cannot compile it.
+    compile_error: str | None = None
 
     def __init__(
-        self, rule: Reduction, input: Any, frame: BatchInfo, samples: int, width: int, total: Kernel,
-        data: tuple[Any, ...], rows: Rows | None = None,
+        self, input: Activity, loop: ReductionLoop, reduction: Reduction, kernel: ParallelKernel, args: KernelArgs,
+        rows: Rows | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(rule, input, frame, samples, width)
-        self._total, self._data, self._rows = total, data, rows
+        self.input, self.totals = input, Totals._of([reduction], [loop.sums])
+        self._loop, self._kernel, self._args, self._rows = loop, kernel, args, rows
 
-    def run(self, coefficients: list[np.ndarray] | None = None, gradient: Any = None, add: bool = False) -> None:
-        inputs, samples, width = _flat(self.input), self._samples, self._width
-        if coefficients is None:
-            scales, gradients = NO_COEFFICIENTS, (NO_GRADIENT[inputs[0].dtype],) * len(inputs)
-        else:
-            scales, gradients = coefficients[0], _flat(gradient)
-        if not (numbers := inputs[0].size):
+    def run(
+        self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
+    ) -> None:
+        loop, rows, inputs = self._loop, self._rows, _flat(self.input)
+        if not (elements := inputs[0].size):
             return
-        rows, add = self._rows, add and coefficients is not None
-        adds_itself = rows is not None and rows.size * len(inputs) <= BUFFER_SIZE
-        mends = (add and not adds_itself) or (coefficients is not None and len(self._frame.weights) > 0)
-        way = _DIRECT if mends else _ADDED if add else STREAMED
-        data = (gradients, inputs, *self._data) if rows is None else (gradients, inputs, way, *rows, self._data)
-        if mends:
-            chunks = parallel.chunk_count(
-                samples, numbers // samples, max(parallel.PYTHON_GRAIN, 16 * self._table.size)
-            )
-            tables = np.zeros((chunks, *self._table.shape))
-
-            def task(chunk: int, start: int, stop: int) -> None:
-                tables[chunk] = self._mending(scales, data, add, start, stop)
-
-            parallel.parallel_for(task, samples, chunks)
-            _add(self._table, tables)
+        if grad_scales is None:
+            scales, grads, accumulate = _NO_SCALES, (_NO_GRAD[inputs[0].dtype],) * len(inputs), False
         else:
-            self._scan(self._total, numbers // (samples * width), scales, data)
-        if self.explain_nan and any(map(math.isnan, self._table[SUM].tolist())):
-            self.explain_nan()
+            scales, grads = grad_scales[0], _flat(grad_input)
+        kernel_can_add = rows is not None and rows.size * len(inputs) <= BUFFER_SIZE
+        needs_fixup = (accumulate and not kernel_can_add) or (grad_scales is not None and len(loop.info.weights) > 0)
+        mode = _WRITE if needs_fixup else _ADD if accumulate else _STREAM
+        args = (grads, inputs, *self._args) if rows is None else (grads, inputs, mode, *rows, self._args)
+        try:
+            if needs_fixup:
+                self._run_with_fixup(scales, grads, args, accumulate)
+            else:
+                loop.run(self._kernel, elements // (loop.samples * loop.per_sample), scales, args)
+        except CompileError as error:
+            if self.compile_error is None:
+                raise
+            raise TypeError(self.compile_error) from error
+        if self.check:
+            self.check(any(map(math.isnan, loop.sums[SUM].tolist())))
 
-    def _mending(self, scales: np.ndarray, data: tuple[Any, ...], add: bool, start: int, stop: int) -> np.ndarray:
-        """The table of some whole samples. What the kernel does not know of is put right in their gradient."""
-        frame, width, tables = self._frame, self._width, np.zeros_like(self._one_table)
-        pieces = [gradient.reshape(self._samples, -1)[start:stop] for gradient in data[0]]
-        before = [piece.copy() for piece in pieces] if add else []
-        arguments = tables, width, frame.columns, frame.weights, scales, data
-        self._total.serial(start * width, stop * width, *arguments)
-        for piece in pieces if len(frame.weights) else ():
-            piece[frame.weights[start:stop] == 0] = 0  # A sample of weight 0 is absent, even if it holds NaN.
-        if add:
-            copy_or_add(pieces, before, add)
-        return tables[0]
+    def _run_with_fixup(self, scales: np.ndarray, grads: Arrays, args: KernelArgs, accumulate: bool) -> None:
+        """Run on chunks of whole samples, and finish each chunk's gradient in NumPy while it is in cache."""
+        loop, info, per_sample = self._loop, self._loop.info, self._loop.per_sample
+        cost = grads[0].size // loop.samples
+        chunks = parallel.chunk_count(loop.samples, cost, max(parallel.PYTHON_GRAIN, loop.grain))
+        chunk_sums = np.zeros((chunks, *loop.sums.shape))
+
+        def run_chunk(chunk: int, start: int, stop: int) -> None:
+            parts = [grad.reshape(loop.samples, -1)[start:stop] for grad in grads]
+            before = [part.copy() for part in parts] if accumulate else []
+            shared = chunk_sums[chunk:], per_sample, info.segments, info.weights
+            self._kernel.serial(start * per_sample, stop * per_sample, *shared, scales, args)
+            for part in parts if len(info.weights) else ():
+                part[info.weights[start:stop] == 0] = 0  # A sample of weight 0 is absent, even if it holds NaN.
+            if accumulate:
+                copy_or_add(parts, before, True)
+
+        parallel.parallel_for(run_chunk, loop.samples, chunks)
+        loop.add(chunk_sums)
 
 
-def _flat(tree: Any) -> tuple[np.ndarray, ...]:
-    if isinstance(tree, np.ndarray):
-        return (tree.ravel(),)
-    return tuple(values_of(leaf).ravel() for leaf in leaves(tree))
+def _flat(activity: "Activity | None") -> Arrays:
+    if isinstance(activity, np.ndarray):
+        return (activity.ravel(),)
+    return tuple([values_of(leaf).ravel() for leaf in leaves(activity)])

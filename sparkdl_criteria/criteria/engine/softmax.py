@@ -21,8 +21,8 @@ from sparkdl_criteria.backend.simd.transpose import transpose_rows
 from sparkdl_criteria.backend.simd.vector_math import exp_nonpositive, log
 from sparkdl_criteria.backend.simd.vectors import where, width
 from sparkdl_criteria.backend.simd.wide import WIDE, load_wide, splat_wide, store_wide
-from sparkdl_criteria.criteria.engine.labels import SKIPPED, Labels, class_weight, plane_run, read_classes, weigh
-from sparkdl_criteria.criteria.engine.loops import BLOCK, clear, summing
+from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, class_weight, plane_run, read_classes, weigh
+from sparkdl_criteria.criteria.engine.loops import BLOCK, clear, loss_kernel
 
 _TILE, _TURNED, _LARGEST_TILE = 2048, 4096, 16384
 # With more, a row fills its vectors well enough that turning it costs more than it gains.
@@ -82,23 +82,23 @@ def _keep(labels: Any, kept_rows: Any, losses: Any, slopes: Any, size: int, stre
     return kept
 
 
-@summing
+@loss_kernel
 @helper
 def rows(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
+    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
 ) -> None:
     """For [batch, classes], with vectors along the classes. Skipped rows are never read.
 
     Short rows go through each pass a tile at a time: the processor then overlaps neighbouring rows, whose own steps
     all wait for each other, and the logarithms and divisions are vectorised across rows.
     """
-    _, _, size, weights = given
+    size, weights = given.n_classes, given.weights
     labels, kept_rows = (
         read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]),
         scratch(BLOCK, 0),
     )
-    x, slopes = inputs[0][first * size :], gradients[0][first * size :]
-    kept = _keep(labels, kept_rows, losses, slopes, size, is_large(gradients[0]))
+    x, slopes = inputs[0][first * size :], grads[0][first * size :]
+    kept = _keep(labels, kept_rows, losses, slopes, size, is_large(grads[0]))
 
     stride = (size + width(x) - 1) & -width(x)
     # The exponentials of a row that is too long for the tile wait in the gradient.
@@ -212,34 +212,34 @@ def _side_by_side(
             store_wide(slopes[0], c * slopes[1] + k, lanes, where(counts, slope, zero))
 
 
-@summing
+@loss_kernel
 @helper
 def planes(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any,
+    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any,
     plane: int,
 ) -> None:  # fmt: skip
     """For [batch, classes, plane], with vectors along the plane."""
-    _, _, size, weights = given
+    size, weights = given.n_classes, given.weights
     labels, done = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
     tile, pitch = scratch(_LARGEST_TILE, inputs[0]), min(max(_TURNED // size, WIDE), _LARGEST_TILE // size) & -WIDE
     while done < len(labels):
         at, run = plane_run(first, done, labels, size, plane)
-        x, slopes, run = (inputs[0][at:], plane), (gradients[0][at:], plane), run[: pitch or WIDE]
+        x, slopes, run = (inputs[0][at:], plane), (grads[0][at:], plane), run[: pitch or WIDE]
         terms = (tile, pitch) if pitch else slopes
         _side_by_side(x, terms, slopes, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
         done += len(run)
 
 
-@summing
+@loss_kernel
 @helper
 def short_rows(
-    first: int, scales: Any, losses: Any, gradients: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
+    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
 ) -> None:
     """For [batch, classes] with up to `FEW_CLASSES`. Tiles of rows are turned on their side and treated as planes."""
-    _, _, size, weights = given
+    size, weights = given.n_classes, given.weights
     labels, kept_rows = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), scratch(BLOCK, 0)
-    x, slopes = inputs[0][first * size :], gradients[0][first * size :]
-    kept = _keep(labels, kept_rows, losses, slopes, size, is_large(gradients[0]))
+    x, slopes = inputs[0][first * size :], grads[0][first * size :]
+    kept = _keep(labels, kept_rows, losses, slopes, size, is_large(grads[0]))
     pitch = min(_TURNED // size & -WIDE, BLOCK)
     turned, own_labels, own_scales, own_losses = scratch(_TURNED, x), labels, scales, losses
     if kept < len(labels):

@@ -1,12 +1,13 @@
-"""Folding [batch, time, ...] into [cells, ...], so that an inner criterion sees each time step as a sample."""
+"""Folding [batch, time, ...] into [batch * time, ...], so that an inner criterion sees each time step as a sample."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, offsets_of
-from sparkdl_criteria.core.tables import converted, leaves, shapes_of
+from sparkdl_criteria.core.tables import Activity, ActivityLike, converted, leaves, shapes_of
 from sparkdl_criteria.criteria.engine.advice import for_steps
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 
@@ -14,64 +15,78 @@ from sparkdl_criteria.criteria.engine.batch import BatchInfo
 class TimeSteps:
     """An input and a target (arrays, `Sequences`, or lists of them) whose sequences are checked to be equally long."""
 
-    def __init__(self, owner: str, input: Any, target: Any, time_axis: int = 1) -> None:
+    def __init__(self, owner: str, input: ActivityLike, target: "ActivityLike | None", time_axis: int = 1) -> None:
         self._owner, self._axis = owner, time_axis
-        #: The input in its own form, in floats.
+        #: The input in the caller's form, in floats.
         self.input = converted(owner, "input", input, checks.floats)
         self._target = converted(owner, "target", target, checks.targets)
         first = leaves(self.input)[0]
-        if not isinstance(first, Sequences) and first.ndim <= max(time_axis, 1):
-            raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
         self.is_rectangular = not isinstance(first, Sequences)
-        self._first = first = self._time_second(first)
-        self.lengths = first.lengths if isinstance(first, Sequences) else np.full(len(first), first.shape[1])
-        self.longest = int(self.lengths.max(initial=0))
+        if self.is_rectangular and first.ndim <= max(time_axis, 1):
+            raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
+        self._first: Any = self._time_second(first)
+        self.n_sequences = len(self._first)
         self.folded_input, self.folded_target = self.fold(self.input), self.fold(self._target)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """The number of steps of each sequence."""
+        return self._sequences.lengths
 
     @property
     def _sequences(self) -> Sequences:
-        first = self._first
-        return first if isinstance(first, Sequences) else as_sequences(np.empty((*first.shape[:2], 0)))
+        return as_sequences(np.empty((*self._first.shape[:2], 0))) if self.is_rectangular else self._first
 
-    def frame(self, outer: BatchInfo) -> tuple[BatchInfo, np.ndarray]:
-        """The frame of the cells, with a column for each step of each of the caller's groups, and where those start."""
-        frame = outer.repeated(self._owner, self.lengths)
-        if frame.n_columns == 1 and self.is_rectangular:  # The steps of the first sequence are read in a cycle.
-            steps = np.arange(self.longest if not len(frame.weights) or frame.weights.any() else min(self.longest, 1))
-            return BatchInfo(True, frame.weights, steps, len(steps)), np.array([0, len(steps)])
-        steps = self._sequences._steps()
-        if len(frame.weights):  # A sequence of weight 0 must add no time step.
-            steps[frame.weights == 0] = 0
-        if frame.n_columns == 1:
-            longest, columns = np.array([steps.max(initial=-1) + 1]), steps
-        else:
-            np.maximum.at(longest := np.zeros(frame.n_columns, np.int64), frame.columns, steps + 1)
-            columns = offsets_of(longest)[frame.columns] + steps
-        return frame._replace(columns=columns, n_columns=int(longest.sum())), offsets_of(longest)
+    @property
+    def _longest(self) -> int:
+        """For rectangular input."""
+        return self._first.shape[1] if self.n_sequences else 0
 
-    def fold(self, tree: Any) -> Any:
-        """Merge batch and time. This is a view if time is the second axis."""
-        if tree is None:
+    def step_info(self, outer: BatchInfo, padding: float | None) -> tuple[BatchInfo, np.ndarray | None]:
+        """The info of the folded batch, which has a segment for each time step of each of the caller's groups.
+
+        With it comes where each group's segments start, or None if the whole batch is one group.
+        """
+        info = outer.for_samples(self._owner, self.n_sequences)
+        if weighted := len(info.weights) > 0:
+            info = info.for_steps(self._owner, self.lengths)
+        if info.n_segments == 1 and self.is_rectangular:  # Every sequence repeats the segments of the first.
+            count = min(self._longest, 1) if weighted and not info.weights.any() else self._longest
+            return BatchInfo(True, info.weights, np.arange(count), count, padding, info.collective), None
+        info, steps = info if weighted else info.for_steps(self._owner, self.lengths), self._sequences._steps()
+        if weighted:  # A sequence of weight 0 must add no time step.
+            steps[info.weights == 0] = 0
+        if info.n_segments == 1:
+            return info._replace(segments=steps, n_segments=int(steps.max(initial=-1)) + 1, padding=padding), None
+        np.maximum.at(longest := np.zeros(info.n_segments, np.int64), info.segments, steps + 1)
+        offsets = offsets_of(longest)
+        return info._replace(
+            segments=offsets[info.segments] + steps, n_segments=int(offsets[-1]), padding=padding
+        ), offsets
+
+    def fold(self, activity: "Activity | None") -> Any:
+        """Merge batch and time. The result is a view if time is the second axis."""
+        if activity is None:
             return None
-        if isinstance(tree, list | tuple):
-            return [self.fold(member) for member in tree]
-        batch = self._time_second(tree)
+        if isinstance(activity, (list, tuple)):
+            return [self.fold(member) for member in activity]
+        batch: Any = activity
         if self._axis != 1:
-            batch = np.ascontiguousarray(batch)
-        if not isinstance(batch, Sequences) and self.is_rectangular:
-            lead = (len(self.lengths), self.longest)
-            if batch.shape[:2] == lead or (batch.ndim > 1 and len(batch) == 0 == lead[0]):
-                return batch.reshape(lead[0] * lead[1], *batch.shape[2:])
+            batch = np.ascontiguousarray(self._time_second(batch))
+        if self.is_rectangular and not isinstance(batch, Sequences):
+            lead, shape = (self.n_sequences, self._longest), batch.shape
+            if shape[:2] == lead or (len(shape) > 1 and shape[0] == 0 == lead[0]):
+                return batch.reshape(lead[0] * lead[1], *shape[2:])
             # Axes of length one may be missing or extra.
-            wanted, given = [n for n in lead if n != 1], [n for n in batch.shape if n != 1]
-            if given[: len(wanted)] == wanted and self._axis == 1 and (batch.ndim < 2 or not given[len(wanted) :]):
+            wanted, given = [n for n in lead if n != 1], [n for n in shape if n != 1]
+            if given[: len(wanted)] == wanted and self._axis == 1 and (len(shape) < 2 or not given[len(wanted) :]):
                 return batch.reshape(lead[0] * lead[1], *given[len(wanted) :])
-        elif (isinstance(batch, Sequences) or batch.ndim > 1) and len(batch) == len(self.lengths):
+        elif (isinstance(batch, Sequences) or batch.ndim > 1) and len(batch) == self.n_sequences:
             sequences = as_sequences(batch)
             uneven = np.flatnonzero(sequences.lengths != self.lengths)
             if not len(uneven):
                 return sequences.values
-            # An array in the shape of one step is no sequence of the wrong length.
+            # An array in the shape of one step is not a sequence of the wrong length.
             if isinstance(batch, Sequences) or batch.shape[1:] != self._sequences.values.shape[1:]:
                 row = int(uneven[0])
                 expected = f"{self.lengths[row]} like the input"
@@ -79,21 +94,21 @@ class TimeSteps:
         pooling = for_steps(self.input, batch, not self.is_rectangular) if self._axis == 1 else ""
         raise self.bad_shapes("the same batch and time axes", pooling and f"{pooling}, and use no criterion over time")
 
-    def unfold_into(self, gradient: Any, folded: Any) -> None:
+    def unfold_into(self, grad_input: "Activity | None", folded: "Activity | None") -> None:
         """Finish writing a gradient whose `fold` was a copy."""
         if self._axis != 1:
-            for array, cells in zip(leaves(gradient), leaves(folded), strict=True):
+            for array, steps in zip(leaves(grad_input), leaves(folded), strict=True):
                 moved = np.moveaxis(array, self._axis, 1)
-                moved[...] = cells.reshape(moved.shape)
+                moved[...] = steps.reshape(moved.shape)
 
     def bad_shapes(self, expected: str, advice: str = "") -> checks.BadShapes:
-        """A complaint that shows the shapes as the caller gave them."""
+        """An error that shows the shapes as the caller gave them."""
         if isinstance(self.input, list):
             advice = advice or "a list of arrays is read as a table, so join sequences with Sequences.from_list"
         return checks.BadShapes(self._owner, shapes_of(self.input), shapes_of(self._target), expected, advice)
 
     def reindex_error(self, error: checks.BadElement) -> checks.BadElement:
-        """Turn a position among the cells into one in the caller's array."""
+        """Turn an error's position in the folded array into one in the caller's array."""
         row, step, *rest = self._sequences._reindex_error(error).position
         position = [row, *rest]
         position.insert(self._axis, step)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The rows of a table. It has a column per time step, or a single one.
+# Each term of a loss keeps a [3, segments] array of sums. These are its rows.
 SUM, DIVISOR, COUNT = range(3)
 
 
@@ -20,57 +20,71 @@ class OverTime(enum.IntEnum):
 
 
 class Reduction(NamedTuple):
-    """How a table becomes a loss. `averages` is None for a user's criterion that does not say."""
+    """How the sums of one term become a loss. `averages` is None for a user's criterion that does not say."""
 
     averages: bool | None
     weight: float = 1.0
     over_time: OverTime = OverTime.NO_TIME
 
-    def loss(self, table: np.ndarray) -> float:
+    def loss(self, sums: np.ndarray) -> float:
         """The sums, divided at the very end."""
-        factors, divisor = self._fraction(table)
+        factors, divisor = self._fraction(sums)
         if isinstance(factors, float):
-            return factors * table.item(SUM) / divisor
+            return factors * sums.item(SUM) / divisor
         with np.errstate(invalid="ignore", over="ignore"):
-            return float((factors * table[SUM]).sum()) / divisor
+            return float((factors * sums[SUM]).sum()) / divisor
 
-    def coefficients(self, table: np.ndarray) -> np.ndarray:
-        """The derivative of the loss in each column's sum, which scales the gradient of that column's samples."""
-        factors, divisor = self._fraction(table)
+    def grad_scales(self, sums: np.ndarray) -> np.ndarray:
+        """The derivative of the loss in each segment's sum, which scales the gradient of that segment's samples."""
+        factors, divisor = self._fraction(sums)
         return factors / divisor if isinstance(factors, np.ndarray) else np.array([factors / divisor])
 
-    def _fraction(self, table: np.ndarray) -> tuple[float | np.ndarray, float]:
-        """What each column's sum is multiplied by, and what all are then divided by."""
+    def _fraction(self, sums: np.ndarray) -> tuple[float | np.ndarray, float]:
+        """What each segment's sum is multiplied by, and what all are then divided by."""
         if self.over_time is OverTime.NO_TIME:
-            divisor = table.item(DIVISOR) if self.averages else 1.0
+            divisor = sums.item(DIVISOR) if self.averages else 1.0
             return (self.weight, divisor) if divisor else (0.0, 1.0)
         if self.over_time is OverTime.MASKED:
-            factors = ratio(table[COUNT], table[DIVISOR]) if self.averages else np.ones(table.shape[1])
-            return self.weight * factors, float(table[COUNT].sum()) or 1.0
-        return self.step_coefficients(table), max(table.shape[1], 1) if self.over_time is OverTime.MEAN else 1
+            factors = ratio(sums[COUNT], sums[DIVISOR]) if self.averages else np.ones(sums.shape[1])
+            return self.weight * factors, float(sums[COUNT].sum()) or 1.0
+        return self.step_scales(sums), max(sums.shape[1], 1) if self.over_time is OverTime.MEAN else 1
 
-    def group_losses(self, table: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """`loss` for each run of columns at once."""
+    def group_losses(self, sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """`loss` for each group of segments at once."""
         steps = np.diff(offsets)
         groups, masked = np.repeat(np.arange(len(steps)), steps), self.over_time is OverTime.MASKED
         with np.errstate(invalid="ignore", over="ignore"):
-            losses = self.step_coefficients(table) * table[SUM] * (table[COUNT] if masked else 1)
-            sums = np.bincount(groups, losses, len(steps)).astype(np.float64)
+            losses = self.step_scales(sums) * sums[SUM] * (sums[COUNT] if masked else 1)
+            by_group = np.bincount(groups, losses, len(steps)).astype(np.float64)
             if masked:
-                return ratio(sums, np.bincount(groups, table[COUNT], len(steps)))
-            return ratio(sums, steps) if self.over_time is OverTime.MEAN else sums
+                return ratio(by_group, np.bincount(groups, sums[COUNT], len(steps)))
+            return ratio(by_group, steps) if self.over_time is OverTime.MEAN else by_group
 
-    def step_coefficients(self, table: np.ndarray) -> np.ndarray:
-        """What turns each column's sum into the loss of that column alone."""
+    def step_scales(self, sums: np.ndarray) -> np.ndarray:
+        """What turns each segment's sum into the loss of that segment alone."""
         if self.averages:
-            return ratio(self.weight, table[DIVISOR])
+            return ratio(self.weight, sums[DIVISOR])
         if self.over_time is OverTime.MASKED:
-            return ratio(self.weight, table[COUNT])
-        return np.full(table.shape[1], self.weight)
+            return ratio(self.weight, sums[COUNT])
+        return np.full(sums.shape[1], self.weight)
 
 
 class StepLoss(NamedTuple):
-    """The loss of one time step alone, and the number of targets behind it."""
+    """One time step of `Totals.per_step`.
+
+    Parameters
+    ----------
+    loss : float
+        The loss of that step alone.
+    count : float
+        The number of targets behind it.
+
+    Examples
+    --------
+    >>> criterion = sdc.TimeDistributedCriterion(sdc.MSECriterion())
+    >>> criterion.totals([[1.0, 3.0]], [[0.0, 0.0]]).per_step
+    [StepLoss(loss=1.0, count=1.0), StepLoss(loss=9.0, count=1.0)]
+    """
 
     loss: float
     count: float  # type: ignore[assignment]
@@ -80,18 +94,25 @@ class Totals:
     """What a criterion has summed over some samples. Add the totals of any parts of the data, then read `loss`.
 
     `Totals()` is the total of nothing, and `sum(list_of_totals)` works.
+
+    Examples
+    --------
+    >>> criterion = sdc.MSECriterion()
+    >>> both = criterion.totals([3.0], [0.0]) + criterion.totals([1.0, 1.0, 1.0], [0.0, 0.0, 0.0])
+    >>> both.sum, both.total_weight, both.loss
+    (12.0, 4.0, 3.0)
     """
 
-    __slots__ = ("_reductions", "_tables")
+    __slots__ = ("_reductions", "_sums")
 
     def __init__(self) -> None:
         self._reductions: Sequence[Reduction] = ()
-        self._tables: Sequence[np.ndarray] = ()
+        self._sums: Sequence[np.ndarray] = ()
 
     @property
     def loss(self) -> float:
         """The criterion's `forward` on all the samples at once."""
-        return sum(map(Reduction.loss, self._reductions, self._tables), 0.0)
+        return sum(map(Reduction.loss, self._reductions, self._sums), 0.0)
 
     @property
     def sum(self) -> float:
@@ -109,19 +130,23 @@ class Totals:
 
         For a container, the largest such number among its parts.
         """
-        return max((float(table[COUNT].sum()) for table in self._tables), default=0.0)
+        return max((float(sums[COUNT].sum()) for sums in self._sums), default=0.0)
 
     @property
     def per_step(self) -> list[StepLoss]:
         """Loss and count of each time step; empty for a criterion that is not time-distributed."""
-        timed = [(rule, table) for rule, table in zip(self._reductions, self._tables, strict=True) if rule.over_time]
-        steps = max((table.shape[1] for _, table in timed), default=0)
+        timed = [
+            (reduction, sums)
+            for reduction, sums in zip(self._reductions, self._sums, strict=True)
+            if reduction.over_time
+        ]
+        steps = max((sums.shape[1] for _, sums in timed), default=0)
         losses, counts = np.zeros(steps), np.zeros(steps)
-        for rule, table in timed:
-            table = _widened(table, steps)
+        for reduction, sums in timed:
+            sums = _widened(sums, steps)
             with np.errstate(invalid="ignore"):
-                losses += rule.step_coefficients(table) * table[SUM]
-            counts = np.maximum(counts, table[COUNT])
+                losses += reduction.step_scales(sums) * sums[SUM]
+            counts = np.maximum(counts, sums[COUNT])
         return [StepLoss(*step) for step in zip(losses.tolist(), counts.tolist(), strict=True)]
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -131,13 +156,13 @@ class Totals:
             return self if self._reductions else other
         if tuple(self._reductions) != tuple(other._reductions):
             raise ValueError("Totals: these come from criteria that average differently; add totals of one criterion")
-        if any(rule.averages is None for rule in self._reductions):
+        if any(reduction.averages is None for reduction in self._reductions):
             raise ValueError("Totals: the criterion does not say whether it averages; set its size_average")
-        tables = []
-        for mine, theirs in zip(self._tables, other._tables, strict=True):
+        terms = []
+        for mine, theirs in zip(self._sums, other._sums, strict=True):
             steps = max(mine.shape[1], theirs.shape[1])
-            tables.append(_widened(mine, steps) + _widened(theirs, steps))
-        return Totals._of(self._reductions, tables)
+            terms.append(_widened(mine, steps) + _widened(theirs, steps))
+        return Totals._of(self._reductions, terms)
 
     def __radd__(self, other: int) -> "Totals":
         return self if other == 0 else NotImplemented
@@ -146,56 +171,57 @@ class Totals:
         return f"Totals(loss={self.loss!r})"
 
     @classmethod
-    def _of(cls, rules: Sequence[Reduction], tables: Sequence[np.ndarray]) -> "Totals":
-        """One rule and one table for each term of the loss."""
+    def _of(cls, reductions: Sequence[Reduction], terms: Sequence[np.ndarray]) -> "Totals":
+        """A reduction and an array of sums for each term of the loss."""
         totals = cls.__new__(cls)
-        totals._reductions, totals._tables = rules, tables
+        totals._reductions, totals._sums = reductions, terms
         return totals
 
     def _counts_nothing(self) -> bool:
         """Whether the loss is 0 only because every target was padding, skipped or of weight 0."""
-        return not any(table[DIVISOR].any() and table[COUNT].any() for table in self._tables)
+        return not any(sums[DIVISOR].any() and sums[COUNT].any() for sums in self._sums)
 
     def _grad_scales(self) -> list[np.ndarray]:
-        return list(map(Reduction.coefficients, self._reductions, self._tables))
+        return list(map(Reduction.grad_scales, self._reductions, self._sums))
 
     def _group_losses(self, offsets: list[np.ndarray]) -> np.ndarray:
         """The loss of each group, given `BoundLoss.group_offsets()`."""
-        if len(sizes := sorted({len(own) - 1 for own in offsets})) > 1:
+        if len(sizes := sorted({len(starts) - 1 for starts in offsets})) > 1:
             raise ValueError(f"sample_losses: the parts of the criterion have {sizes} samples, expected equal numbers")
         with np.errstate(invalid="ignore"):
-            return np.sum(list(map(Reduction.group_losses, self._reductions, self._tables, offsets)), axis=0)
+            return np.sum(list(map(Reduction.group_losses, self._reductions, self._sums, offsets)), axis=0)
 
     def _group(self, number: int, offsets: list[np.ndarray]) -> "Totals":
         """The totals of one group, given `BoundLoss.group_offsets()`."""
-        tables = [
-            table[:, own[number] : own[number + 1]].copy() for table, own in zip(self._tables, offsets, strict=True)
+        terms = [
+            sums[:, starts[number] : starts[number + 1]].copy()
+            for sums, starts in zip(self._sums, offsets, strict=True)
         ]
-        return Totals._of(self._reductions, tables)
+        return Totals._of(self._reductions, terms)
 
     def _total(self, row: int) -> float:
-        if len(self._tables) > 1:
+        if len(self._sums) > 1:
             raise ValueError("Totals: a container's parts have a sum and a divisor each; read them from its parts")
-        return float(self._tables[0][row].sum()) if self._tables else 0.0
+        return float(self._sums[0][row].sum()) if self._sums else 0.0
 
     def _encode(self) -> np.ndarray:
-        """A float64 vector, for the wire."""
+        """A float64 vector, for the network and for checkpoints. Its layout must not change."""
         fields = [
-            np.concatenate([(rule.averages, rule.weight, rule.over_time, table.shape[1]), table.ravel()])
-            for rule, table in zip(self._reductions, self._tables, strict=True)
+            np.concatenate([(reduction.averages, reduction.weight, reduction.over_time, sums.shape[1]), sums.ravel()])
+            for reduction, sums in zip(self._reductions, self._sums, strict=True)
         ]
         return np.concatenate([np.empty(0), *fields])
 
     @classmethod
     def _decode(cls, vector: np.ndarray) -> "Totals":
-        rules, tables = [], []
+        reductions, terms = [], []
         while len(vector):
             averages, weight, over_time, steps = vector[:4].tolist()
             end = 4 + 3 * int(steps)
-            rules.append(Reduction(bool(averages), weight, OverTime(int(over_time))))
-            tables.append(vector[4:end].reshape(3, -1))
+            reductions.append(Reduction(bool(averages), weight, OverTime(int(over_time))))
+            terms.append(vector[4:end].reshape(3, -1))
             vector = vector[end:]
-        return cls._of(rules, tables)
+        return cls._of(reductions, terms)
 
 
 def ratio(numerator: float | np.ndarray, divisors: np.ndarray) -> np.ndarray:
@@ -205,9 +231,9 @@ def ratio(numerator: float | np.ndarray, divisors: np.ndarray) -> np.ndarray:
     return np.divide(numerator, divisors, out=np.zeros(len(divisors)), where=divisors != 0)
 
 
-def _widened(table: np.ndarray, steps: int) -> np.ndarray:
-    if table.shape[1] == steps:
-        return table
+def _widened(sums: np.ndarray, steps: int) -> np.ndarray:
+    if sums.shape[1] == steps:
+        return sums
     wide = np.zeros((3, steps))
-    wide[:, : table.shape[1]] = table
+    wide[:, : sums.shape[1]] = sums
     return wide

@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.backend.cuda.jit import cuda, device_function, device_kernel, exp, log, ported
-from sparkdl_criteria.criteria import classification
-from sparkdl_criteria.criteria.engine import batch, labels, softmax
+from sparkdl_criteria.criteria.engine import batch, label_kernels, softmax
 from sparkdl_criteria.criteria.engine.cuda.tiles import across, over_tiles, own_place, scale_of
-from sparkdl_criteria.criteria.engine.labels import SKIPPED
+from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels
+from sparkdl_criteria.criteria.engine.likelihood import likelihood as cpu_likelihood
 
-_is_padding, _weigh, _class_weight = ported(batch.is_padding), ported(labels.weigh), ported(labels.class_weight)
-_judge, _likelihood = ported(labels.judge), ported(classification.likelihood)
+_is_padding, _weigh, _class_weight = (
+    ported(batch.is_padding),
+    ported(label_kernels.weigh),
+    ported(label_kernels.class_weight),
+)
+_judge, _likelihood = ported(label_kernels.label_status), ported(cpu_likelihood)
 _smoothed_loss = ported(softmax.smoothed_loss)
 
 
@@ -49,10 +53,10 @@ def pointwise(formula: Any) -> Any:
 @device_function
 def count_labels(position: int, scale: float, present: bool, given: Any) -> tuple[float, float]:
     """Divisor and count. A label out of range makes the divisor NaN, whatever the weight of its sample."""
-    target, coding, size, weights = given
-    label = np.float64(target[position])
-    counted, skipped, valid = _judge(label, coding, size)
-    divisor = 0.0 if skipped else _class_weight(weights, np.int64(label - coding[0])) if valid else np.nan
+    labels = Labels(*given)
+    label = np.float64(labels.target[position])
+    counted, skipped, valid = _judge(label, labels)
+    divisor = 0.0 if skipped else _class_weight(labels.weights, np.int64(label - labels.base)) if valid else np.nan
     return divisor, 1.0 if counted else 0.0
 
 
@@ -61,7 +65,7 @@ def find_bad_label(given: Any, first: Any) -> None:
     """Lower `first[0]` to the position of each label that is out of range."""
     position = own_place(1)[0]
     if position < len(given[0]):
-        _, skipped, valid = _judge(np.float64(given[0][position]), given[1], given[2])
+        _, skipped, valid = _judge(np.float64(given[0][position]), Labels(*given))
         if not (skipped or valid):
             cuda.atomic.min(first, 0, position)
 
@@ -70,7 +74,7 @@ def find_bad_label(given: Any, first: Any) -> None:
 def _class_at(position: int, present: bool, given: Any) -> Any:
     """Counted from 0, or SKIPPED. The labels have been checked."""
     label = np.float64(given[0][position])
-    return SKIPPED if _judge(label, given[1], given[2])[1] or not present else np.int64(label - given[1][0])
+    return SKIPPED if _judge(label, Labels(*given))[1] or not present else np.int64(label - Labels(*given).base)
 
 
 @device_function
@@ -78,10 +82,10 @@ def _likelihood_of(first: int, lane: int, lanes: int, label: int, scale: float, 
     x, slopes, given, plane, logarithmic = data
     loss, slope = 0.0, 0.0
     if label != SKIPPED:
-        weight = _class_weight(given[3], label)
+        weight = _class_weight(Labels(*given).weights, label)
         loss, slope = _likelihood(np.float64(x[first + label * plane]), logarithmic)
         loss, slope = _weigh(weight, loss), weight * slope * scale
-    for c in range(lane, given[2] if len(slopes) else 0, lanes):
+    for c in range(lane, Labels(*given).n_classes if len(slopes) else 0, lanes):
         slopes[first + c * plane] = x.dtype.type(slope if c == label else 0.0)
     return loss
 
@@ -113,13 +117,13 @@ def _peak_and_total(x: Any, start: int, stop: int, step: int) -> tuple[Any, floa
 def _cross_entropy_of(first: int, lane: int, lanes: int, label: int, scale: float, data: Any) -> float:
     """Skipped rows are never read. The scores are read again for the gradient, mostly from the cache."""
     x, slopes, given, plane, (kept, shared, shares) = data
-    real, size, counts = x.dtype.type, given[2], label != SKIPPED
+    real, size, counts = x.dtype.type, Labels(*given).n_classes, label != SKIPPED
     own_peak, total = _peak_and_total(x, first + lane * plane, first + size * plane * counts, lanes * plane)
     peak = real(across(own_peak, lanes, True))
     total = across(total * exp(own_peak - peak) if own_peak != peak else total, lanes, False)
     pull, gap, spread = 0.0, 0.0, 0.0
     if counts:
-        pull, gap = kept * _class_weight(given[3], label), np.float64(peak - x[first + label * plane])
+        pull, gap = kept * _class_weight(Labels(*given).weights, label), np.float64(peak - x[first + label * plane])
     factor, own_pull = real(scale * (pull + shared) / total if counts else 0.0), real(scale * pull)
     for c in range(lane, size if len(slopes) or len(shares) else 0, lanes):
         slope = real(0)
@@ -140,13 +144,13 @@ def _label_kernels(loss_of: Any) -> tuple[Any, Any]:
     """With a thread for each position, and with a group for each row. `data` is (x, slopes, labels, plane, more)."""
 
     def alone(position: int, scale: float, present: bool, data: Any) -> tuple[float, float]:
-        size, plane = data[2][2], data[3]
+        size, plane = Labels(*data[2]).n_classes, data[3]
         first = position + position // plane * (size - 1) * plane
         return loss_of(first, 0, 1, _class_at(position, present, data[2]), scale, data), 0.0
 
     def in_groups(lanes: int, width: int, scaling: Any, losses: Any, data: Any) -> None:
         row, lane = own_place(lanes)
-        label, scale, size = SKIPPED, 0.0, data[2][2]
+        label, scale, size = SKIPPED, 0.0, Labels(*data[2]).n_classes
         if row < len(losses):
             scale, present = scale_of(row // width, scaling)
             label = _class_at(row, present, data[2])

@@ -11,6 +11,7 @@ import numpy as np
 
 from sparkdl_criteria.backend.cuda.arrays import THREADS, Device
 from sparkdl_criteria.backend.cuda.jit import cuda, device_function, device_kernel
+from sparkdl_criteria.core.checks import FLOAT64
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 
 # A thread takes about so many numbers, or more if a sample would otherwise have more tiles than this.
@@ -35,7 +36,7 @@ def across(value: float, lanes: int, largest: bool) -> float:
     """The sum or the largest of a group's values, for each of its threads. The whole block must call this."""
     if lanes == 1:
         return np.float64(value)
-    shared = cuda.shared.array(0, np.float64)  # The launch gives a number for each thread.
+    shared = cuda.shared.array(0, FLOAT64)  # The launch gives a number for each thread.
     own = cuda.threadIdx.x
     lane, half = own & (lanes - 1), lanes // 2
     shared[own] = value
@@ -54,9 +55,9 @@ def across(value: float, lanes: int, largest: bool) -> float:
 @device_function
 def scale_of(sample: int, scaling: Any) -> tuple[float, bool]:
     """The coefficient of a sample's column times its weight, and whether that weight is above 0."""
-    columns, period, weights, coefficients, coefficient = scaling
-    if len(coefficients):
-        coefficient = coefficients[columns[sample % period] if len(columns) else sample % period]
+    columns, period, weights, grad_scales, coefficient = scaling
+    if len(grad_scales):
+        coefficient = grad_scales[columns[sample % period] if len(columns) else sample % period]
     weight = weights[sample] if len(weights) else 1.0
     return coefficient * weight, weight != 0
 
@@ -102,13 +103,13 @@ def add_columns(geometry: Any, order: Any, offsets: Any, weights: Any, sums: Any
 class Tiling:
     """The samples of a batch that is not empty, with their weights and columns on the GPU."""
 
-    def __init__(self, place: Device, frame: BatchInfo, samples: int, width: int) -> None:
-        self.place, self._count = place, frame.n_columns
-        columns = frame.columns if self._count > 1 else np.arange(1)
-        if self._count == 1 and not len(frame.weights):  # Nothing tells the samples apart.
+    def __init__(self, place: Device, info: BatchInfo, samples: int, width: int) -> None:
+        self.place, self._count = place, info.n_segments
+        columns = info.segments if self._count > 1 else np.arange(1)
+        if self._count == 1 and not len(info.weights):  # Nothing tells the samples apart.
             samples, width = 1, samples * width
         self._samples, self.width, self._period = samples, width, len(columns)
-        self._weights, self._members = place.upload(frame.weights), 1
+        self._weights, self._members = place.upload(info.weights), 1
         if np.array_equal(columns, np.arange(self._count)):
             self._columns = self._order = self._offsets = place.upload(_NONE)
         else:
@@ -117,9 +118,9 @@ class Tiling:
             self._columns, self._order, self._offsets = (place.upload(own.astype(np.int64)) for own in lists)
             self._members = int(sizes.max())
 
-    def scaling(self, coefficients: np.ndarray | None = None) -> tuple[Any, ...]:
+    def scaling(self, grad_scales: np.ndarray | None = None) -> tuple[Any, ...]:
         """For `scale_of`. A single coefficient travels as an argument."""
-        given = np.zeros(1) if coefficients is None else coefficients
+        given = np.zeros(1) if grad_scales is None else grad_scales
         several = self.place.upload(given if len(given) > 1 else given[:0])
         return self._columns, self._period, self._weights, several, float(given[0])
 
