@@ -28,9 +28,9 @@ UNSTATED_ZERO = _Unstated(0)
 
 
 class BadElement(ValueError):
-    """A wrong value in an array. Code that reshaped the array on its way here restates the position."""
+    """A wrong value in an array. Code that reshaped the array on its way here corrects the position with `at`."""
 
-    def __init__(self, owner: str, name: str, position: tuple[int, ...], value: Any, expected: str) -> None:
+    def __init__(self, owner: str, name: str, position: tuple[int, ...], value: float, expected: str) -> None:
         super().__init__(owner, name, position, value, expected)
         self.owner, self.name, self.position, self.value, self.expected = owner, name, position, value, expected
 
@@ -40,7 +40,7 @@ class BadElement(ValueError):
         return f"{self.owner}: {self.name}{place} is {shown!s}, expected {self.expected}"
 
     def at(self, *position: int) -> "BadElement":
-        """The same complaint about another position."""
+        """The same error about another position."""
         return BadElement(self.owner, self.name, position, self.value, self.expected)
 
 
@@ -52,7 +52,7 @@ class NotANumber(TypeError):
 
 
 class BadShapes(ValueError):
-    """An input and a target that do not fit a criterion. Code that reshaped them restates the shapes."""
+    """An input and a target that do not fit a criterion. Code that reshaped them corrects the shapes."""
 
     def __init__(self, owner: str, input_shape: object, target_shape: object, expected: str, advice: str = "") -> None:
         super().__init__(owner, input_shape, target_shape, expected, advice)
@@ -62,7 +62,7 @@ class BadShapes(ValueError):
         return self.naming("input", "target")
 
     def naming(self, input: str, target: str) -> str:
-        """The complaint, with these names for the two."""
+        """The error, with these names for the two."""
         shapes = f"{input} has shape {self.shapes[0]} and {target} {self.shapes[1]}"
         return f"{self.owner}: {shapes}, expected {self.expected}" + f"; {self.advice}" * bool(self.advice)
 
@@ -70,7 +70,7 @@ class BadShapes(ValueError):
 class BadShape(ValueError):
     """An input that does not fit a layer."""
 
-    #: The name of an earlier layer whose size the input has, if it is no longer the model's own.
+    #: The name of an earlier layer whose size the input has, if the input is not the user's.
     source: str | None = None
 
     def __str__(self) -> str:
@@ -80,7 +80,7 @@ class BadShape(ValueError):
 
 @contextlib.contextmanager
 def reindexing_errors(rows: np.ndarray | None) -> Iterator[None]:
-    """Turn a complaint about `array[rows]` into one about `array`."""
+    """Turn a error about `array[rows]` into one about `array`."""
     try:
         yield
     except BadElement as error:
@@ -89,8 +89,8 @@ def reindexing_errors(rows: np.ndarray | None) -> Iterator[None]:
         raise error.at(rows[error.position[0]], *error.position[1:]) from None
 
 
-def expected_for_nan(attempt: Callable[[], Any]) -> str:
-    """What belongs where a target is missing, found by an `attempt` with NaN in its place: labels have a range."""
+def expected_for_nan(attempt: Callable[[], object]) -> str:
+    """What a missing target should have been. `attempt` binds NaN in its place, so that labels give their range."""
     with contextlib.suppress(ValueError, TypeError):
         try:
             attempt()
@@ -101,13 +101,13 @@ def expected_for_nan(attempt: Callable[[], Any]) -> str:
 
 
 def bad_element(owner: str, name: str, array: np.ndarray, flat_index: int, expected: str) -> BadElement:
-    """The complaint about `array.flat[flat_index]`."""
+    """The error about `array.flat[flat_index]`."""
     position = tuple(int(index) for index in np.unravel_index(flat_index, array.shape))
     return BadElement(owner, name, position, array[position], expected)
 
 
 def bad_index(owner: str, name: str, array: np.ndarray, flat_index: int, noun: str, base: int, size: int) -> BadElement:
-    """The complaint about a label or id outside `base .. base + size - 1`, with a hint if it is off by one."""
+    """The error about a label or id outside `base .. base + size - 1`, with a hint if it is off by one."""
     value, expected = array.flat[flat_index], f"{noun} in {base}..{base + size - 1}"
     if (base, value) in ((1, 0), (0, size)):
         expected += f"; if yours count from {1 - base}, {Remedy.INDEX_BASE.text(1 - base)}"
@@ -139,15 +139,17 @@ def numeric(owner: str, name: str, value: Any) -> np.ndarray:
     return value if flags.c_contiguous and flags.aligned else value.copy()
 
 
-def floats(owner: str, name: str, value: Any, dtype: np.dtype | None = None) -> np.ndarray:
+def floats(owner: str, name: str, value: object, dtype: np.dtype | None = None) -> np.ndarray:
     """`value` in `dtype`. Without one float32 and float64 stay, float16 becomes float32, and integers float64."""
     array = numeric(owner, name, value)
     if dtype is None:
+        if array.dtype is FLOAT32 or array.dtype is FLOAT64:
+            return array
         dtype = FLOAT32 if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else FLOAT64
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-def targets(owner: str, name: str, value: Any) -> np.ndarray:
+def targets(owner: str, name: str, value: object) -> np.ndarray:
     """Targets or ids in one of the few types that kernels are compiled for. Their range is not checked here."""
     array = numeric(owner, name, value)
     if array.dtype in KERNEL_TYPES:
@@ -162,7 +164,7 @@ def same_squeezed_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool
     return first == second or [n for n in first if n != 1] == [n for n in second if n != 1]
 
 
-def whole_number(owner: str, name: str, value: Any, lowest: int = 1, highest: float = math.inf) -> int:
+def whole_number(owner: str, name: str, value: object, lowest: int = 1, highest: float = math.inf) -> int:
     """A setting that must be an integer in `lowest..highest`."""
     expected = f"a whole number {f'of at least {lowest}' if highest == math.inf else f'in {lowest}..{highest}'}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -172,7 +174,7 @@ def whole_number(owner: str, name: str, value: Any, lowest: int = 1, highest: fl
     return int(value)  # type: ignore[call-overload]
 
 
-def real_number(owner: str, name: str, value: Any, interval: str = "(-inf, inf)") -> float:
+def real_number(owner: str, name: str, value: object, interval: str = "(-inf, inf)") -> float:
     """A setting that must lie in an interval, written as in "[0, 1)"."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{owner}: {name} is {value!r}, expected a number in {interval}")
@@ -184,7 +186,7 @@ def real_number(owner: str, name: str, value: Any, interval: str = "(-inf, inf)"
     return number
 
 
-def flag(owner: str, name: str, value: Any) -> bool:
+def flag(owner: str, name: str, value: object) -> bool:
     """A setting that must be true or false. Strings are refused, because "false" is true."""
     if not (isinstance(value, numbers.Integral | np.bool_) and value in (0, 1)):
         raise TypeError(f"{owner}: {name} is {value!r}, expected True or False")

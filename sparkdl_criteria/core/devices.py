@@ -8,14 +8,14 @@ import numpy as np
 
 
 class Holder:
-    """Something that lives where its values do."""
+    """The base of `Sequences`, which are on a GPU if their values are."""
 
     __slots__ = ()
     _values: Any
 
 
-def is_on_gpu(value: Any) -> bool:
-    """Whether it is, or any member of nested lists. A list that begins with a number is taken to hold numbers."""
+def is_on_gpu(value: object) -> bool:
+    """Whether the value or any member of it is on a GPU. A list that begins with a number is not searched."""
     if isinstance(value, (list, tuple)):
         return bool(value) and not isinstance(value[0], (int, float, np.generic)) and any(map(is_on_gpu, value))
     if isinstance(value, Holder):
@@ -30,12 +30,12 @@ def is_on_gpu(value: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class DeviceArray:
-    """A checked, contiguous array on a GPU, with as much of NumPy's face as the checks of shapes need."""
+    """A checked, contiguous array on a GPU, with as much of NumPy's interface as the checks of shapes need."""
 
     #: numba's vector of all its numbers.
     flat: Any
     shape: tuple[int, ...]
-    #: The GPU and stream of the call, as `criteria.cuda.arrays.Device`.
+    #: The GPU and stream of the call, as a `backend.cuda.arrays.Device`.
     place: Any
 
     @property

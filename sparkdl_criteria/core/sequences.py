@@ -1,7 +1,6 @@
 """A batch of sequences of different lengths, stored without padding."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,10 +10,25 @@ from sparkdl_criteria.core.devices import Holder, is_on_gpu
 
 
 class Sequences(Holder):
-    """Sequences laid end to end: `values` is [steps of all sequences, ...] and `lengths` has an entry per sequence.
+    """A batch of sequences of different lengths, laid end to end without padding.
 
-    Layers and time-distributed criteria take this wherever they take [batch, time, ...], and answer in kind.
-    `batch[i]` is the array of sequence i.
+    Layers and time-distributed criteria take this wherever they take [batch, time, ...], and return `Sequences` for
+    it. `batch[i]` is the array of sequence i.
+
+    Parameters
+    ----------
+    values : array-like of shape [steps of all sequences, ...]
+    lengths : array-like of int, of shape [batch]
+        The number of steps of each sequence. They add up to `len(values)`.
+
+    Examples
+    --------
+    >>> batch = sdc.Sequences([5, 6, 7, 8], lengths=[3, 1])
+    >>> batch[1]
+    array([8])
+    >>> batch.to_padded()
+    array([[5, 6, 7],
+           [8, 0, 0]])
     """
 
     __slots__ = ("_offsets", "_values")
@@ -32,7 +46,13 @@ class Sequences(Holder):
 
     @classmethod
     def from_list(cls, sequences: Iterable[ArrayLike]) -> "Sequences":
-        """Join arrays of shape [time, ...] that differ only in time."""
+        """Join a list of sequences.
+
+        Parameters
+        ----------
+        sequences : iterable of array-like
+            Each of shape [time, ...]. They may differ only in time.
+        """
         arrays = [checks.numeric("Sequences", f"sequence {i}", sequence) for i, sequence in enumerate(sequences)]
         filled = [array for array in arrays if array.shape != (0,)]
         for i, array in enumerate(arrays):
@@ -46,7 +66,14 @@ class Sequences(Holder):
 
     @classmethod
     def from_padded(cls, padded: ArrayLike, lengths: ArrayLike) -> "Sequences":
-        """Keep the first `lengths[i]` steps of each row of [batch, time, ...]."""
+        """Drop the padding of a rectangular batch.
+
+        Parameters
+        ----------
+        padded : array-like of shape [batch, time, ...]
+        lengths : array-like of int, of shape [batch]
+            How many steps to keep from the start of each row.
+        """
         array = checks.numeric("Sequences", "padded", padded)
         if array.ndim < 2 or np.shape(lengths) != array.shape[:1]:
             raise ValueError(
@@ -57,7 +84,13 @@ class Sequences(Holder):
         return cls(array[np.arange(array.shape[1]) < counts[:, None]], counts)
 
     def to_padded(self, padding_value: float = 0) -> np.ndarray:
-        """[batch, longest length, ...], with `padding_value` after the end of each sequence."""
+        """The batch as one array of shape [batch, longest length, ...].
+
+        Parameters
+        ----------
+        padding_value : float, default 0
+            What fills each row after the end of its sequence.
+        """
         lengths, values = self.lengths, checks.numeric("Sequences", "values", self._values)
         dtype = np.result_type(values.dtype, np.min_scalar_type(padding_value))
         padded = np.full((len(self), lengths.max(initial=0), *self._values.shape[1:]), padding_value, dtype)
@@ -83,7 +116,7 @@ class Sequences(Holder):
         index = range(len(self))[index]
         return self._values[self._offsets[index] : self._offsets[index + 1]]
 
-    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
         raise TypeError("Sequences: this is not a rectangular array; use its values, or to_padded()")
 
     def __repr__(self) -> str:

@@ -1,7 +1,8 @@
-"""BigDL's tables: lists of arrays or `Sequences`, perhaps nested. One array alone is the simplest such tree."""
+"""BigDL's tables: lists of arrays or `Sequences`, perhaps nested. The functions here also take one array."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,19 +13,19 @@ from sparkdl_criteria.core.sequences import Sequences, describe_shape, like, val
 Activity: TypeAlias = "np.ndarray | Sequences | Sequence[Activity]"
 #: The same as a user may give it, with anything that NumPy converts in place of an array.
 ActivityLike: TypeAlias = "ArrayLike | Sequences | Sequence[ActivityLike]"
+#: All rows of an array, some by their indices, or single elements by an index array for each axis.
+Index: TypeAlias = EllipsisType | np.ndarray | tuple[np.ndarray, ...]
 
-# Written out in a call of isinstance, the union would be made anew each time, which small batches notice.
-_LISTS = list, tuple
+# A union written in a call of isinstance is built on every call, which shows in the time of a small batch.
+_LISTS, _BATCHES = (list, tuple), (np.ndarray, Sequences)
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> TypeGuard[Sequence[Any]]:
     """Whether `value` is several arrays (BigDL's table) rather than one array written as nested lists."""
-    return isinstance(value, _LISTS) and any(
-        isinstance(member, np.ndarray | Sequences) or is_table(member) for member in value
-    )
+    return isinstance(value, _LISTS) and any(isinstance(member, _BATCHES) or is_table(member) for member in value)
 
 
-def converted(owner: str, name: str, value: Any, convert: Callable[[str, str, Any], np.ndarray]) -> Any:
+def converted(owner: str, name: str, value: object, convert: Callable[[str, str, object], np.ndarray]) -> Any:
     """Apply a function of `checks` to an array, `Sequences` or each member of a table. An unused target stays None."""
     if is_table(value):
         return [converted(owner, name, member, convert) for member in value]
@@ -33,37 +34,43 @@ def converted(owner: str, name: str, value: Any, convert: Callable[[str, str, An
     return None if value is None and name == "target" else convert(owner, name, value)
 
 
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def map_leaves(function: Callable[..., object], tree: object, *others: Any) -> Any:
     """Apply `function` to each member of nested lists, and to its counterparts in `others`. None stays None."""
     if isinstance(tree, _LISTS):
         return [map_leaves(function, *members) for members in zip(tree, *others, strict=True)]
     return None if tree is None else function(tree, *others)
 
 
-def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: Any) -> Any:
+def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: object) -> Any:
     """Apply `function` to each array in an array, `Sequences` or nested list of them, keeping the form."""
     if isinstance(tree, np.ndarray):
         return function(tree)
     return map_leaves(lambda batch: like(batch, function(values_of(batch))), tree)
 
 
-def leaves(tree: Any) -> list[Any]:
-    """The members of nested lists, in order, None apart."""
+def leaves(tree: object) -> list[Any]:
+    """The members of nested lists, in order, without None."""
     if isinstance(tree, _LISTS):
         return [leaf for member in tree for leaf in leaves(member)]
     return [] if tree is None else [tree]
 
 
-def shapes_of(tree: Any) -> str:
+def shapes_of(tree: object) -> str:
     """The shapes of an array, `Sequences` or table, for messages."""
     if is_table(tree):
         return f"[{', '.join(map(shapes_of, tree))}]"
-    return "None" if tree is None else describe_shape(tree) if isinstance(tree, Sequences) else str(np.shape(tree))
+    return (
+        "None"
+        if tree is None
+        else describe_shape(tree)
+        if isinstance(tree, Sequences)
+        else str(np.shape(cast(ArrayLike, tree)))
+    )
 
 
-def copy_or_add(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
-    """Write or add each array of `source` to `rows` of its counterpart in `gradient`."""
-    for destination, array in zip(leaves(gradient), leaves(source), strict=True):
+def copy_or_add(out: "Activity | None", source: Activity, add: bool, rows: Index = ...) -> None:
+    """Write or add each array of `source` to `rows` of its counterpart in `out`."""
+    for destination, array in zip(leaves(out), leaves(source), strict=True):
         if add:
             with np.errstate(over="ignore", invalid="ignore"):
                 values_of(destination)[rows] += values_of(array)
@@ -71,7 +78,7 @@ def copy_or_add(gradient: Any, source: Any, add: bool, rows: Any = ...) -> None:
             values_of(destination)[rows] = values_of(array)
 
 
-def clear(gradient: Any) -> None:
+def clear(out: "Activity | None") -> None:
     """Set every array to 0."""
-    for array in leaves(gradient):
+    for array in leaves(out):
         values_of(array)[...] = 0

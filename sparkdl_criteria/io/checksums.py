@@ -1,11 +1,11 @@
-"""The CRC-32 checksums by which stored files show damage. docs/model-files.md says where each format keeps them.
+"""The CRC-32 checksums by which stored files show damage. docs/reference/file-formats.md says where they are kept.
 
 Files of the first release have none, apart from checkpoints, so a checksum that is absent passes.
 """
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def of_text(text: str) -> str:
     return str(zlib.crc32(text.encode()))
 
 
-def of_json(value: Any) -> int:
+def of_json(value: object) -> int:
     """Over the content, so that indenting a file or reordering its keys does no harm."""
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
@@ -40,9 +40,9 @@ def verify(stored: object, computed: object, part: str) -> None:
         raise ValueError(f"the checksum of its {part} does not match")
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     """Write an object with its checksum."""
-    write_atomically(path, json.dumps(content | {KEY: of_json(content)}, ensure_ascii=False).encode())
+    write_atomically(path, json.dumps({**content, KEY: of_json(content)}, ensure_ascii=False).encode())
 
 
 def read_json(owner: str, path: Path, version: int, writer: str) -> dict[str, Any]:

@@ -14,9 +14,10 @@ POOL_STEPS = (
 )
 
 
-def for_steps(input: Any, target: Any, takes_vectors: bool = True) -> str:
+def for_steps(input: object, target: object, takes_vectors: bool = True) -> str:
     """The advice to pool, if the input has a vector for each step and the target would fit their mean."""
-    x, y = leaves(input)[0], leaves(target)[0] if is_table(target) else target
+    x = leaves(input)[0]
+    y: Any = leaves(target)[0] if is_table(target) else target
     if not _has_steps(x) or isinstance(y, Sequences) or (shape := np.shape(y))[:1] != (len(x),):
         return ""
     has_time = shape[1:2] == (x.lengths.max(initial=0) if isinstance(x, Sequences) else x.shape[1],)
@@ -24,10 +25,10 @@ def for_steps(input: Any, target: Any, takes_vectors: bool = True) -> str:
     return POOL_STEPS if fits and not has_time else ""
 
 
-def for_sequences(input: Any, target: Any, takes_vectors: bool = True) -> str:
+def for_sequences(input: object, target: object, takes_vectors: bool = True) -> str:
     """The advice where the criterion takes no time axis at all."""
     return for_steps(input, target, takes_vectors) or Remedy.TIME_DISTRIBUTED.text()
 
 
-def _has_steps(x: Any) -> bool:
+def _has_steps(x: object) -> bool:
     return x.values.ndim > 1 if isinstance(x, Sequences) else getattr(x, "ndim", 0) == 3

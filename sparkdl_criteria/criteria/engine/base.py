@@ -1,7 +1,7 @@
 """The criterion contract: the calls that every loss has, and `bind`, through which they all run."""
 
 import abc
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -54,8 +54,9 @@ class Criterion(Trainable, abc.ABC):
     #: Whether the two classes have the labels 1 and -1.
     _signed_labels: ClassVar[bool] = False
 
+    # Any, so that a subclass may state narrower types.
     @abc.abstractmethod
-    def forward(self, input: ActivityLike, target: "ActivityLike | None") -> float:
+    def forward(self, input: Any, target: Any) -> float:
         """The loss of a batch.
 
         Parameters
@@ -65,7 +66,7 @@ class Criterion(Trainable, abc.ABC):
         """
 
     @abc.abstractmethod
-    def backward(self, input: ActivityLike, target: "ActivityLike | None") -> Activity:
+    def backward(self, input: Any, target: Any) -> Any:
         """The derivative of `forward`, with the shape and dtype of `input`. It needs no earlier `forward`.
 
         Parameters
@@ -76,7 +77,7 @@ class Criterion(Trainable, abc.ABC):
 
     def forward_backward(
         self, input: ActivityLike, target: "ActivityLike | None", out: "Activity | None" = None
-    ) -> tuple[float, Activity]:
+    ) -> tuple[float, Any]:
         """The loss and its gradient, in one pass.
 
         Parameters
@@ -191,7 +192,7 @@ class BuiltInCriterion(Criterion):
         bound.run()
         return bound.totals.loss
 
-    def backward(self, input: ActivityLike, target: "ActivityLike | None") -> Activity:
+    def backward(self, input: ActivityLike, target: "ActivityLike | None") -> Any:
         return bind(self, input, target, WHOLE_BATCH, ignore_overrides=True).loss_and_grad(self._name, target, None)[1]
 
     @abc.abstractmethod

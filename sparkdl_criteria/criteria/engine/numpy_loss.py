@@ -1,6 +1,5 @@
 """Totals, masks and sample weights for a user's criterion, which has only `forward` and `backward`."""
 
-from types import EllipsisType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,14 +7,11 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.sequences import Sequences
-from sparkdl_criteria.core.tables import Activity, clear, converted, copy_or_add, leaves, map_arrays, shapes_of
+from sparkdl_criteria.core.tables import Activity, Index, clear, converted, copy_or_add, leaves, map_arrays, shapes_of
 from sparkdl_criteria.criteria.engine.advice import for_sequences, for_steps
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR, SUM, Reduction, Totals
-
-# All samples, the indices of some, or the sample and flat element indices of single elements.
-_Index = EllipsisType | np.ndarray | tuple[np.ndarray, np.ndarray]
 
 
 class _UserCriterion(Protocol):
@@ -38,7 +34,7 @@ class _Call(NamedTuple):
 
     segment: int
     weight: float
-    selection: _Index
+    selection: Index
     size: int
 
     @property
@@ -118,7 +114,7 @@ class NumPyLoss(BoundLoss):
         starts = np.flatnonzero((np.diff(segments[rows]) != 0) | (np.diff(weights[rows]) != 0)) + 1
         calls = []
         for group in np.split(rows, starts) if len(rows) else []:
-            selection: _Index = group
+            selection: Index = group
             size = len(group)
             if elementwise and info.padding is None:
                 size *= arrays[0].size // samples
@@ -136,5 +132,5 @@ class NumPyLoss(BoundLoss):
         return checks.BadShapes(self._criterion._name, shapes_of(self.input), shapes_of(self._target), expected, advice)
 
 
-def _indexable(array: np.ndarray, selection: _Index) -> np.ndarray:
+def _indexable(array: np.ndarray, selection: Index) -> np.ndarray:
     return array.reshape(len(array), -1) if isinstance(selection, tuple) else array

@@ -9,7 +9,7 @@ from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.core.tables import is_table
 
 #: `checks.floats` or its like, called with the owner, the argument's name and its value.
-Convert = Callable[[str, str, Any], np.ndarray]
+Convert = Callable[[str, str, object], np.ndarray]
 
 
 def one_array(owner: str, name: str, value: object, convert: Convert, batched: bool) -> Any:

@@ -27,7 +27,7 @@ class RealTarget(NamedTuple):
         return not self._kept().all()
 
     def masks_inner(self, sequences: int) -> bool:
-        """Whether it drops a target within or between the real steps of so many sequences of one length."""
+        """Whether it drops a target within or between the real steps, given the number of equally long sequences."""
         kept = self._kept()
         return bool(kept.size) and _has_gap(kept.ravel(), kept.size // sequences, math.prod(kept.shape[1:]))
 
