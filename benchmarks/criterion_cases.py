@@ -52,12 +52,12 @@ def row_signs(rows: int, _: int) -> np.ndarray:
     return signs(rows)
 
 
-def picked(x: Any, y: Any) -> Any:
+def at_label(x: Any, y: Any) -> Any:
     return jnp.take_along_axis(x, y[:, None], 1)[:, 0]
 
 
-def surprise(x: Any, y: Any) -> Any:
-    return jax.nn.logsumexp(x, 1) - picked(x, y)
+def cross_entropy(x: Any, y: Any) -> Any:
+    return jax.nn.logsumexp(x, 1) - at_label(x, y)
 
 
 def cosine(a: Any, b: Any) -> Any:
@@ -68,7 +68,7 @@ def huber(d: Any) -> Any:
     return jnp.where(abs(d) < 1, d * d / 2, abs(d) - 0.5)
 
 
-def pull_or_push(distance: Any, y: Any) -> Any:
+def hinge_embedding(distance: Any, y: Any) -> Any:
     return jnp.where(y == 1, distance, jax.nn.relu(1 - distance))
 
 
@@ -83,8 +83,8 @@ def multi_label(x: Any, y: Any) -> Any:
     )
 
 
-def focal(own: Any, xp: Any) -> Any:
-    return ((1 - xp.exp(-own)) ** 2 * own).mean()
+def focal(nll: Any, xp: Any) -> Any:
+    return ((1 - xp.exp(-nll)) ** 2 * nll).mean()
 
 
 def both(formula: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -101,15 +101,15 @@ def simplex(x: Any, y: Any, xp: Any) -> Any:
     return ((x - corners) ** 2).mean()
 
 
-#: The criterion, or how to make it for so many classes; what makes input and target; PyTorch's loss; JAX's.
+#: The criterion, or how to make it for a number of classes; what makes input and target; PyTorch's loss; JAX's.
 FLAT: list[tuple[Any, ...]] = [
-    (sdc.CrossEntropyCriterion(index_base=0), normal, labels, F.cross_entropy, lambda x, y: surprise(x, y).mean()),
-    (sdc.ClassNLLCriterion(index_base=0), normal, labels, F.nll_loss, lambda x, y: -picked(x, y).mean()),
+    (sdc.CrossEntropyCriterion(index_base=0), normal, labels, F.cross_entropy, lambda x, y: cross_entropy(x, y).mean()),
+    (sdc.ClassNLLCriterion(index_base=0), normal, labels, F.nll_loss, lambda x, y: -at_label(x, y).mean()),
     (sdc.FocalCriterion(index_base=0), normal, labels,
-     lambda x, y: focal(F.cross_entropy(x, y, reduction="none"), torch), lambda x, y: focal(surprise(x, y), jnp)),
+     lambda x, y: focal(F.cross_entropy(x, y, reduction="none"), torch), lambda x, y: focal(cross_entropy(x, y), jnp)),
     (lambda classes: sdc.ClassSimplexCriterion(classes, index_base=0), normal, labels, *both(simplex)),
     (sdc.MultiMarginCriterion(index_base=0), normal, labels, F.multi_margin_loss,
-     lambda x, y: (jax.nn.relu(1 - picked(x, y)[:, None] + x) * (y[:, None] != jnp.arange(x.shape[1]))).mean()),
+     lambda x, y: (jax.nn.relu(1 - at_label(x, y)[:, None] + x) * (y[:, None] != jnp.arange(x.shape[1]))).mean()),
     (sdc.MultiLabelMarginCriterion(index_base=0), normal, label_lists, F.multilabel_margin_loss, multi_label),
     (sdc.CategoricalCrossEntropy(), unit, one_hot, *both(lambda x, y, xp: -xp.log((x * y).sum(1) / x.sum(1)).mean())),
     (sdc.MSECriterion(), normal, normal, F.mse_loss, lambda x, y: ((x - y) ** 2).mean()),
@@ -137,10 +137,10 @@ FLAT: list[tuple[Any, ...]] = [
      lambda x, y: F.relu(1 - x * y).mean(), lambda x, y: jax.nn.relu(1 - x * y).mean()),
     (sdc.MarginRankingCriterion(), pair, signs,
      lambda x, y: F.margin_ranking_loss(*x, y, 1), lambda x, y: jax.nn.relu(1 - y * (x[0] - x[1])).mean()),
-    (sdc.HingeEmbeddingCriterion(), normal, signs, F.hinge_embedding_loss, lambda x, y: pull_or_push(x, y).mean()),
+    (sdc.HingeEmbeddingCriterion(), normal, signs, F.hinge_embedding_loss, lambda x, y: hinge_embedding(x, y).mean()),
     (sdc.L1HingeEmbeddingCriterion(), pair, row_signs,
      lambda x, y: F.hinge_embedding_loss((x[0] - x[1]).abs().sum(1), y, reduction="sum"),
-     lambda x, y: pull_or_push(abs(x[0] - x[1]).sum(1), y).sum()),
+     lambda x, y: hinge_embedding(abs(x[0] - x[1]).sum(1), y).sum()),
     (sdc.CosineDistanceCriterion(), normal, normal,
      lambda x, y: 1 - F.cosine_similarity(x, y).mean(), lambda x, y: 1 - cosine(x, y).mean()),
     (sdc.CosineEmbeddingCriterion(), pair, row_signs, lambda x, y: F.cosine_embedding_loss(*x, y),
@@ -152,8 +152,8 @@ FLAT: list[tuple[Any, ...]] = [
      *both(lambda x, y, xp: 1 - ((2 * (x * y).sum(1) + 1) / (x.sum(1) + y.sum(1) + 1)).mean())),
 ]  # fmt: skip
 
-_ENTROPY = F.cross_entropy, lambda x, y: surprise(x, y).mean()
-#: The same, for shapes of their own.
+_ENTROPY = F.cross_entropy, lambda x, y: cross_entropy(x, y).mean()
+#: The same, each with the shapes to time.
 SHAPED: list[tuple[Any, ...]] = [
     (sdc.CrossEntropyCriterion(index_base=0), *_ENTROPY,
      {(262_144, 2): MEDIUM, (100_003, 5): MEDIUM, (65_536, 17): MEDIUM, (524_288, 32): LARGE, (20_001, 100): MEDIUM,
@@ -161,7 +161,7 @@ SHAPED: list[tuple[Any, ...]] = [
     (sdc.SpatialCrossEntropyCriterion(index_base=0), *_ENTROPY, {(4, 2, 255, 257): MEDIUM, (48, 21, 128, 128): LARGE}),
     (sdc.VolumetricCrossEntropyCriterion(index_base=0), *_ENTROPY,
      {(2, 4, 33, 47, 47): MEDIUM, (2, 32, 64, 64, 64): LARGE}),
-    (sdc.SpatialClassNLLCriterion(index_base=0), F.nll_loss, lambda x, y: -picked(x, y).mean(),
+    (sdc.SpatialClassNLLCriterion(index_base=0), F.nll_loss, lambda x, y: -at_label(x, y).mean(),
      {(4, 5, 127, 129): MEDIUM, (48, 21, 128, 128): LARGE}),
 ]  # fmt: skip
 
@@ -179,15 +179,17 @@ def masked(shape: tuple[int, int, int], padding: float, size: str) -> Case:
         sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion(index_base=0), -1),
         batch,
         lambda x, y: F.cross_entropy(x.flatten(0, 1), y.flatten(), ignore_index=-1),
-        lambda x, y: jnp.where(y.ravel() < 0, 0, surprise(x.reshape(y.size, -1), y.ravel())).sum() / (y >= 0).sum(),
+        lambda x, y: (
+            jnp.where(y.ravel() < 0, 0, cross_entropy(x.reshape(y.size, -1), y.ravel())).sum() / (y >= 0).sum()
+        ),
     )
 
 
 def cases() -> Iterator[Case]:
     """Criteria that only rename or rescale one of these are left out."""
 
-    def case(made: Any, size: str, shape: tuple[int, ...], input: Any, target: Any, *peers: Any) -> Case:
-        criterion = made if isinstance(made, sdc.Criterion) else made(shape[1])
+    def case(maker: Any, size: str, shape: tuple[int, ...], input: Any, target: Any, *peers: Any) -> Case:
+        criterion = maker if isinstance(maker, sdc.Criterion) else maker(shape[1])
         name = type(criterion).__name__.removesuffix("Criterion")
         return loss_case(name, size, shape, criterion, lambda: (input(*shape), target(*shape)), *peers)
 

@@ -57,7 +57,7 @@ def with_pytorch(df: DataFrame) -> float:
 
 
 def in_sql(df: DataFrame) -> float:
-    """Without the shift by the maximum that the others make, which spares it a pass."""
+    """Without the shift by the maximum that the others make, which saves it a pass."""
     total = "aggregate(prediction, 0d, (sum, x) -> sum + exp(x))"
     return df.selectExpr(f"avg(ln({total}) - prediction[label])").collect()[0][0]
 
@@ -84,8 +84,8 @@ def main(rounds: str = "3") -> None:
             side(spark.read.parquet(folder))
             times[name].append(time.perf_counter() - started)
     print("| Side | Time | Over that of `evaluate` |\n|---|---|---|")
-    for name, own in times.items():
-        print(f"| {name} | {statistics.median(own):.1f} s | {race.ratio(own, times['`evaluate`'])} |")
+    for name, seconds in times.items():
+        print(f"| {name} | {statistics.median(seconds):.1f} s | {race.ratio(seconds, times['`evaluate`'])} |")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ STEPS = {SMALL: 100, 100_000: 20, LARGE: 4}
 NETWORK_SECONDS_PER_BYTE, NETWORK_SECONDS = 8 / 10e9, 1e-4
 
 
-def take_part(rank: int, size: int, keys: Keys, ports: Any, barrier: Any, results: Any) -> None:
+def worker(rank: int, size: int, keys: Keys, ports: Any, barrier: Any, results: Any) -> None:
     group = Peers(zmq.Context(), keys, ["127.0.0.1"] * size, rank, Timeouts(600, 600))
     ports[rank] = group.ports
     barrier.wait()
@@ -52,16 +52,16 @@ def measure(size: int) -> dict[int, tuple[float, float]]:
     """For each number of weights, the medians of a worker's seconds and bytes."""
     with multiprocessing.Manager() as manager:
         shared = Keys.new(), manager.list([None] * size), multiprocessing.Barrier(size), manager.list()
-        processes = [multiprocessing.Process(target=take_part, args=(rank, size, *shared)) for rank in range(size)]
+        processes = [multiprocessing.Process(target=worker, args=(rank, size, *shared)) for rank in range(size)]
         for process in processes:
             process.start()
         for process in processes:
             process.join()
         results = list(shared[-1])
     return {
-        weights: (statistics.median(own[1] for own in runs), statistics.median(own[2] for own in runs))
+        weights: (statistics.median(run[1] for run in runs), statistics.median(run[2] for run in runs))
         for weights in STEPS
-        if (runs := [own for own in results if own[0] == weights])
+        if (runs := [run for run in results if run[0] == weights])
     }
 
 

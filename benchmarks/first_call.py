@@ -38,7 +38,8 @@ def main(rounds: str = "3") -> None:
             with tempfile.TemporaryDirectory() as folder:
                 pairs.append((seconds(script, folder), seconds(script, folder)))
         cells = (
-            f"{statistics.median(own):.1f} s ({min(own):.1f} to {max(own):.1f})" for own in zip(*pairs, strict=True)
+            f"{statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})"
+            for times in zip(*pairs, strict=True)
         )
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

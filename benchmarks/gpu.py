@@ -57,7 +57,7 @@ def main() -> None:
     for criterion, peer, shape in CASES:
         times = measure(criterion, peer, shape)
         ours, size = times.pop("ours"), " × ".join(f"{n:,}" for n in shape)
-        ratios = " | ".join(race.ratio(own, ours) for own in times.values())
+        ratios = " | ".join(race.ratio(peer_times, ours) for peer_times in times.values())
         print(f"| {type(criterion).__name__} | {size} | {1e3 * statistics.median(ours):.3g} | {ratios} |", flush=True)
 
 

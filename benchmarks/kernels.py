@@ -1,4 +1,4 @@
-"""The race of all kernels: forward and backward through the public API, in float32, beside each peer and a copy.
+"""Times all kernels: forward and backward through the public API, in float32, beside each peer and a memory copy.
 
 Usage: python benchmarks/kernels.py --help
 """
@@ -20,7 +20,7 @@ ROUNDS, SECONDS = 5, 0.015
 
 
 def measure(threads: int, only: str, eager_only: bool, out: Path) -> None:
-    """In a process of its own, because JAX takes as many threads as there are cores when it starts."""
+    """Run in a separate process, because JAX takes as many threads as there are cores when it starts."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     import criterion_cases
     import layer_cases
@@ -55,7 +55,7 @@ def measure(threads: int, only: str, eager_only: bool, out: Path) -> None:
                 json.dumps({**case._replace(sides=None)._asdict(), "threads": threads, "times": times, "wrong": wrong}),
                 file=file,
             )
-        ratios = "  ".join(f"{name} {race.ratio(own, times[sides.OURS])[:5]}" for name, own in list(times.items())[1:])
+        ratios = "  ".join(f"{name} {race.ratio(t, times[sides.OURS])[:5]}" for name, t in list(times.items())[1:])
         print(f"{threads} {title:66} {1e3 * np.median(times[sides.OURS]):8.3f} ms  {ratios}", flush=True)
 
 

@@ -3,8 +3,8 @@
 Usage: python benchmarks/language_model.py TRAIN VALID [ROUNDS]     with text that is already split into words
 
 Both sides get the same ids, first weights, batch size, dropout, warm-up and clipping, and report their best epoch.
-PyTorch pads each batch for its LSTM, but only real words reach its last layer. Like ours, its table moves only the rows
-of the batch. Both clocks cover the training steps, batch assembly included, from the end of the first step.
+PyTorch pads each batch for its LSTM, but only real words reach its last layer. Like ours, its embedding updates only
+the rows of the batch. Both clocks cover the training steps, batch assembly included, from the end of the first step.
 """
 
 import math
@@ -24,7 +24,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import session
 from sparkdl_criteria.apps.language_model import corpus, job
 from sparkdl_criteria.apps.language_model.model import new_network
-from sparkdl_criteria.apps.language_model.words import Lexicon, Splitter
+from sparkdl_criteria.apps.language_model.words import Lexicon, Tokenizer
 from sparkdl_criteria.spark import fit
 
 CORES, EPOCHS, BATCH, WIDTH, DROPOUT, LEARNING_RATE = 2, 6, 64, 128, 0.3, 5e-3
@@ -33,21 +33,21 @@ CORES, EPOCHS, BATCH, WIDTH, DROPOUT, LEARNING_RATE = 2, 6, 64, 128, 0.3, 5e-3
 class Peer(nn.Module):
     def __init__(self, weights: list[np.ndarray]) -> None:
         super().__init__()
-        self.table = nn.Embedding(*weights[0].shape, sparse=True)
+        self.embedding = nn.Embedding(*weights[0].shape, sparse=True)
         self.lstm, self.last = nn.LSTM(WIDTH, WIDTH), nn.Linear(WIDTH, len(weights[0]))
         self.load_state_dict(dict(zip(self.state_dict(), map(torch.from_numpy, weights), strict=True)))
 
     def forward(self, lines: list[torch.Tensor]) -> torch.Tensor:
         ids, labels = pad_sequence(lines, padding_value=-1).unbind(2)
         real, vectors = ids >= 0, torch.zeros(*ids.shape, WIDTH)
-        vectors[real] = nn.functional.dropout(self.table(ids[real]), DROPOUT, self.training)
+        vectors[real] = nn.functional.dropout(self.embedding(ids[real]), DROPOUT, self.training)
         states = nn.functional.dropout(self.lstm(vectors)[0][real], DROPOUT, self.training)
         return nn.functional.cross_entropy(self.last(states), labels[real])
 
 
 def clip(model: Peer) -> None:
-    model.table.weight.grad = model.table.weight.grad.coalesce()
-    gradients = [own.grad._values() if own.grad.is_sparse else own.grad for own in model.parameters()]
+    model.embedding.weight.grad = model.embedding.weight.grad.coalesce()
+    gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in model.parameters()]
     if (norm := float(nn.utils.get_total_norm(gradients))) > job.MAX_GRAD_NORM:
         for gradient in gradients:
             gradient.mul_(job.MAX_GRAD_NORM / norm)
@@ -55,8 +55,8 @@ def clip(model: Peer) -> None:
 
 def train_peer(model: Peer, train: list[Row], valid: list[Row], seed: int) -> tuple[float, float]:
     lines, held_out = ([torch.tensor(row).T - 1 for row in rows] for rows in (train, valid))
-    table, *dense = model.parameters()
-    optimizers = [torch.optim.SparseAdam([table]), torch.optim.Adam(dense, fused=True)]
+    embedding, *dense = model.parameters()
+    optimizers = [torch.optim.SparseAdam([embedding]), torch.optim.Adam(dense, fused=True)]
     torch.manual_seed(seed)
     step, words, seconds, losses = 0, 0, 0.0, []
     for _ in range(EPOCHS):
@@ -86,7 +86,7 @@ def main(train_path: str, valid_path: str, rounds: str = "3") -> None:
     ours, theirs = [], []
     with session.started("language model benchmark", Path(__file__).resolve().parents[1] / "conf") as spark:
         texts = [corpus.read(spark, "benchmark", path, "text").lines for path in (train_path, valid_path)]
-        lexicon, counts = Lexicon.build(texts[0], Splitter(lowercase=False, pretokenized=True), 50_000, 2)
+        lexicon, counts = Lexicon.build(texts[0], Tokenizer(lowercase=False, pretokenized=True), 50_000, 2)
         train, valid = (lexicon.encode(lines).cache() for lines in texts)
         for seed in range(int(rounds)):
             body, head = new_network(counts, WIDTH, 1, DROPOUT, seed)
@@ -104,7 +104,7 @@ def main(train_path: str, valid_path: str, rounds: str = "3") -> None:
     for name, results in (("Two Spark workers", ours), ("PyTorch, two threads", theirs)):
         rates, perplexities = zip(*results, strict=True)
         speed = f"{statistics.median(rates):,.0f} | {race.ratio(rates, [rate for rate, _ in theirs])}"
-        print(f"| {name} | {speed} | {', '.join(f'{own:.1f}' for own in perplexities)} |")
+        print(f"| {name} | {speed} | {', '.join(f'{value:.1f}' for value in perplexities)} |")
 
 
 if __name__ == "__main__":

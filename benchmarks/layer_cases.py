@@ -14,14 +14,14 @@ from torch import nn
 import sparkdl_criteria as sdc
 
 
-def windows(kind: str, size: int, stride: int, pad: int = 0, last: bool = False) -> Any:
+def windows(reduction: str, size: int, stride: int, pad: int = 0, last: bool = False) -> Any:
     def pool(x: Any, _: Any) -> Any:
         def axes(inner: Any, outer: Any) -> tuple[Any, ...]:
             return (outer, *[inner] * (x.ndim - 2), outer) if last else (outer, outer, *[inner] * (x.ndim - 2))
 
-        start, combine = (-jnp.inf, jax.lax.max) if kind == "max" else (0.0, jax.lax.add)
+        start, combine = (-jnp.inf, jax.lax.max) if reduction == "max" else (0.0, jax.lax.add)
         y = jax.lax.reduce_window(x, start, combine, axes(size, 1), axes(stride, 1), axes((pad, pad), (0, 0)))
-        return y if kind == "max" else y / size ** (x.ndim - 2)
+        return y if reduction == "max" else y / size ** (x.ndim - 2)
 
     return pool
 
@@ -108,20 +108,20 @@ def lookup(ids: int, rows: int, width: int) -> Sides:
     """Forward, backward and a step of plain SGD, beside a sparse embedding. Ids follow Zipf's law, as words do."""
     rng = np.random.default_rng(0)
     x = rng.permutation(rows)[(rows ** rng.random(ids)).astype(int) - 1]
-    slopes, table = rng.standard_normal((ids, width), np.float32), sdc.LookupTable(rows, width, index_base=0)
-    peer = nn.Embedding.from_pretrained(torch.tensor(table.weight), freeze=False, sparse=True)
+    grad_output, embedding = rng.standard_normal((ids, width), np.float32), sdc.LookupTable(rows, width, index_base=0)
+    peer = nn.Embedding.from_pretrained(torch.tensor(embedding.weight), freeze=False, sparse=True)
     optimizer, peer_optimizer = sdc.SGD(1e-3), torch.optim.SGD(peer.parameters(), 1e-3)
 
     def ours() -> list[Any]:
-        table.zero_grad_parameters()
-        y = table.forward(x)
-        table.backward(x, slopes)
-        optimizer.step(table)
-        return [y, table.weight]
+        embedding.zero_grad_parameters()
+        y = embedding.forward(x)
+        embedding.backward(x, grad_output)
+        optimizer.step(embedding)
+        return [y, embedding.weight]
 
     def eager() -> list[Any]:
         peer_optimizer.zero_grad()
-        (y := peer(torch.from_numpy(x))).backward(torch.from_numpy(slopes))
+        (y := peer(torch.from_numpy(x))).backward(torch.from_numpy(grad_output))
         peer_optimizer.step()
         return [y, peer.weight]
 

@@ -49,11 +49,11 @@ def theirs(threads: int, *given: np.ndarray) -> Side:
     from torch.nn import functional
 
     torch.set_num_threads(threads)
-    *leaves, labels = (torch.tensor(own, requires_grad=own.dtype.kind == "f") for own in given)
+    *leaves, labels = (torch.tensor(array, requires_grad=array.dtype.kind == "f") for array in given)
 
     def call() -> list[np.ndarray]:
         loss = functional.cross_entropy(functional.linear(*leaves), labels)
-        return [own.detach().numpy() for own in (loss, *torch.autograd.grad(loss, leaves))]
+        return [tensor.detach().numpy() for tensor in (loss, *torch.autograd.grad(loss, leaves))]
 
     return call
 
@@ -78,7 +78,7 @@ def main() -> None:
                 np.testing.assert_allclose(mine, other, 1e-4, 1e-4 * np.abs(other).max())
             race.race(sides, rounds=2)  # PyTorch's heap goes on growing for some calls, which slows those.
             times = race.race(sides, rounds=5)
-            size, speed = " × ".join(f"{own:,}" for own in shape), race.ratio(times["theirs"], times["ours"])
+            size, speed = " × ".join(f"{n:,}" for n in shape), race.ratio(times["theirs"], times["ours"])
             print(f"| {size} | {threads} | {1000 * statistics.median(times['ours']):,.1f} | {speed} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What makes a race fair: one allocator setting for every side, interleaved rounds, and medians with their spread."""
+"""Fair timing: one allocator setting for every side, interleaved rounds, and medians with their spread."""
 
 import importlib.metadata
 import os
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-# Without these, glibc returns each large buffer to the system, and who allocates most is timed on page faults.
+# Without these, glibc returns each large buffer to the system, and the side that allocates most pays in page faults.
 # The first two hold only for the main arena, and JAX allocates on other threads.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_ARENA_MAX": "1"}
 # PyTorch's idle threads spin for a while after a call, and would take a core from whoever runs next.

@@ -1,4 +1,4 @@
-"""Time and peak memory of `evaluate` and `fit` with ten times the rows, on two executors of their own.
+"""Time and peak memory of `evaluate` and `fit` with ten times the rows, on two executor processes.
 
 Usage: python benchmarks/scale.py
 
@@ -92,7 +92,7 @@ def run(name: str) -> None:
     spark, (rows, columns, call) = session("local-cluster[2,1,1024]"), CASES[name]
     frames = [spark.range(0, size, 1, 2).selectExpr(*columns) for size in (rows, rows, 10 * rows)]
     _, (short, few), (long, many) = (measured(lambda df=df: call(df)) for df in frames)
-    memory = [f"{few[own] / 1e6:.0f} MB, {many[own] / few[own] - 1:+.0%}" for own in ROLES]
+    memory = [f"{few[process] / 1e6:.0f} MB, {many[process] / few[process] - 1:+.0%}" for process in ROLES]
     print(f"| {name} | {rows:,} | {short:.1f} s, {long / short:.1f}× | {' | '.join(memory)} |", flush=True)
     spark.stop()
 

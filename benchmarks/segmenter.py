@@ -25,8 +25,8 @@ def peer_loss(x: torch.Tensor, y: torch.Tensor, weights: list[torch.Tensor]) -> 
         return convolve(given, weights[2 * k], weights[2 * k + 1], padding=weights[2 * k].shape[-1] // 2)
 
     fine = layer(0, x).relu()
-    coarse, places = pool(fine, 2, return_indices=True)
-    return F.cross_entropy(layer(4, layer(3, fine + unpool(layer(2, layer(1, coarse).relu()), places, 2)).relu()), y)
+    coarse, indices = pool(fine, 2, return_indices=True)
+    return F.cross_entropy(layer(4, layer(3, fine + unpool(layer(2, layer(1, coarse).relu()), indices, 2)).relu()), y)
 
 
 def measure(shape: tuple[int, ...], width: int) -> dict[str, list[float]]:
@@ -43,9 +43,9 @@ def measure(shape: tuple[int, ...], width: int) -> dict[str, list[float]]:
         return loss
 
     def in_pytorch(layout: torch.memory_format) -> object:
-        arrays = [torch.tensor(own[0] if own.ndim > rank + 2 else own) for own in (x, *model.get_weights())]
-        given, *weights = (own.to(memory_format=layout) if own.ndim > 1 else own for own in arrays)
-        peer_optimizer = torch.optim.Adam([own.requires_grad_() for own in weights], fused=True)
+        arrays = [torch.tensor(array[0] if array.ndim > rank + 2 else array) for array in (x, *model.get_weights())]
+        given, *weights = (tensor.to(memory_format=layout) if tensor.ndim > 1 else tensor for tensor in arrays)
+        peer_optimizer = torch.optim.Adam([tensor.requires_grad_() for tensor in weights], fused=True)
 
         def step() -> float:
             peer_optimizer.zero_grad()

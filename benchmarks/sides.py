@@ -11,7 +11,7 @@ import torch
 import sparkdl_criteria as sdc
 
 SMALL, MEDIUM, LARGE = "small", "medium", "large"
-OURS, EAGER, RELAID, COMPILED, JAX = "ours", "eager", "other layout", "compiled", "JAX"
+OURS, EAGER, OTHER_LAYOUT, COMPILED, JAX = "ours", "eager", "other layout", "compiled", "JAX"
 #: Gives the value and the gradients.
 Call = Callable[[], list[Any]]
 
@@ -46,7 +46,7 @@ def loss_case(
 ) -> Case:
     def sides() -> Sides:
         x, y = batch()
-        tx, ty = jax.tree.map(lambda own: torch.from_numpy(own).requires_grad_(), x), jax.tree.map(torch.from_numpy, y)
+        tx, ty = jax.tree.map(lambda a: torch.from_numpy(a).requires_grad_(), x), jax.tree.map(torch.from_numpy, y)
         leaves = jax.tree.leaves(tx)
 
         def in_torch(function: Any) -> Call:
@@ -58,7 +58,7 @@ def loss_case(
             COMPILED: lambda: in_torch(_compiled(lambda x, y: peer(x, y))),
             JAX: lambda: _jitted(jax.value_and_grad(in_jax), x, y),
         }
-        return Sides(calls, sum(own.nbytes for own in jax.tree.leaves([x, x, y])))
+        return Sides(calls, sum(a.nbytes for a in jax.tree.leaves([x, x, y])))
 
     return Case("criteria", name, size, shape, sides)
 
@@ -67,36 +67,39 @@ def layer_case(
     group: str, name: str, size: str, shape: tuple[int, ...], layer: sdc.Layer, peer: torch.nn.Module, in_jax: Any
 ) -> Case:
     def sides() -> Sides:
-        rng, weights = np.random.default_rng(0), [own.detach().numpy() for own in peer.parameters()]
+        rng, weights = np.random.default_rng(0), [t.detach().numpy() for t in peer.parameters()]
         layer.set_weights(weights)
         x, last = rng.standard_normal(shape, np.float32), "NHWC" in name
-        slopes = rng.standard_normal(layer.forward(x).shape, np.float32)
+        grad_output = rng.standard_normal(layer.forward(x).shape, np.float32)
 
-        def in_torch(module: Any, relaid: bool = False) -> Call:
+        def in_torch(module: Any, other_layout: bool = False) -> Call:
             """PyTorch's channels are always the second axis, wherever they lie in memory."""
-            given = [torch.from_numpy(own).movedim(-1, 1) if last else torch.from_numpy(own) for own in (x, slopes)]
-            if relaid:
-                given = [own.contiguous() if last else own.movedim(1, -1).contiguous().movedim(-1, 1) for own in given]
+            given = [torch.from_numpy(t).movedim(-1, 1) if last else torch.from_numpy(t) for t in (x, grad_output)]
+            if other_layout:
+                given = [t.contiguous() if last else t.movedim(1, -1).contiguous().movedim(-1, 1) for t in given]
             leaves = [given[0].requires_grad_(), *module.parameters()]
 
             def call() -> list[Any]:
                 results = [y := module(given[0]), torch.autograd.grad(y, leaves, given[1])[0]]
-                return [own.movedim(1, -1) for own in results] if last else results
+                return [t.movedim(1, -1) for t in results] if last else results
 
             return call
 
-        def pulled_back(x: Any, weights: Any, slopes: Any) -> Any:
-            y, pull = jax.vjp(in_jax, x, weights)
-            return y, *pull(slopes)
+        def forward_backward(x: Any, weights: Any, grad_output: Any) -> Any:
+            y, vjp = jax.vjp(in_jax, x, weights)
+            return y, *vjp(grad_output)
 
-        calls = {OURS: lambda: lambda: [layer.forward(x), layer.backward(x, slopes)], EAGER: lambda: in_torch(peer)}
+        calls = {
+            OURS: lambda: lambda: [layer.forward(x), layer.backward(x, grad_output)],
+            EAGER: lambda: in_torch(peer),
+        }
         if len(shape) > 3:
-            calls[RELAID] = lambda: in_torch(copy.deepcopy(peer), relaid=True)
+            calls[OTHER_LAYOUT] = lambda: in_torch(copy.deepcopy(peer), other_layout=True)
         if not isinstance(layer, sdc.LSTM | sdc.GRU):  # torch.compile leaves those to eager mode.
             calls[COMPILED] = lambda: in_torch(_compiled(peer))
         if in_jax:
-            calls[JAX] = lambda: _jitted(pulled_back, x, weights, slopes)
-        return Sides(calls, 2 * (x.nbytes + slopes.nbytes))
+            calls[JAX] = lambda: _jitted(forward_backward, x, weights, grad_output)
+        return Sides(calls, 2 * (x.nbytes + grad_output.nbytes))
 
     return Case(group, name, size, shape, sides)
 

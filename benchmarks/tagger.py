@@ -42,28 +42,29 @@ SIDES = {
 class ConvolutionPeer(nn.Module):
     def __init__(self, weights: list[np.ndarray]) -> None:
         super().__init__()
-        table, window, window_bias, last, last_bias = map(torch.from_numpy, weights)
-        self.table = nn.Embedding.from_pretrained(nn.functional.pad(table, (0, 0, 1, 0)), freeze=False, padding_idx=0)
-        self.window = nn.Conv1d(tagger.TABLE_WIDTH, tagger.HIDDEN_WIDTH, tagger.WINDOW, padding="same")
+        embedding, window, window_bias, last, last_bias = map(torch.from_numpy, weights)
+        with_padding = nn.functional.pad(embedding, (0, 0, 1, 0))
+        self.embedding = nn.Embedding.from_pretrained(with_padding, freeze=False, padding_idx=0)
+        self.window = nn.Conv1d(tagger.EMBEDDING_WIDTH, tagger.HIDDEN_WIDTH, tagger.WINDOW, padding="same")
         self.window.load_state_dict({"weight": window.unflatten(1, (tagger.WINDOW, -1)).mT, "bias": window_bias})
         self.last = nn.Linear(tagger.HIDDEN_WIDTH, len(last))
         self.last.load_state_dict({"weight": last, "bias": last_bias})
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.last(self.window(self.table(ids).mT).relu().mT)
+        return self.last(self.window(self.embedding(ids).mT).relu().mT)
 
 
 class LSTMPeer(nn.Module):
     def __init__(self, weights: list[np.ndarray]) -> None:
         super().__init__()
-        self.table = nn.Embedding(len(weights[0]) + 1, tagger.TABLE_WIDTH, padding_idx=0)
-        self.lstm = nn.LSTM(tagger.TABLE_WIDTH, tagger.HIDDEN_WIDTH // 2, batch_first=True, bidirectional=True)
+        self.embedding = nn.Embedding(len(weights[0]) + 1, tagger.EMBEDDING_WIDTH, padding_idx=0)
+        self.lstm = nn.LSTM(tagger.EMBEDDING_WIDTH, tagger.HIDDEN_WIDTH // 2, batch_first=True, bidirectional=True)
         self.last = nn.Linear(tagger.HIDDEN_WIDTH, len(weights[-1]))
         arrays = map(torch.from_numpy, [np.pad(weights[0], ((1, 0), (0, 0))), *weights[1:]])
         self.load_state_dict(dict(zip(self.state_dict(), arrays, strict=True)))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.last(self.lstm(self.table(ids))[0])
+        return self.last(self.lstm(self.embedding(ids))[0])
 
 
 PEERS = {tagger.Network.CONVOLUTION: ConvolutionPeer, tagger.Network.LSTM: LSTMPeer}
@@ -90,7 +91,7 @@ def train_peer(model: nn.Module, train: list[Row], seed: int, by_length: bool, s
     sentences, lengths = [torch.tensor(row).T for row in train], np.array([len(row[0]) for row in train])
     optimizer = torch.optim.Adam(model.parameters(), tagger.LEARNING_RATE, fused=True)
     words, started, random = 0, None, np.random.default_rng(seed)
-    for batch in (own for _ in range(EPOCHS) for own in batches(lengths, by_length, random)):
+    for batch in (indices for _ in range(EPOCHS) for indices in batches(lengths, by_length, random)):
         ids, labels = padded([sentences[k] for k in batch[rank::size]])
         optimizer.zero_grad()
         nn.functional.cross_entropy(wrapped(ids).flatten(0, 1), labels.flatten(), ignore_index=-1).backward()
@@ -108,10 +109,8 @@ def main(train_path: str, valid_path: str, rounds: str = "5", network: str = "co
         train, valid = (tagged_text.read(spark, "benchmark", path) for path in (train_path, valid_path))
         vocabulary = Vocabulary.build("benchmark", tagger.count_pairs(train))
         encoded = vocabulary.encode(train).cache()
-        rows, (ids, labels) = (
-            encoded.collect(),
-            padded([torch.tensor(own).T for own in vocabulary.encode(valid).collect()]),
-        )
+        rows = encoded.collect()
+        ids, labels = padded([torch.tensor(row).T for row in vocabulary.encode(valid).collect()])
         for seed in range(int(rounds)):
             model, started = tagger.new_model(vocabulary, seed, tagger.Network(network)), time.perf_counter()
             settings = {"batch_size": BATCH, "epochs": EPOCHS, "num_workers": CORES, "seed": seed, "progress": False}
@@ -128,8 +127,8 @@ def main(train_path: str, valid_path: str, rounds: str = "5", network: str = "co
     print(
         "| Side | Words a second | Our speed over it | Whole call | Our speed over it | Accuracy |\n" + "|---" * 6 + "|"
     )
-    for name, own in results.items():
-        rates, seconds, scores = zip(*own, strict=True)
+    for name, runs in results.items():
+        rates, seconds, scores = zip(*runs, strict=True)
         ratios = ["", ""] if name == OURS else [race.ratio(our_rates, rates), race.ratio(seconds, our_seconds)]
         figures = f"{statistics.median(rates):,.0f} | {ratios[0]} | {statistics.median(seconds):.1f} s | {ratios[1]}"
         print(f"| {name} | {figures} | {min(scores):.1%} to {max(scores):.1%} |")

@@ -1,1 +1,1 @@
-"""Whole jobs, from files to a stored model."""
+"""The jobs and their command line: from a user's files to a saved model or a report."""

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 from pyspark.sql import SparkSession
 
-from sparkdl_criteria.apps import doctor as checkup
+from sparkdl_criteria.apps import doctor as diagnostics
 from sparkdl_criteria.apps import flags, prediction, scoring, session, settings_file, tagger
-from sparkdl_criteria.apps.data.numbers import Spelling
+from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.language_model import model as language_model
 from sparkdl_criteria.apps.results import ResultFolder
 
-_TEXT_FILES = f"Text with a sentence or paragraph to a line, a CoNLL file, or {flags.TABLES}. {flags.ANYWHERE}"
+_TEXT_FILES = f"Text with a sentence or paragraph to a line, a CoNLL file, or {flags.TABULAR}. {flags.ANYWHERE}"
 
 
 def train_tagger(
@@ -24,7 +24,7 @@ def train_tagger(
         str | None,
         typer.Option(
             metavar="PATH",
-            help=f"CoNLL-U or another file with a word to a line, or {flags.TABLES}. {flags.ANYWHERE} "
+            help=f"CoNLL-U or another file with a word to a line, or {flags.TABULAR}. {flags.ANYWHERE} "
             "Without it, the job learns capitals and punctuation from Python's own documentation.",
         ),
     ] = None,
@@ -74,7 +74,7 @@ def train_segmenter(
         str | None,
         typer.Option(
             metavar="PATH",
-            help=f"A folder of NIfTI or PNG images and labels, or {flags.TABLES} with nested arrays. "
+            help=f"A folder of NIfTI or PNG images and labels, or {flags.TABULAR} with nested arrays. "
             "Without it, the job learns the tissues of the MNI152 brain that comes with nilearn.",
         ),
     ] = None,
@@ -116,23 +116,10 @@ def train_segmenter(
     conf: flags.Conf = None,
 ) -> None:
     """Learn to give each pixel or voxel a class."""
-    from sparkdl_criteria.apps.segmenter import job as segmenter  # The tagger should not wait for nibabel and Pillow.
+    from sparkdl_criteria.apps.segmenter import job as segmenter  # Other commands need not load nibabel and Pillow.
 
     folder = _result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
-    settings = segmenter.Settings(
-        epochs,
-        workers,
-        batch_size,
-        patch,
-        width,
-        seed,
-        scale_each,
-        _names(classes),
-        image_col,
-        label_col,
-        ignore_label,
-        encoding,
-    )
+    settings = segmenter.Settings(**_values(context, segmenter.Settings._fields))._replace(classes=_names(classes))
     with _session(context) as spark:
         segmenter.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
@@ -191,7 +178,7 @@ def train_language_model(
 ) -> None:
     """Learn to foresee the next word of a line."""
     folder = _result_folder("train_language_model", out, language_model.FILES, overwrite, train, valid)
-    settings = language_job.Settings(*(context.params[name] for name in language_job.Settings._fields))
+    settings = language_job.Settings(**_values(context, language_job.Settings._fields))
     with _session(context) as spark:
         language_job.train(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
@@ -255,9 +242,9 @@ def predict(
     A tagger adds predicted_tags to each row, a language model its perplexity, and any other model a prediction.
     NIfTI and PNG images get masks of their own format.
     """
-    spelling = Spelling(decimal_comma, thousands, percent)
+    number_format = NumberFormat(decimal_comma, thousands, percent)
     settings = prediction.Settings(
-        input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, spelling
+        input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, number_format
     )
     job = prediction.load(model, settings)
     with _session(context) as spark:
@@ -267,7 +254,7 @@ def predict(
 def evaluate(
     context: typer.Context,
     input: Annotated[
-        str, typer.Option(metavar="PATH", help=f"Predictions and labels as {flags.TABLES}. {flags.ANYWHERE}")
+        str, typer.Option(metavar="PATH", help=f"Predictions and labels as {flags.TABULAR}. {flags.ANYWHERE}")
     ],
     criterion: Annotated[
         str,
@@ -331,10 +318,11 @@ def evaluate(
 
     It gives the loss in total, by time step and by group, figures for each class, and the worst rows.
     """
-    given: dict[str, Any] = {name: context.params[name] for name in scoring.Settings._fields}
+    given = _values(context, scoring.Settings._fields)
     given |= {"option": settings_file.pairs(context, "option"), "classes": _names(classes), "id_col": id_col or ()}
     given |= {"prediction_col": prediction_col or ["prediction"], "label_col": label_col or ["label"]}
-    (settings := scoring.Settings(**given)).make_criterion()
+    settings = scoring.Settings(**given)
+    settings.make_criterion()  # Report a wrong criterion before Spark starts.
     folder = None if out is None else ResultFolder("evaluate", out, [], overwrite)
     with _session(context) as spark:
         scoring.run(spark, settings, folder)
@@ -347,15 +335,15 @@ def doctor(
 
     It shows versions, cores, vector instructions and the kernel cache, and fails if something is missing.
     """
-    driver = checkup.show_driver()
+    driver = diagnostics.show_driver()
     with _session(context) as spark:
-        faults = checkup.show_executors(spark, driver)
+        faults = diagnostics.show_executors(spark, driver)
     if faults:
         raise OSError(f"doctor: {faults[0]}" + f" (and {len(faults) - 1} more faults above)" * (len(faults) > 1))
     print("\nNo fault was found")
 
 
-#: What `sparkdl-criteria` offers. Its `predict` covers `score_text`.
+#: The subcommands of `sparkdl-criteria`. `score_text` is left out, since `predict` covers it.
 ALL = train_tagger, train_segmenter, train_language_model, predict, evaluate, doctor
 
 
@@ -363,6 +351,10 @@ def _session(context: typer.Context) -> contextlib.AbstractContextManager[SparkS
     name, given = (context.command.name or "").replace("-", "_"), context.params
     pairs = settings_file.pairs(context, "conf")
     return session.started(name, context.obj, given["master"], pairs, given.get("workers", 1))
+
+
+def _values(context: typer.Context, names: Sequence[str]) -> dict[str, Any]:
+    return {name: context.params[name] for name in names}
 
 
 def _names(listed: str | None) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""A criterion from a command line: its name and options, or a call as Python spells it. Nothing in it is run."""
+"""Parsing `--criterion`: a name with options, or a constructor call in Python's syntax. The text is never executed."""
 
 import ast
 import difflib
@@ -12,20 +12,20 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
 from sparkdl_criteria.io.config import PUBLIC_CLASSES
 
-_WORDS = {"true": True, "false": False, "none": None, "nan": math.nan, "inf": math.inf}
+_CONSTANTS = {"true": True, "false": False, "none": None, "nan": math.nan, "inf": math.inf}
 
 
 def parse(owner: str, text: str, options: Sequence[str] = ()) -> sdc.Criterion:
-    """`options` are NAME=VALUE, for a criterion that is only named."""
+    """Build the criterion. `options` are NAME=VALUE arguments, allowed only if `text` is a bare name."""
     if "(" not in text:
-        criterion = _made(owner, text, [], dict(_option(owner, option) for option in options))
+        criterion = _construct(owner, text, [], dict(_option(owner, option) for option in options))
     elif options:
         raise ValueError(f"{owner}: --criterion has arguments of its own; put the --option among them")
     else:
         criterion = _value(owner, _tree(owner, text))
     if not isinstance(criterion, sdc.Criterion):
         raise ValueError(f"{owner}: --criterion is {text!r:.80}, expected a criterion such as CrossEntropyCriterion")
-    if any(own.unseeded for own in criterion._parameters()):
+    if any(parameter.unseeded for parameter in criterion._parameters()):
         raise ValueError(f"{owner}: {text:.60} has untrained weights; store logits and use CrossEntropyCriterion")
     return criterion
 
@@ -49,35 +49,35 @@ def _value(owner: str, node: ast.expr) -> Any:
         case ast.Constant(value):
             return value
         case ast.Name(word):
-            return _WORDS.get(word.lower(), word)
+            return _CONSTANTS.get(word.lower(), word)
         case ast.UnaryOp(ast.USub(), operand) if isinstance(number := _value(owner, operand), int | float):
             return -number
         case ast.List(members) | ast.Tuple(members):
             return [_value(owner, member) for member in members]
         case ast.Call(function, arguments, keywords):
-            given = [_value(owner, own) for own in arguments]
-            named = {str(own.arg): _value(owner, own.value) for own in keywords}
+            args = [_value(owner, argument) for argument in arguments]
+            kwargs = {str(keyword.arg): _value(owner, keyword.value) for keyword in keywords}
             match function:
                 case ast.Name(name) | ast.Attribute(ast.Name("sdc"), name):
-                    return _made(owner, name, given, named)
+                    return _construct(owner, name, args, kwargs)
                 case ast.Attribute(inner, "add") if hasattr(container := _value(owner, inner), "_parts"):
-                    return container.add(*given, **named)
+                    return container.add(*args, **kwargs)
     raise ValueError(f"{owner}: cannot use {ast.unparse(node)!r:.80}; only criteria, numbers and lists may stand there")
 
 
-def _made(owner: str, name: str, given: list[Any], named: dict[str, Any]) -> sdc.Criterion:
-    kinds = {_bare(own): kind for own, kind in PUBLIC_CLASSES.items() if issubclass(kind, BuiltInCriterion)}
-    if (kind := kinds.get(_bare(name))) is None:
-        near = [kinds[own].__name__ for own in difflib.get_close_matches(_bare(name), kinds, cutoff=0.5)]
-        advice = f"perhaps {' or '.join(near)}" if near else f"expected one of {', '.join(sorted(kinds))}"
+def _construct(owner: str, name: str, args: list[object], kwargs: dict[str, object]) -> sdc.Criterion:
+    classes = {_normalized(key): cls for key, cls in PUBLIC_CLASSES.items() if issubclass(cls, BuiltInCriterion)}
+    if (cls := classes.get(_normalized(name))) is None:
+        near = [classes[key].__name__ for key in difflib.get_close_matches(_normalized(name), classes, cutoff=0.5)]
+        advice = f"perhaps {' or '.join(near)}" if near else f"expected one of {', '.join(sorted(classes))}"
         raise ValueError(f"{owner}: there is no criterion {name!r:.60}; {advice}")
     try:
-        inspect.signature(kind).bind(*given, **named)
+        inspect.signature(cls).bind(*args, **kwargs)
     except TypeError as error:
-        options = ", ".join(inspect.signature(kind).parameters) or "none"
-        raise TypeError(f"{owner}: {kind.__name__}: {error}; its options are {options}") from None
-    return kind(*given, **named)
+        options = ", ".join(inspect.signature(cls).parameters) or "none"
+        raise TypeError(f"{owner}: {cls.__name__}: {error}; its options are {options}") from None
+    return cls(*args, **kwargs)
 
 
-def _bare(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[-_\s]|criterion$", "", name.lower())

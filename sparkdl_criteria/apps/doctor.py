@@ -1,4 +1,4 @@
-"""What the driver and each executor have: versions, cores, vector instructions and the kernel cache."""
+"""The `doctor` command: versions, cores, vector instructions and kernel cache of the driver and each executor."""
 
 import json
 import time
@@ -8,16 +8,20 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps.data.sources import restated
+from sparkdl_criteria.apps.data import spark_errors
 from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.cluster.sessions import default_splits
 
 Facts = dict[str, Any]
-_MOST_ROUNDS, _QUIET_ROUNDS = 10, 2
+# The search for executors ends after this many rounds, or after this many in a row that find no new one.
+_MAX_ROUNDS, _QUIET_ROUNDS = 10, 2
 
 
 def _probe() -> tuple[Callable[[], Facts], Callable[..., Any]]:
-    """The functions are nested and import all that they use, so that they run where this package is missing."""
+    """The check, and a Spark task that runs it.
+
+    Both are nested and import what they use, so they are pickled by value and run where this package is missing.
+    """
 
     def facts() -> dict[str, Any]:
         import importlib
@@ -36,14 +40,15 @@ def _probe() -> tuple[Callable[[], Facts], Callable[..., Any]]:
                 found["faults"].append(f"cannot import {name} ({error}); install it for {sys.executable}")
         if found["faults"]:
             return found
-        from numba.core.registry import cpu_target
-
         import sparkdl_criteria as sdc
-        from sparkdl_criteria.backend import cache
+        from sparkdl_criteria.backend import cache, jit
 
-        _, found["processor"], features = cpu_target.target_context.codegen().magic_tuple()
-        vectors = ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")
-        found["vectors"], found["cache"] = [own for own in vectors if f"+{own}" in features.split(",")], cache.state()
+        toolchain, vectors = jit.toolchain(), ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")
+        found["processor"] = toolchain.processor
+        found["vectors"], found["cache"] = (
+            [name for name in vectors if name in toolchain.features],
+            cache.state(),
+        )
         if not math.isclose(loss := sdc.CrossEntropyCriterion().forward([[0.0, 0.0]], [1]), math.log(2)):
             found["faults"].append(f"a kernel gives {loss} for ln 2; delete the kernel cache, and report this")
         return found
@@ -59,39 +64,44 @@ def _probe() -> tuple[Callable[[], Facts], Callable[..., Any]]:
         for _ in batches:
             time.sleep(0.5)  # So that the other tasks go to other slots.
         # Each executor has local folders of its own.
-        own = {"id": os.environ.get("SPARK_LOCAL_DIRS"), "threads": TaskContext.get().cpus()}  # type: ignore[union-attr]
-        yield pyarrow.RecordBatch.from_pydict({"facts": [json.dumps(facts() | own)]})
+        executor = {"id": os.environ.get("SPARK_LOCAL_DIRS"), "threads": TaskContext.get().cpus()}  # type: ignore[union-attr]
+        yield pyarrow.RecordBatch.from_pydict({"facts": [json.dumps(facts() | executor)]})
 
     return facts, task
 
 
 def show_driver() -> Facts:
-    """It comes before Spark is started, which may be what fails."""
+    """Print the driver's facts. This comes before Spark is started, since starting it may be what fails."""
     _show("Driver", facts := _probe()[0]())
     return facts
 
 
 def show_executors(spark: SparkSession, driver: Facts) -> list[str]:
-    """Returns all faults. Spark offers no way to address an executor, so tasks are run until no new one answers."""
+    """Print each executor's facts, and return all faults.
+
+    Spark cannot send a task to a given executor, so rounds of tasks are run until no new executor answers.
+    """
     print(f"\nSpark {spark.version} on {spark.conf.get('spark.master', None) or 'a Connect server'}", flush=True)
     executors: dict[tuple[str, str], Facts] = {}
     quiet, is_local = 0, (spark.conf.get("spark.master", None) or "").partition("[")[0] == "local"
-    for _ in range(1 if is_local else _MOST_ROUNDS):
+    for _ in range(1 if is_local else _MAX_ROUNDS):
         count, known = 1 if is_local else default_splits(spark) or 2, len(executors)
         try:
             rows = spark.range(count, numPartitions=count).mapInArrow(_probe()[1], "facts string").collect()
         except tasks.SPARK_ERRORS as error:
-            raise restated("doctor", error, "the executors cannot run Python") from None
-        executors = {(own["host"], own["id"]): own for own in (json.loads(row.facts) for row in rows)} | executors
-        if (quiet := (quiet + 1) * (len(executors) == known)) == _QUIET_ROUNDS:
+            raise spark_errors.user_error("doctor", error, "the executors cannot run Python") from None
+        answers = [json.loads(row.facts) for row in rows]
+        executors = {(facts["host"], facts["id"]): facts for facts in answers} | executors
+        quiet = quiet + 1 if len(executors) == known else 0
+        if quiet == _QUIET_ROUNDS:
             break
         time.sleep(not is_local)
     faults = [f"the driver {fault}" for fault in driver["faults"]]
-    for number, (_, own) in enumerate(sorted(executors.items()), 1):
-        if (theirs := own["versions"].get("sparkdl_criteria")) not in (None, ours := sdc.__version__):
-            own["faults"].append(f"has sparkdl_criteria {theirs} and the driver {ours}; install the same")
-        _show(f"\nExecutor {number} of {len(executors)}", own)
-        faults += [f"executor {number} on {own['host']} {fault}" for fault in own["faults"]]
+    for number, (_, facts) in enumerate(sorted(executors.items()), 1):
+        if (theirs := facts["versions"].get("sparkdl_criteria")) not in (None, ours := sdc.__version__):
+            facts["faults"].append(f"has sparkdl_criteria {theirs} and the driver {ours}; install the same")
+        _show(f"\nExecutor {number} of {len(executors)}", facts)
+        faults += [f"executor {number} on {facts['host']} {fault}" for fault in facts["faults"]]
     return faults
 
 

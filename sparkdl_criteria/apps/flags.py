@@ -1,4 +1,4 @@
-"""The flags that several commands have."""
+"""The flags that several commands share."""
 
 from typing import Annotated
 
@@ -7,7 +7,7 @@ import typer
 from sparkdl_criteria.apps import settings_file
 from sparkdl_criteria.apps.data.sources import codec
 
-TABLES = "Parquet, JSON Lines or CSV"
+TABULAR = "Parquet, JSON Lines or CSV"
 ANYWHERE = "A file, a folder or a quoted glob; the ending tells the format."
 
 Out = Annotated[str, typer.Option(metavar="DIR", help="Folder for the model, metrics.json and report.html.")]

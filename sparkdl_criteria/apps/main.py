@@ -1,4 +1,4 @@
-"""`sparkdl-criteria`, and the way from the scripts in jobs/ to one of its commands."""
+"""Entry points: the `sparkdl-criteria` command, and `run` for the scripts in jobs/."""
 
 import contextlib
 import io
@@ -13,7 +13,7 @@ import typer
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import commands, session
-from sparkdl_criteria.apps.data.sources import cause
+from sparkdl_criteria.apps.data import spark_errors
 from sparkdl_criteria.spark.attempts import GaveUp
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
@@ -24,7 +24,7 @@ def main() -> None:
     app.callback()(_overview)
     for command in commands.ALL:
         app.command()(command)
-    _run(app, sys.argv[1:] or ["--help"], session.PACKAGED_CONF, "sparkdl-criteria")
+    _run(app, sys.argv[1:] or ["--help"], session.default_conf(), "sparkdl-criteria")
 
 
 def run(command: Callable[..., None], conf: Path) -> None:
@@ -60,7 +60,7 @@ def _overview(
 
 @contextlib.contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """A warning about the data is one line among the results, and is not repeated by a second pass over the rows."""
+    """Print each distinct UserWarning once, as a plain line. A second pass over the rows would repeat it."""
     printed: set[str] = set()
     usual = warnings.showwarning
 
@@ -77,12 +77,12 @@ def _plain_warnings() -> Iterator[None]:
         yield
 
 
-def _run(app: typer.Typer, arguments: list[str], conf: Path, name: str) -> None:
-    """A fault in the input ends it with one line, and status 2 if that is the command line itself."""
+def _run(app: typer.Typer, arguments: list[str], conf: session.ConfFolder, name: str) -> None:
+    """Run `app` and exit. Bad input gives one line of error and status 1, a bad command line status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    for kind in ("DataFrame", "SQL"):  # PySpark logs each failed query with its stack trace, caught or not.
-        logging.getLogger(f"{kind}QueryContextLogger").disabled = True
+    for api in ("DataFrame", "SQL"):  # PySpark logs each failed query with its stack trace, caught or not.
+        logging.getLogger(f"{api}QueryContextLogger").disabled = True
     try:
         with _plain_warnings():
             sys.exit(app(arguments, name, obj=conf, standalone_mode=False))
@@ -92,6 +92,6 @@ def _run(app: typer.Typer, arguments: list[str], conf: Path, name: str) -> None:
     except (ValueError, TypeError, OSError, FloatingPointError, MemoryError, ModuleNotFoundError, GaveUp) as error:
         message, status = str(error), 1
     except SPARK_ERRORS as error:
-        message, status = f"Spark failed: {cause(error)}", 1
+        message, status = f"Spark failed: {spark_errors.summary(error)}", 1
     print("error:", *message.split(), file=sys.stderr)
     sys.exit(status)

@@ -8,10 +8,10 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps.data import output, tables, tagged_text, values, word_rows
-from sparkdl_criteria.apps.data.column_files import WORDS, Choice
-from sparkdl_criteria.apps.data.numbers import Spelling
-from sparkdl_criteria.apps.data.sources import Kind
+from sparkdl_criteria.apps.data import datasets, output, tagged_text, values, word_rows
+from sparkdl_criteria.apps.data.column_files import WORDS, ColumnChoice
+from sparkdl_criteria.apps.data.numbers import NumberFormat
+from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.language_model import LanguageModel
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.tagger import Tagger
@@ -24,12 +24,13 @@ from sparkdl_criteria.spark.data import columns
 OWNER = "predict"
 # Letters and digits with the marks inside a word, or any other visible character by itself.
 _WORD = r"(?U)\w+(?:['\u2019.-]\w+|(?<=\d)[,:]\d+)*|\S"
-_CLITIC, _MOST_CLITICS = re.compile(r"n?['\u2019][a-z]{1,2}"), 50
+# A clitic is an ending such as "n't" or "'s".
+_CLITIC, _MAX_CLITICS = re.compile(r"n?['\u2019][a-z]{1,2}"), 50
 _INPUT = "--input-col"
 
 
 class Settings(NamedTuple):
-    """What the command line can change."""
+    """The command's flags."""
 
     input: str
     out: str
@@ -39,11 +40,11 @@ class Settings(NamedTuple):
     tags_col: str | None = None
     sentence_col: str | None = None
     encoding: str | None = None
-    spelling: Spelling = Spelling()
+    number_format: NumberFormat = NumberFormat()
 
 
 def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
-    """The job for a model's folder or file. Loading needs no Spark, so a mistake shows at once."""
+    """Load a model's folder or file, and return the job that applies it. Errors come before Spark is started."""
     path = local_path(OWNER, model)
     words = path / "vocabulary.json"
     is_tagger = words.is_file() and "tags" in checksums.read_json(OWNER, words, FORMAT_VERSION, "a training job")
@@ -75,65 +76,69 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
     return lambda spark: _apply(spark, layer, settings)
 
 
-def _read_words(spark: SparkSession, tagger: Tagger, settings: Settings) -> tuple[tables.Table, tables.Field]:
-    """A table with a sentence to a row, and its column of words or of prose."""
+def _read_words(spark: SparkSession, tagger: Tagger, settings: Settings) -> tuple[datasets.Dataset, datasets.Field]:
+    """The input with one sentence per row, and its column of words or of untokenized text."""
     name, usual = settings.input_col, (*WORDS[:2], "text", *WORDS[2:])
     choice = (
         None
         if name == "text"
-        else Choice(name, settings.tags_col, _INPUT, tagger._vocabulary.tags, settings.sentence_col)
+        else ColumnChoice(name, settings.tags_col, _INPUT, tagger._vocabulary.tags, settings.sentence_col)
     )
-    table = tables.read(spark, OWNER, settings.input, Kind.TEXT, [name] if name else usual, settings.encoding, choice)
-    name = None if table.source.kind in (Kind.TEXT, Kind.CONLLU) else name
-    field = table.field(_INPUT, name, *usual)
+    dataset = datasets.read(
+        spark, OWNER, settings.input, FileFormat.TEXT, [name] if name else usual, settings.encoding, choice
+    )
+    name = None if dataset.source.format in (FileFormat.TEXT, FileFormat.CONLLU) else name
+    field = dataset.field(_INPUT, name, *usual)
     # Short texts, such as queries, may all be single words.
-    if not _is_prose(field) or settings.sentence_col or word_rows.usual_column(table, field):
-        table = word_rows.as_sentences(table, field, settings.sentence_col)
-    return table, table.field(_INPUT, name, *usual)
+    if not _is_prose(field) or settings.sentence_col or word_rows.usual_column(dataset, field):
+        dataset = word_rows.as_sentences(dataset, field, settings.sentence_col)
+    return dataset, dataset.field(_INPUT, name, *usual)
 
 
-def _is_prose(field: tables.Field) -> bool:
+def _is_prose(field: datasets.Field) -> bool:
     return field.type.typeName() == "string" and field.name.lower() not in WORDS
 
 
 def _tag(spark: SparkSession, tagger: Tagger, settings: Settings) -> None:
     output.check_free(spark, OWNER, settings.out)
-    table, field = _read_words(spark, tagger, settings)
-    rows, is_prose = table.rows, _is_prose(field)
+    dataset, field = _read_words(spark, tagger, settings)
+    rows, is_prose = dataset.rows, _is_prose(field)
     if is_prose:
         pattern = sql.lit(r"(?U)\S+" if settings.pretokenized else _WORD)
         text = sql.coalesce(field.column, sql.lit(""))
         # Treebanks differ in whether the ends of "don't" and "John's" are words.
         if not settings.pretokenized and (clitics := [*filter(_CLITIC.fullmatch, tagger._vocabulary.words)]):
-            either = "|".join(clitics[:_MOST_CLITICS])
+            either = "|".join(clitics[:_MAX_CLITICS])
             text = sql.regexp_replace(text, rf"(?U)(?<=\w)({either})\b", " $1")
             pattern = sql.lit(rf"(?U)(?:{either})\b|{_WORD}")
         words = sql.regexp_extract_all(text, pattern, 0)
     else:
-        words = values.words(table, field)
-    table.refuse(tagged_text.fault_in(words, field.name))
-    if table.source.kind in (Kind.TEXT, Kind.CONLLU):
-        place = sql.col(tables.PLACE)
-        number = place["row"].alias("line" if table.source.kind == Kind.TEXT else "sentence")
-        rows = table.placed.select(
-            place["file"].alias("file"), number, *(columns.quoted(own) for own in rows.columns if own != "file")
+        words = values.words(dataset, field)
+    dataset.reject(tagged_text.problem_in(words, field.name))
+    if dataset.source.format in (FileFormat.TEXT, FileFormat.CONLLU):
+        location = sql.col(datasets.LOCATION)
+        number = location["row"].alias("line" if dataset.source.format == FileFormat.TEXT else "sentence")
+        rows = dataset.located.select(
+            location["file"].alias("file"), number, *(columns.quoted(name) for name in rows.columns if name != "file")
         )
-    if table.source.kind == Kind.CONLLU and table.rows.where(sql.isnotnull("tags")).isEmpty():
+    if dataset.source.format == FileFormat.CONLLU and dataset.rows.where(sql.isnotnull("tags")).isEmpty():
         rows = rows.drop("tags")
     added = ["predicted_words"] * is_prose + ["predicted_tags"]
     scores = ["prediction", output.classes_column("prediction")] * settings.scores
-    rows = output.with_room(rows.select("*", words.alias(_INPUT)), added + scores)
+    rows = output.rename_clashing(rows.select("*", words.alias(_INPUT)), added + scores)
     tagged = tagger._transform(OWNER, rows, sql.col(_INPUT), is_prose, settings.scores).drop(_INPUT)
-    output.announce(output.write(OWNER, tagged, settings.out), settings.out, added)
+    output.print_result(output.write(OWNER, tagged, settings.out), settings.out, added)
 
 
 def _apply(spark: SparkSession, model: sdc.Layer, settings: Settings) -> None:
     output.check_free(spark, OWNER, settings.out)
     name = settings.input_col or "features"
     parts = [part.strip() for part in name.split(",")]
-    table = tables.read(spark, OWNER, settings.input, Kind.CSV, [name, *parts], settings.encoding)
-    features = values.joined_numbers(table, _INPUT, name, settings.spelling)
-    with table.naming_files():
-        rows = output.with_room(table.rows.select("*", features.alias(role := f"{_INPUT} {name}")), ["prediction"])
+    dataset = datasets.read(spark, OWNER, settings.input, FileFormat.CSV, [name, *parts], settings.encoding)
+    features = values.joined_numbers(dataset, _INPUT, name, settings.number_format)
+    with dataset.naming_files():
+        rows = output.rename_clashing(
+            dataset.rows.select("*", features.alias(role := f"{_INPUT} {name}")), ["prediction"]
+        )
         scored = predict(rows, model, role).drop(role)
-        output.announce(output.write(OWNER, scored, settings.out), settings.out, ["prediction"])
+        output.print_result(output.write(OWNER, scored, settings.out), settings.out, ["prediction"])

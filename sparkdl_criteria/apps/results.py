@@ -1,4 +1,4 @@
-"""The folder that a job leaves behind."""
+"""The `--out` folder of a job."""
 
 import importlib
 import json
@@ -15,7 +15,7 @@ _METRICS = "metrics.json"
 
 
 class ResultFolder:
-    """Checked before the work starts, so that no training is lost to a folder that cannot take it."""
+    """Takes a job's model, metrics and report. It is checked up front, so that a bad folder costs no training run."""
 
     def __init__(self, owner: str, path: str, files: Sequence[str], overwrite: bool) -> None:
         self.path, self._files = local_path(owner, path), [*files, report.FILE, _METRICS]
@@ -23,7 +23,7 @@ class ResultFolder:
         if not path:
             raise ValueError(f"{owner}: --out is empty, expected the path of a folder")
         importlib.import_module("matplotlib")  # The report will need it.
-        if earlier := self._obstacle():
+        if earlier := self._existing_file():
             raise FileExistsError(f"{owner}: {path} already holds {earlier}; choose another --out or pass --overwrite")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -32,13 +32,15 @@ class ResultFolder:
             raise OSError(f"{owner}: cannot write into {path} ({error.strerror}); choose another --out") from None
 
     def write(self, save: Callable[[Path], None], metrics: dict[str, Any], slices: bytes | None = None) -> None:
-        """Let `save` fill a temporary folder, then move its files in. The metrics come last and mark a whole result."""
+        """Let `save` fill a temporary folder, then move its files in. The metrics come last and mark completion."""
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self.path) as temporary:
             staging = Path(temporary)
             save(staging)
             write_atomically(staging / report.FILE, report.render(self._owner, metrics, slices))
-            write_atomically(staging / _METRICS, json.dumps(_strict(metrics), indent=2, default=str).encode() + b"\n")
-            if self._obstacle():
+            write_atomically(
+                staging / _METRICS, json.dumps(_json_safe(metrics), indent=2, default=str).encode() + b"\n"
+            )
+            if self._existing_file():
                 aside = staging.rename(staging.with_name(staging.name.replace(".unfinished", "result")))
                 raise FileExistsError(
                     f"{self._owner}: another job has written into {self.path}; this result is in {aside}"
@@ -47,15 +49,15 @@ class ResultFolder:
             for name in self._files:
                 (staging / name).replace(self.path / name)
 
-    def _obstacle(self) -> str | None:
-        """A file that would be overwritten unasked."""
+    def _existing_file(self) -> str | None:
+        """The name of an existing file that may not be overwritten, if there is one."""
         return next((name for name in self._files if not self._overwrite and (self.path / name).exists()), None)
 
 
-def _strict(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     """JSON has no NaN and no infinity, so they become the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
-        return {key: _strict(own) for key, own in value.items()}
+        return {key: _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
+        return list(map(_json_safe, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,9 +11,9 @@ from pyspark.sql import functions as sql
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import criterion_text, report
 from sparkdl_criteria.apps.advice import EVALUATE_FLAGS
-from sparkdl_criteria.apps.data import output, tables, totals_row, values
-from sparkdl_criteria.apps.data.numbers import Spelling
-from sparkdl_criteria.apps.data.sources import Kind, reading
+from sparkdl_criteria.apps.data import datasets, output, spark_errors, totals_row, values
+from sparkdl_criteria.apps.data.numbers import NumberFormat
+from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.core import remedies
 from sparkdl_criteria.spark import evaluate, with_loss
@@ -31,7 +31,7 @@ _SIGNED = (
 
 
 class Settings(NamedTuple):
-    """What the command line can change."""
+    """The command's flags."""
 
     input: str
     criterion: str
@@ -52,7 +52,7 @@ class Settings(NamedTuple):
     encoding: str | None = None
 
     def make_criterion(self) -> sdc.Criterion:
-        """It needs no Spark, so a mistake shows at once."""
+        """Build the criterion that the flags describe. This needs no Spark."""
         criterion = criterion_text.parse(_OWNER, self.criterion, self.option)
         if self.ignore_label is not None and not (Reading.of(criterion) and self.padding_value in (None, -1)):
             raise ValueError(
@@ -62,8 +62,8 @@ class Settings(NamedTuple):
         if not self.per_step and self.padding_value is None:
             return criterion
         # BigDL's default of 0 would silently drop real targets. The label -1 is skipped in any case.
-        unstated = -1 if Reading.of(criterion) else -math.inf
-        padding = unstated if self.padding_value is None else self.padding_value
+        default_padding = -1 if Reading.of(criterion) else -math.inf
+        padding = default_padding if self.padding_value is None else self.padding_value
         return sdc.TimeDistributedMaskCriterion(criterion, padding)
 
 
@@ -72,39 +72,41 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     criterion, targets = settings.make_criterion(), list(filter(None, settings.label_col))
     named = [*settings.prediction_col, *targets, settings.weight_col or "", settings.by or "", *settings.id_col]
     wanted = [part.strip() for name in filter(None, named) for part in (name, *name.split(","))]
-    table = tables.read(spark, _OWNER, settings.input, Kind.CSV, wanted, settings.encoding)
-    chosen, names = _columns(table, settings, Reading.of(criterion))
-    totals_row.warn(table, chosen)
-    if is_flat := _masks_whole_rows(table.rows.select(*chosen), settings):
-        chosen = _as_one_step(table.rows.select(*chosen).columns, chosen, settings.weight_col)
-    roles = _role(settings.prediction_col), _role(targets)
+    dataset = datasets.read(spark, _OWNER, settings.input, FileFormat.CSV, wanted, settings.encoding)
+    selected, names = _columns(dataset, settings, Reading.of(criterion))
+    totals_row.warn(dataset, selected)
+    if is_flat := _masks_whole_rows(dataset.rows.select(*selected), settings):
+        selected = _as_one_step(dataset.rows.select(*selected).columns, selected, settings.weight_col)
+    roles = _one_or_list(settings.prediction_col), _one_or_list(targets)
     by = settings.by and f"--by {settings.by}"
-    key = [columns.key(_OWNER, table.rows, "--by", settings.by).alias(by)] if by else []
-    with table.naming_files(), remedies.worded(EVALUATE_FLAGS):
-        result = evaluate(table.rows.select(*chosen, *key), criterion, *roles, settings.weight_col, by=by)
+    key = [columns.key(_OWNER, dataset.rows, "--by", settings.by).alias(by)] if by else []
+    with dataset.naming_files(), remedies.worded(EVALUATE_FLAGS):
+        result = evaluate(dataset.rows.select(*selected, *key), criterion, *roles, settings.weight_col, by=by)
     if result.totals._counts_nothing():
         raise ValueError(
             f"{_OWNER}: no label of {settings.input} counts, so there is no loss; "
             "check --label-col, --padding-value and --weight-col"
         )
-    with reading(_OWNER, settings.input):
+    with spark_errors.reading(_OWNER, settings.input):
         counts = {}
         if all(isinstance(role, str) for role in roles):
-            counts = count_classes(_weighty(table.rows.select(*chosen), settings), criterion, *roles)
-        worst = _worst(table, chosen, criterion, roles, settings)
+            counts = count_classes(_without_zero_weights(dataset.rows.select(*selected), settings), criterion, *roles)
+        worst = _worst(dataset, selected, criterion, roles, settings)
     if settings.classes and any(label not in names for label in counts):
         raise ValueError(f"{_OWNER}: --classes has {len(names)} names, but the label {max(counts)} occurs; add one")
     metrics = {
         "loss": result.loss,
         "rows": result.rows,
         "per_step": report.step_records([] if is_flat else result.per_step),
-        "groups": [{"group": key, "loss": own.loss, "rows": own.rows} for key, own in result.groups.items()],
-        "classes": [{"class": names.get(label, label), **own.figures()} for label, own in counts.items()],
+        "groups": [{"group": key, "loss": group.loss, "rows": group.rows} for key, group in result.groups.items()],
+        "classes": [{"class": names.get(label, label), **count.figures()} for label, count in counts.items()],
         "worst_rows": worst,
         "settings": settings._replace(criterion=repr(criterion))._asdict(),
     }
     if counts:
-        metrics["accuracy"] = sum(own.right for own in counts.values()) / sum(own.true for own in counts.values())
+        metrics["accuracy"] = sum(count.right for count in counts.values()) / sum(
+            count.true for count in counts.values()
+        )
     if folder:
         folder.write(lambda _: None, metrics)
     print(_summary(metrics, folder), flush=True)
@@ -113,122 +115,136 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
 
 def _masks_whole_rows(df: DataFrame, settings: Settings) -> bool:
     """Whether there is a padding value for labels that are single numbers."""
-    kinds = [field.dataType for field in df.schema if field.name in settings.label_col]
+    label_types = [field.dataType for field in df.schema if field.name in settings.label_col]
     is_masked = settings.padding_value is not None and not settings.per_step
-    return is_masked and bool(kinds) and all(isinstance(kind, types.AtomicType) for kind in kinds)
+    return is_masked and bool(label_types) and all(isinstance(dtype, types.AtomicType) for dtype in label_types)
 
 
-def _as_one_step(names: list[str], chosen: list[Column], weight_col: str | None) -> list[Column]:
-    pairs = zip(names, chosen, strict=True)
+def _as_one_step(names: list[str], selected: list[Column], weight_col: str | None) -> list[Column]:
+    """Each row as a sequence of one step, so that a mask over steps can leave out whole rows."""
+    pairs = zip(names, selected, strict=True)
     return [column if name == weight_col else sql.array(column).alias(name) for name, column in pairs]
 
 
-def _role(names: Sequence[str]) -> Any:
+def _one_or_list(names: Sequence[str]) -> Any:
     return list(names) if len(names) > 1 else next(iter(names), None)
 
 
-def _columns(table: tables.Table, settings: Settings, reading: Reading | None) -> tuple[list[Column], dict[int, str]]:
-    """The numbers of every role under the names that the user gave, and the name of each label."""
-    spelling = Spelling(settings.decimal_comma, settings.thousands, settings.percent)
-    classes = settings.classes or (_stored_classes(table, settings.prediction_col[0]) if reading else None) or []
+def _columns(
+    dataset: datasets.Dataset, settings: Settings, reading: Reading | None
+) -> tuple[list[Column], dict[int, str]]:
+    """The numeric input, target and weight columns under the user's names for them, and the name of each label."""
+    number_format = NumberFormat(settings.decimal_comma, settings.thousands, settings.percent)
+    classes = settings.classes or (_stored_classes(dataset, settings.prediction_col[0]) if reading else None) or []
     numbers = _class_numbers(classes, settings.make_criterion(), reading)
     skipped = [label for label in (settings.padding_value, settings.ignore_label) if label is not None]
-    for_names = _CLASS_NAMES if reading else _TWO_NAMES
+    names_advice = _CLASS_NAMES if reading else _TWO_NAMES
 
     def column(flag: str, name: str, may_be_named: bool) -> Column:
-        if numbers and may_be_named and ("," not in name or table.has(name)):
-            field = table.field(flag, name)
+        if numbers and may_be_named and ("," not in name or dataset.has(name)):
+            field = dataset.field(flag, name)
             if reading and reading.over_time and reading.flat and isinstance(field.type, types.StringType):
-                field = field._replace(column=values.words(table, field, True), type=types.ArrayType(field.type))
-            if (named := values.labels(table, field, numbers, skipped)) is not None:
+                field = field._replace(column=values.words(dataset, field, True), type=types.ArrayType(field.type))
+            if (named := values.labels(dataset, field, numbers, skipped)) is not None:
                 return named
-        return values.joined_numbers(table, flag, name, spelling, for_names * may_be_named)
+        return values.joined_numbers(dataset, flag, name, number_format, names_advice * may_be_named)
 
-    chosen = {name: column("--prediction-col", name, not reading) for name in settings.prediction_col}
+    selected = {name: column("--prediction-col", name, not reading) for name in settings.prediction_col}
     for name in filter(None, settings.label_col):
-        chosen[name] = _ignoring(table, column("--label-col", name, True), settings.ignore_label)
+        selected[name] = _ignoring(dataset, column("--label-col", name, True), settings.ignore_label)
     if settings.weight_col:
-        chosen[settings.weight_col] = column("--weight-col", settings.weight_col, False)
+        selected[settings.weight_col] = column("--weight-col", settings.weight_col, False)
     names = dict(enumerate(classes, reading.index_base)) if reading else {}
-    return [column.alias(name) for name, column in chosen.items()], names
+    return [column.alias(name) for name, column in selected.items()], names
 
 
 def _class_numbers(classes: list[str], criterion: sdc.Criterion, reading: Reading | None) -> dict[str, float]:
-    """The label of each name. A criterion without classes takes two names for its no and its yes."""
+    """The label of each class name. A binary criterion takes two names, the negative one first."""
     if len(set(classes)) < len(classes):
         raise ValueError(f"{_OWNER}: --classes is {classes!r:.200}, expected a different name for each class")
     if reading:
         return {name: label for label, name in enumerate(classes, reading.index_base)}
-    if len(classes) != 2 or any(re.match(Spelling().pattern, name) for name in classes):
+    if len(classes) != 2 or any(re.match(NumberFormat().pattern, name) for name in classes):
         return {}
-    return {classes[0]: -1 if any(isinstance(own, _SIGNED) for own in criterion._members()) else 0, classes[1]: 1}
+    return {classes[0]: -1 if any(isinstance(member, _SIGNED) for member in criterion._members()) else 0, classes[1]: 1}
 
 
-def _stored_classes(table: tables.Table, scores: str) -> list[str] | None:
+def _stored_classes(dataset: datasets.Dataset, scores: str) -> list[str] | None:
     """The order of the classes, as the tagger's `predict` has stored it with its scores."""
-    if not table.has(name := output.classes_column(scores)):
-        classes = table.field("--prediction-col", scores).metadata.get("classes") if table.has(scores) else None
-        if classes is None and scores == "prediction" and table.has("predicted_tags"):
+    if not dataset.has(name := output.classes_column(scores)):
+        classes = dataset.field("--prediction-col", scores).metadata.get("classes") if dataset.has(scores) else None
+        if classes is None and scores == "prediction" and dataset.has("predicted_tags"):
             raise ValueError(
-                f"{_OWNER}: {table.source.path} has a tagger's scores but not the order of their classes; pass the "
+                f"{_OWNER}: {dataset.source.path} has a tagger's scores but not the order of their classes; pass the "
                 "tags of its vocabulary.json as --classes, or run predict again"
             )
         return classes
-    orders = table.rows.select(values.words(table, table.field("--classes", name), True)).distinct().take(2)
+    orders = dataset.rows.select(values.words(dataset, dataset.field("--classes", name), True)).distinct().take(2)
     if len(orders) > 1:
         raise ValueError(
-            f"{_OWNER}: the rows of {table.source.path} differ in {name}, so several models made them; "
+            f"{_OWNER}: the rows of {dataset.source.path} differ in {name}, so several models made them; "
             "score the files of one model at a time"
         )
     return orders[0][0]
 
 
-def _ignoring(table: tables.Table, labels: Column, ignored: float | None) -> Column:
-    """With -1, which every criterion over labels skips, in place of the `ignored` label."""
+def _ignoring(dataset: datasets.Dataset, labels: Column, ignored: float | None) -> Column:
+    """`labels` with the `ignored` one replaced by -1, which every criterion over labels skips."""
     if ignored is None:
         return labels
-    depth = columns.element_of(table.rows.select(labels).schema[0].dataType)[1]
-    return values.each(labels, depth, lambda label: sql.when(label.cast("double") == ignored, -1).otherwise(label))
+    depth = columns.element_of(dataset.rows.select(labels).schema[0].dataType)[1]
+    return values.map_elements(
+        labels, depth, lambda label: sql.when(label.cast("double") == ignored, -1).otherwise(label)
+    )
 
 
-def _weighty(df: DataFrame, settings: Settings) -> DataFrame:
+def _without_zero_weights(df: DataFrame, settings: Settings) -> DataFrame:
     """A row of weight 0 counts as absent."""
     return df.where(sql.col(columns.quoted(settings.weight_col)).cast("double") != 0) if settings.weight_col else df
 
 
 def _worst(
-    table: tables.Table, chosen: list[Column], criterion: sdc.Criterion, roles: tuple[Any, Any], settings: Settings
+    dataset: datasets.Dataset,
+    selected: list[Column],
+    criterion: sdc.Criterion,
+    roles: tuple[Any, Any],
+    settings: Settings,
 ) -> list[dict[str, Any]]:
     if not settings.worst:
         return []
-    shown = [table.field("--id-col", name).column.cast("string").substr(1, 200) for name in settings.id_col]
-    rows = _weighty(table.placed.select(*chosen, tables.PLACE, sql.array(sql.lit(""), *shown).alias("--id")), settings)
-    scored = with_loss(rows, criterion, *roles, "--loss").select("--loss", tables.PLACE, "--id")
+    id_columns = [dataset.field("--id-col", name).column.cast("string").substr(1, 200) for name in settings.id_col]
+    rows = _without_zero_weights(
+        dataset.located.select(*selected, datasets.LOCATION, sql.array(sql.lit(""), *id_columns).alias("--id")),
+        settings,
+    )
+    scored = with_loss(rows, criterion, *roles, "--loss").select("--loss", datasets.LOCATION, "--id")
     return [
-        {"loss": loss, "place": table.describe(place), "columns": dict(zip(settings.id_col, ids[1:], strict=True))}
-        for loss, place, ids in scored.orderBy(sql.desc("--loss"), tables.PLACE).take(settings.worst)
+        {"loss": loss, "place": dataset.describe(location), "columns": dict(zip(settings.id_col, ids[1:], strict=True))}
+        for loss, location, ids in scored.orderBy(sql.desc("--loss"), datasets.LOCATION).take(settings.worst)
     ]
 
 
 def _summary(metrics: dict[str, Any], folder: ResultFolder | None) -> str:
     lines = [f"Loss      {metrics['loss']:.6g} over {metrics['rows']:,} rows, by {metrics['settings']['criterion']}"]
     if "accuracy" in metrics:
-        labels = sum(own["count"] for own in metrics["classes"])
+        labels = sum(record["count"] for record in metrics["classes"])
         left_out = "weights, " * bool(metrics["settings"]["weight_col"]) + "padding and the label -1"
         lines.append(f"Accuracy  {metrics['accuracy']:.1%} of {labels:,} labels, without {left_out}")
-    steps = [f"{own['loss']:<10.4g}step {own['step']} ({own['count']:,.0f} targets)" for own in metrics["per_step"]]
-    groups = [f"{own['loss']:<10.4g}{_printable(own['group'])} ({own['rows']:,} rows)" for own in metrics["groups"]]
-    worst = [
-        f"{own['loss']:<10.4g}" + "  ".join(map(_printable, [own["place"], *own["columns"].values()]))
-        for own in metrics["worst_rows"]
+    steps = [f"{step['loss']:<10.4g}step {step['step']} ({step['count']:,.0f} targets)" for step in metrics["per_step"]]
+    groups = [
+        f"{group['loss']:<10.4g}{_printable(group['group'])} ({group['rows']:,} rows)" for group in metrics["groups"]
     ]
-    for title, entries, most in (
+    worst = [
+        f"{row['loss']:<10.4g}" + "  ".join(map(_printable, [row["place"], *row["columns"].values()]))
+        for row in metrics["worst_rows"]
+    ]
+    for title, entries, limit in (
         ("By time step", steps, _PRINTED_ROWS),
         (f"By {metrics['settings']['by']}, the highest loss first", groups, _PRINTED_ROWS),
         ("The worst rows", worst, len(worst)),
     ):
-        rest = [f"and {len(entries) - most:,} more, which --out keeps"] if len(entries) > most else []
-        lines += ["", title, *entries[:most], *rest] if entries else []
+        rest = [f"and {len(entries) - limit:,} more, which --out keeps"] if len(entries) > limit else []
+        lines += ["", title, *entries[:limit], *rest] if entries else []
     return "\n".join([*lines, *(["", f"Result    {folder.path}"] if folder else [])])
 
 

@@ -6,34 +6,45 @@ import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from importlib import resources
 from pathlib import Path
+from zipfile import Path as ZipPath
 
 from py4j.protocol import Py4JJavaError
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
-#: Copies of the files in the repository's conf/, for an installed package.
-PACKAGED_CONF = Path(__file__).with_name("conf")
+#: A folder of Spark settings, on disk or inside a zip archive.
+ConfFolder = Path | ZipPath
 _LOGGING, _DEFAULTS = "log4j2.properties", "spark-defaults.conf"
+
+
+def default_conf() -> ConfFolder:
+    """The repository's conf/ folder. A wheel and the archive of `make zip` have its settings inside this package."""
+    packaged = resources.files("sparkdl_criteria.apps") / "conf"
+    if isinstance(packaged, ConfFolder) and (packaged / _DEFAULTS).is_file():
+        return packaged
+    return Path(__file__).resolve().parents[2] / "conf"
 
 
 @contextlib.contextmanager
 def started(
-    name: str, conf: Path, master: str | None = None, pairs: Sequence[str] = (), workers: int = 1
+    name: str, conf: ConfFolder, master: str | None = None, pairs: Sequence[str] = (), workers: int = 1
 ) -> Iterator[SparkSession]:
-    """A session with the settings NAME=VALUE of `pairs`. The files in `conf` supply whatever the user has not set."""
+    """A session with the NAME=VALUE settings in `pairs`. The files in `conf` supply what the user has not set."""
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # Nothing here uses pandas.
     builder, given = SparkSession.builder.appName(name), dict(_pair(name, pair) for pair in pairs)
     master = master or given.pop("spark.master", None)
     try:
-        if master.startswith("sc://") if master else "SPARK_REMOTE" in os.environ:  # A Connect server has its own.
+        # A Connect server has its settings already, so `conf` does not apply.
+        if master.startswith("sc://") if master else "SPARK_REMOTE" in os.environ:
             builder = (builder.remote(master) if master else builder).config(map=dict(given))
         else:
             os.environ.pop("SPARK_REMOTE", None)
-            builder = builder.config(
-                conf=_settings(name, conf, given | ({"spark.master": master} if master else {}), workers)
-            )
+            with _logging_file(conf) as logging:
+                given |= {"spark.master": master} if master else {}
+                builder = builder.config(conf=_settings(name, conf, logging, given, workers))
         spark = builder.getOrCreate()
     except (Py4JJavaError, PySparkException) as error:
         cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else error
@@ -54,24 +65,33 @@ def _pair(owner: str, pair: str) -> tuple[str, str]:
     return key, value
 
 
-def _settings(owner: str, conf: Path, given: dict[str, str], workers: int) -> SparkConf:
+@contextlib.contextmanager
+def _logging_file(conf: ConfFolder) -> Iterator[Path | None]:
+    """The log4j settings of `conf` as a file on disk, or None if it has none or SPARK_CONF_DIR has some."""
+    users = os.environ.get("SPARK_CONF_DIR")
+    if not (conf / _LOGGING).is_file() or (users is not None and Path(users, _LOGGING).exists()):
+        yield None
+    else:
+        with resources.as_file(conf / _LOGGING) as file:
+            yield file
+
+
+def _settings(owner: str, conf: ConfFolder, logging: Path | None, given: dict[str, str], workers: int) -> SparkConf:
     launches = "PYSPARK_GATEWAY_PORT" not in os.environ and SparkContext._gateway is None
-    logging = conf / _LOGGING
-    our_logging = logging.exists() and not Path(os.environ.get("SPARK_CONF_DIR", conf / "unset"), _LOGGING).exists()
     if launches:
-        _prepare_launch(owner, logging if our_logging else None)
+        _prepare_launch(owner, logging)
         given = {"spark.ui.showConsoleProgress": "false"} | given  # Spark takes this process for a shell.
     # As in the pyspark shell: SparkConf sees what spark-submit was given only once Python has reached the JVM.
     SparkContext._ensure_initialized(conf=SparkConf().setAll(list(given.items())) if launches else None)
     settings, jvm = SparkConf().setAll(list(given.items())), SparkContext._jvm
     assert jvm is not None
-    if our_logging:
+    if logging:
         # Spark installs its own defaults when it first logs, so let it do that before they are replaced.
         getattr(getattr(jvm.org.apache.spark.util, "Utils$"), "MODULE$").log()
         jvm.org.apache.logging.log4j.core.config.Configurator.reconfigure(jvm.java.net.URI(logging.as_uri()))
     if (conf / _DEFAULTS).exists():
         properties = jvm.java.util.Properties()
-        properties.load(jvm.java.io.StringReader((conf / _DEFAULTS).read_text("utf-8")))
+        properties.load(jvm.java.io.StringReader((conf / _DEFAULTS).read_text(encoding="utf-8")))
         for key, value in properties.items():
             settings.setIfMissing(key, value.strip())
     master = settings.get("spark.master") or "local[*]"
@@ -80,14 +100,14 @@ def _settings(owner: str, conf: Path, given: dict[str, str], workers: int) -> Sp
     elif master.startswith("local") and (launches or "PYSPARK_PYTHON" not in os.environ):
         os.environ["PYSPARK_PYTHON"] = sys.executable
     needed = workers * int(settings.get("spark.task.cpus") or 1)
-    unchosen = launches and master == "local[*]" and "spark.master" not in given
-    if unchosen and needed > jvm.java.lang.Runtime.getRuntime().availableProcessors():
+    is_default_master = launches and master == "local[*]" and "spark.master" not in given
+    if is_default_master and needed > jvm.java.lang.Runtime.getRuntime().availableProcessors():
         settings.setMaster(f"local[{needed}]")
     return settings
 
 
 def _prepare_launch(owner: str, logging: Path | None) -> None:
-    """Without spark-submit, PySpark starts the JVM itself."""
+    """Set up the environment for the JVM, which PySpark starts itself when there is no spark-submit."""
     home = os.environ.get("JAVA_HOME")
     if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
         where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on the PATH"

@@ -3,6 +3,7 @@
 import difflib
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ _PAIRS = "conf", "option"
 
 
 def apply(context: typer.Context, path: str | None) -> None:
-    """Make the file's values the defaults. Its pairs, such as Spark's settings, are merged later by `pairs`."""
+    """Make the file's values the flags' defaults. NAME=VALUE flags, such as `--conf`, are merged later by `pairs`."""
     if path is None:
         return
-    flags = {own.name: own for own in context.command.params if own.name and own.name != "config"}
+    flags = {flag.name: flag for flag in context.command.params if flag.name and flag.name != "config"}
     context.default_map = {}
     for key, value in _entries(path, context.command.name or "").items():
         if (name := key.lower().replace("-", "_")) == "spark":
@@ -41,35 +42,36 @@ def apply(context: typer.Context, path: str | None) -> None:
 
 
 def pairs(context: typer.Context, name: str) -> list[str]:
-    """The NAME=VALUE of the file and then of the command line, so that the later ones can win one by one."""
+    """The NAME=VALUE entries of a flag: the file's, then the command line's, which override them key by key."""
     return [*context.meta.get(name, ()), *(context.params[name] or ())]
 
 
 def _entries(path: str, command: str) -> dict[str, Any]:
-    """The keys at the top, and those in the table that is named after the command."""
+    """The top-level keys, and those in the command's section."""
     try:
         entries = tomllib.loads(Path(path).expanduser().read_text("utf-8-sig"))
     except OSError as error:
         raise OSError(f"--config: cannot read {path} ({error.strerror}); check the path") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f'--config: {path} is not TOML in UTF-8 ({error}); write lines such as out = "a"') from None
-    tables = {key: key.replace("_", "-") for key, value in entries.items() if isinstance(value, dict)}
-    tables = {key: name for key, name in tables.items() if name in COMMANDS}
-    own: dict[str, Any] = next((entries[key] for key, name in tables.items() if name == command), {})
-    if isinstance(own.get("spark"), dict):
+    sections = {key: key.replace("_", "-") for key, value in entries.items() if isinstance(value, dict)}
+    sections = {key: name for key, name in sections.items() if name in COMMANDS}
+    section: dict[str, Any] = next((entries[key] for key, name in sections.items() if name == command), {})
+    if isinstance(section.get("spark"), dict):
         raise ValueError(f"--config: {path} has Spark's settings under [{command}]; put them under [spark]")
-    return {key: value for key, value in entries.items() if key not in tables} | own
+    return {key: value for key, value in entries.items() if key not in sections} | section
 
 
-def _flattened(value: Any, name: str, spell: Any) -> list[str]:
+def _flattened(value: object, name: str, to_text: Callable[[object], str]) -> list[str]:
+    """Nested TOML keys as dotted NAME=VALUE entries."""
     if isinstance(value, dict):
-        inner = ((key if key.startswith("spark.") or not name else f"{name}.{key}", own) for key, own in value.items())
-        return [pair for key, own in inner for pair in _flattened(own, key, spell)]
-    return [f"{name}={spell(value)}"] if name else list(map(_text, value if isinstance(value, list) else [value]))
+        inner = ((key if key.startswith("spark.") or not name else f"{name}.{key}", v) for key, v in value.items())
+        return [pair for key, item in inner for pair in _flattened(item, key, to_text)]
+    return [f"{name}={to_text(value)}"] if name else list(map(_text, value if isinstance(value, list) else [value]))
 
 
-def _text(value: Any) -> str:
-    """As it would be typed, so that it gets the checks of a flag. Else 2.5 epochs would become 2."""
+def _text(value: object) -> str:
+    """The value as it would be typed, so that it is checked like a flag. Otherwise 2.5 epochs would become 2."""
     if isinstance(value, list):
         return ",".join(map(_text, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,4 +1,4 @@
-"""The tagger: a lookup table, a convolution over three words or an LSTM each way, and a linear layer to the tags."""
+"""The tagger: an embedding, a convolution over three words or a bidirectional LSTM, and a linear layer."""
 
 import enum
 import itertools
@@ -14,7 +14,7 @@ from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import report, restoration
+from sparkdl_criteria.apps import example_text, report
 from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.apps.data.output import classes_column
 from sparkdl_criteria.apps.results import ResultFolder
@@ -29,21 +29,21 @@ from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Roles, Samples
 
 FILES = _MODEL, _VOCABULARY = "model.safetensors", "vocabulary.json"
-TABLE_WIDTH, WINDOW, HIDDEN_WIDTH, LEARNING_RATE = 64, 3, 128, 3e-3
-# A rare word's row takes few steps, so its random start must be small beside them.
-TABLE_SPREAD = 0.02
-_OWNER, _WORDS_AT_ONCE = "train_tagger", 1 << 12
+EMBEDDING_WIDTH, WINDOW, HIDDEN_WIDTH, LEARNING_RATE = 64, 3, 128, 3e-3
+# A rare word's embedding gets few updates, so its random initial values must be small beside them.
+EMBEDDING_INIT_SCALE = 0.02
+_OWNER, _CHUNK_WORDS = "train_tagger", 1 << 12
 
 
 class Network(str, enum.Enum):
-    """What reads a word's neighbours."""
+    """The layer that gives each word its context."""
 
     CONVOLUTION = "convolution"
     LSTM = "lstm"
 
 
 class Settings(NamedTuple):
-    """What the command line can change."""
+    """The command's flags."""
 
     epochs: int
     workers: int
@@ -57,53 +57,88 @@ class Settings(NamedTuple):
 
 
 class Tagger:
-    """A model with its vocabulary. `Tagger.load(folder).tag(words)` uses what the job wrote, and starts no Spark."""
+    """A trained sequence tagger, which gives each word of a sentence a tag. It needs no Spark session.
+
+    Get one with `Tagger.load` from the folder that ``sparkdl-criteria train-tagger`` wrote.
+
+    Parameters
+    ----------
+    model : Layer
+        Maps word ids of shape [words] to logits of shape [words, tags]. Kept as the attribute `model`.
+    vocabulary : Vocabulary
+        The words and tags that the model was trained with.
+
+    Examples
+    --------
+    After ``sparkdl-criteria train-tagger --out demo``, which learns to restore capitals and punctuation:
+
+    >>> from sparkdl_criteria.apps.tagger import Tagger
+    >>> tagger = Tagger.load("demo")  # doctest: +SKIP
+    >>> tagger.tag(["if", "it", "is", "true", "the", "loop", "ends"])  # doctest: +SKIP
+    TAGGER_OUTPUT
+    """
 
     def __init__(self, model: sdc.Layer, vocabulary: Vocabulary) -> None:
         self.model, self._vocabulary = model, vocabulary
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Tagger":
-        """Read the folder that was the job's `--out`."""
+        """Read a tagger that the training job saved.
+
+        Parameters
+        ----------
+        folder : str or path-like
+            The job's ``--out``, with model.safetensors and vocabulary.json.
+        """
         path = local_path("Tagger", folder)
         model, vocabulary = sdc.load(path / _MODEL), Vocabulary.load(path / _VOCABULARY)
+        n_tags = len(vocabulary.tags)
         match model.layers if isinstance(model, sdc.Sequential) else []:
-            case [sdc.LookupTable(n_index=vocabulary.size), *_, sdc.Linear(output_size=tags)] if tags == len(
-                vocabulary.tags
-            ):
+            case [sdc.LookupTable(n_index=vocabulary.size), *_, sdc.Linear(output_size=outputs)] if outputs == n_tags:
                 return cls(model, vocabulary)
         raise ValueError(f"Tagger: {_MODEL} and {_VOCABULARY} in {path} do not match; copy both from one run")
 
     def tag(self, words: Iterable[str]) -> list[str]:
-        """The likeliest tag for each word of one sentence."""
+        """Tag one sentence.
+
+        Parameters
+        ----------
+        words : iterable of str
+            The sentence, already split into words. An unknown word is tagged by its case, its ending and its context.
+
+        Returns
+        -------
+        list of str
+            The likeliest tag of each word.
+        """
         words = words if isinstance(words, str) else list(words)
         if isinstance(words, str) or not all(isinstance(word, str) for word in words):
             raise TypeError(f"Tagger: words is {words!r:.60}, expected a list of strings; split the sentence first")
         ids = self._vocabulary.word_ids(pa.array(words, pa.string())).to_numpy()
         return [self._vocabulary.tags[best] for best in self.model.forward(ids).argmax(axis=1)]
 
-    def _transform(self, owner: str, df: DataFrame, words: Column, shows_words: bool, shows_scores: bool) -> DataFrame:
-        """`df` with `predicted_tags`, perhaps after `predicted_words` and before the logits as `prediction`.
+    def _transform(self, owner: str, df: DataFrame, words: Column, with_words: bool, with_scores: bool) -> DataFrame:
+        """`df` with `predicted_tags`, optionally after `predicted_words` and before the logits as `prediction`.
 
-        The logits come with the order of their classes, which JSON and CSV would lose as a column's metadata.
+        The order of the logits' classes gets a column too, since JSON and CSV lose a column's metadata.
         """
         texts, tags = types.ArrayType(types.StringType()), self._vocabulary.tags
         logits = types.StructField("prediction", columns.nested(types.FloatType(), 2), metadata={"classes": tags})
         fields = [types.StructField("predicted_words", texts), types.StructField("predicted_tags", texts), logits]
-        shown = shows_words, True, shows_scores
+        included = with_words, True, with_scores
 
-        def tag_rows(_: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
-            flat, names, done = arrow.sound(given[0].flatten()).cast(pa.string()), pa.array(tags, pa.string()), 0
-            ids = sdc.Sequences(self._vocabulary.word_ids(flat).to_numpy(), given[0].value_lengths().to_numpy())
-            for piece in Samples(Roles("ids"), [ids], np.arange(len(ids))).pieces(lambda: _WORDS_AT_ONCE):
-                scores = self.model._call(piece.columns[0], SCORING)[0]
+        def tag_rows(_: int, arrays: list[pa.Array]) -> Iterator[list[pa.Array]]:
+            flat, names, done = arrow.sound(arrays[0].flatten()).cast(pa.string()), pa.array(tags, pa.string()), 0
+            ids = sdc.Sequences(self._vocabulary.word_ids(flat).to_numpy(), arrays[0].value_lengths().to_numpy())
+            for chunk in Samples(Roles("ids"), [ids], np.arange(len(ids))).pieces(lambda: _CHUNK_WORDS):
+                scores = self.model._call(chunk.columns[0], SCORING)[0]
                 offsets, count = pa.array(scores._offsets, pa.int32()), len(scores.values)
                 inner = flat.slice(done, count), names.take(scores.values.argmax(axis=1)), arrow.to_arrow(scores.values)
-                yield [pa.ListArray.from_arrays(offsets, own) for own in itertools.compress(inner, shown)]
+                yield [pa.ListArray.from_arrays(offsets, array) for array in itertools.compress(inner, included)]
                 done += count
 
-        tagged = with_columns(owner, df, [words], list(itertools.compress(fields, shown)), tag_rows)
-        return tagged.withColumn(classes_column("prediction"), sql.lit(tags)) if shows_scores else tagged
+        tagged = with_columns(owner, df, [words], list(itertools.compress(fields, included)), tag_rows)
+        return tagged.withColumn(classes_column("prediction"), sql.lit(tags)) if with_scores else tagged
 
     def _save(self, folder: Path) -> None:
         self.model.save(folder / _MODEL)
@@ -111,15 +146,15 @@ class Tagger:
 
 
 def new_model(vocabulary: Vocabulary, seed: int, network: Network = Network.CONVOLUTION) -> sdc.Sequential:
-    """The network, untrained."""
-    table = sdc.LookupTable(vocabulary.size, TABLE_WIDTH)
-    model = sdc.Sequential().add(table)
+    """The untrained network."""
+    embedding = sdc.LookupTable(vocabulary.size, EMBEDDING_WIDTH)
+    model = sdc.Sequential().add(embedding)
     if network == Network.LSTM:
-        model.add(sdc.BiRecurrent(sdc.JoinTable(-1)).add(sdc.LSTM(TABLE_WIDTH, HIDDEN_WIDTH // 2)))
+        model.add(sdc.BiRecurrent(sdc.JoinTable(-1)).add(sdc.LSTM(EMBEDDING_WIDTH, HIDDEN_WIDTH // 2)))
     else:
-        model.add(sdc.TemporalConvolution(TABLE_WIDTH, HIDDEN_WIDTH, WINDOW, same_length=True)).add(sdc.ReLU())
+        model.add(sdc.TemporalConvolution(EMBEDDING_WIDTH, HIDDEN_WIDTH, WINDOW, same_length=True)).add(sdc.ReLU())
     model.add(sdc.Linear(HIDDEN_WIDTH, len(vocabulary.tags))).reset(seed=seed)
-    table.weight[...] *= TABLE_SPREAD
+    embedding.weight[...] *= EMBEDDING_INIT_SCALE
     return model
 
 
@@ -180,16 +215,16 @@ def run(
 
 
 def score(sentences: DataFrame, model: sdc.Layer, vocabulary: Vocabulary, criterion: sdc.Criterion) -> dict[str, Any]:
-    """Accuracy and loss. A tag that training never saw counts as wrong, and has no loss."""
+    """Accuracy and loss. A tag that does not occur in training counts as wrong, and is left out of the loss."""
     scored = predict(vocabulary.encode(sentences), model)
     result, counts = evaluate(scored, criterion), count_classes(scored, criterion, "prediction", "label")
     total = sentences.agg(sql.sum(sql.size(sql.array_remove("tags", NO_TAG)))).collect()[0][0]
     return {
-        "accuracy": sum(own.right for own in counts.values()) / total,
+        "accuracy": sum(count.right for count in counts.values()) / total,
         "loss": result.loss,
         "valid_tokens": total,
         "unseen_tag_tokens": total - int(result.totals.count),
-        "classes": [{"class": vocabulary.tags[label - 1], **own.figures()} for label, own in counts.items()],
+        "classes": [{"class": vocabulary.tags[label - 1], **count.figures()} for label, count in counts.items()],
         "per_step": report.step_records(result.per_step),
     }
 
@@ -201,21 +236,21 @@ def _sentences(
     if train is None:
         print("No --train given: restoring capitals and punctuation in Python's documentation", flush=True)
         everything = spark.createDataFrame(
-            list(restoration.paragraphs()), "words array<string>, tags array<string>"
+            list(example_text.paragraphs()), "words array<string>, tags array<string>"
         ).cache()
     else:
         everything = tagged_text.read(spark, _OWNER, train, *names)
     if valid is not None:
         return everything, tagged_text.read(spark, _OWNER, valid, *names)
-    # By content, so that a sentence that occurs twice is not on both sides.
-    chosen = sql.pmod(sql.xxhash64("words"), sql.lit(10)) == 0
-    if everything.where(sql.size("words") > 0).select(chosen).distinct().count() < 2:
+    # Split by a hash of the words, so that duplicates of a sentence are never on both sides.
+    is_held_out = sql.pmod(sql.xxhash64("words"), sql.lit(10)) == 0
+    if everything.where(sql.size("words") > 0).select(is_held_out).distinct().count() < 2:
         raise ValueError(f"{_OWNER}: {train} has too few different sentences to hold out a tenth; pass --valid")
-    return everything.where(~chosen), everything.where(chosen)
+    return everything.where(~is_held_out), everything.where(is_held_out)
 
 
 def _check_tags(tags: list[str], held_out: DataFrame, train: str | None, valid: str | None) -> None:
-    """Either fault would give a figure that says nothing."""
+    """Reject data on which the accuracy would be meaningless."""
     if len(tags) < 2:
         raise ValueError(
             f"{_OWNER}: every word to train on in {train} has the tag {[*tags, NO_TAG][0]!r:.60}, "
@@ -231,10 +266,10 @@ def _check_tags(tags: list[str], held_out: DataFrame, train: str | None, valid: 
 def _baseline(training: DataFrame, held_out: DataFrame, commonest: str) -> float:
     """The accuracy of giving each word its commonest tag in training, and an unseen word the commonest of all."""
     training, held_out = (pairs.where(pairs.tag != NO_TAG) for pairs in (training, held_out))
-    guesses = training.groupBy("word").agg(sql.max(sql.struct("count", "tag"))["tag"].alias("guess"))
-    right = sql.coalesce("guess", sql.lit(commonest)) == sql.col("tag")
-    accuracy = sql.sum(sql.when(right, sql.col("count")).otherwise(0)) / sql.sum("count")
-    return held_out.join(guesses, "word", "left").agg(accuracy).collect()[0][0]
+    predictions = training.groupBy("word").agg(sql.max(sql.struct("count", "tag"))["tag"].alias("predicted"))
+    is_correct = sql.coalesce("predicted", sql.lit(commonest)) == sql.col("tag")
+    accuracy = sql.sum(sql.when(is_correct, sql.col("count")).otherwise(0)) / sql.sum("count")
+    return held_out.join(predictions, "word", "left").agg(accuracy).collect()[0][0]
 
 
 def _summary(metrics: dict[str, Any], folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""Words and tags as ids."""
+"""The tagger's mapping from words and tags to ids."""
 
 import dataclasses
 import functools
@@ -15,8 +15,8 @@ from sparkdl_criteria.io import checksums
 from sparkdl_criteria.spark.data.arrow import sound
 
 FORMAT_VERSION = 1
-MOST_WORDS, MOST_SHAPES, MOST_TAGS = 1_000_000, 100_000, 10_000
-#: The id of a tag that training never saw. It is also the criterion's padding.
+MAX_WORDS, MAX_SHAPES, MAX_TAGS = 1_000_000, 100_000, 10_000
+#: The id of a tag that does not occur in training. It is also the criterion's padding value.
 UNKNOWN_TAG = 0
 #: What Hugging Face's data sets give to a word without a tag. It is neither learnt nor scored.
 NO_TAG = "-100"
@@ -35,14 +35,17 @@ class Vocabulary:
 
     @classmethod
     def build(cls, owner: str, pairs: DataFrame) -> "Vocabulary":
-        """From the `count` of each `word` and `tag`. Words seen once teach the model their shape, for unseen ones."""
-        tags = _commonest(pairs.where(pairs.tag != NO_TAG), "tag", MOST_TAGS + 1)
-        if len(tags) > MOST_TAGS:
-            raise ValueError(f"{owner}: there are more than {MOST_TAGS:,} different tags; are words and tags swapped?")
+        """Build it from the `count` of each `word` and `tag`.
+
+        Words that occur once get only their shape's id, which trains the ids that unseen words will have.
+        """
+        tags = _commonest(pairs.where(pairs.tag != NO_TAG), "tag", MAX_TAGS + 1)
+        if len(tags) > MAX_TAGS:
+            raise ValueError(f"{owner}: there are more than {MAX_TAGS:,} different tags; are words and tags swapped?")
         counts = pairs.groupBy("word").agg(sql.sum("count").alias("count"))
         shapes = counts.where("count = 1").mapInArrow(_with_shapes, "shape string, count long")
         return cls(
-            _commonest(counts.where("count > 1"), "word", MOST_WORDS), _commonest(shapes, "shape", MOST_SHAPES), tags
+            _commonest(counts.where("count > 1"), "word", MAX_WORDS), _commonest(shapes, "shape", MAX_SHAPES), tags
         )
 
     @classmethod
@@ -50,7 +53,7 @@ class Vocabulary:
         """Read what `save` wrote."""
         stored = checksums.read_json("Tagger", path, FORMAT_VERSION, "train_tagger")
         lists: list[Any] = [stored.get(name) for name in ("words", "shapes", "tags")]
-        if not all(isinstance(own, list) and all(isinstance(text, str) for text in own) for own in lists):
+        if not all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists):
             raise checksums.damaged("Tagger", path, "train_tagger")
         return cls(*lists)
 
@@ -67,10 +70,12 @@ class Vocabulary:
     def word_ids(self, words: pa.Array) -> pa.Array:
         """The id of each word."""
         known, shapes, _, decomposed = self._arrays
-        # An accent may be one character with its letter, or one after it.
-        respelt = pc.index_in(pc.utf8_normalize(words, "NFD"), decomposed)
+        # An accented letter may be one code point, or a letter followed by a combining mark.
+        by_decomposed = pc.index_in(pc.utf8_normalize(words, "NFD"), decomposed)
         by_shape = pc.add(pc.index_in(_shapes(words), shapes), len(known))
-        return pc.add(pc.coalesce(pc.index_in(words, known), respelt, by_shape, self.size - 1), 1).cast(pa.int32())
+        return pc.add(pc.coalesce(pc.index_in(words, known), by_decomposed, by_shape, self.size - 1), 1).cast(
+            pa.int32()
+        )
 
     def encode(self, sentences: DataFrame) -> DataFrame:
         """`words` and `tags` as arrays of ids called `features` and `label`."""
@@ -102,6 +107,6 @@ def _with_shapes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _commonest(counts: DataFrame, column: str, limit: int) -> list[str]:
-    """Ties go by spelling, so that ids do not depend on the partitions."""
+    """The most frequent values. Ties are sorted alphabetically, so that ids do not depend on the partitioning."""
     totals = counts.groupBy(column).agg(sql.sum("count").alias("count"))
     return [row[0] for row in totals.orderBy(sql.desc("count"), column).limit(limit).collect()]

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from sparkdl_criteria.apps import tagger
 from sparkdl_criteria.apps.data import sentence_files, tagged_text
-from sparkdl_criteria.apps.data.column_files import Choice, Head
-from sparkdl_criteria.apps.data.whole_files import BadText
+from sparkdl_criteria.apps.data.column_files import ColumnChoice, Head
+from sparkdl_criteria.apps.data.whole_files import ParseError
 from sparkdl_criteria.apps.language_model import corpus
 from sparkdl_criteria.apps.vocabulary import Vocabulary
 
@@ -34,7 +34,7 @@ def written(line, before="", between="\n", sentences=SENTENCES):
 
 
 def parsed(text, name="a.txt", **choice):
-    rows = sentence_files._parse(Choice(**choice), name, iter(text.split("\n")))
+    rows = sentence_files._parse(ColumnChoice(**choice), name, iter(text.split("\n")))
     return [(row["words"], row["tags"]) for row in rows]
 
 
@@ -61,7 +61,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(name):
     assert parsed(LAYOUTS[name]) == SENTENCES
-    assert Head(LAYOUTS[name].split("\n")).is_column_file(Choice())
+    assert Head(LAYOUTS[name].split("\n")).is_column_file(ColumnChoice())
 
 
 @given(
@@ -105,7 +105,7 @@ def test_columns_by_number_and_files_without_tags():
     ids=range(9),
 )
 def test_a_bad_column_file(text, choice, message):
-    with pytest.raises(BadText, match=message):
+    with pytest.raises(ParseError, match=message):
         parsed(text, **choice)
 
 
@@ -121,7 +121,7 @@ def test_a_bad_column_file(text, choice, message):
     ],
 )
 def test_prose_is_no_column_file(text):
-    assert not Head(text.split("\n")).is_column_file(Choice(known_tags=["DET", "NOUN"]))
+    assert not Head(text.split("\n")).is_column_file(ColumnChoice(known_tags=["DET", "NOUN"]))
 
 
 def read(spark, path, **flags):
@@ -157,8 +157,8 @@ def test_column_files_as_people_save_them(spark, tmp_path, capsys):
     ids=range(4),
 )
 def test_a_table_with_tabs_is_no_column_file_for_an_empty_row(text):
-    assert Head(text.split("\n")).is_table(["text", "word", "tokens"])
-    assert not Head(LAYOUTS["header"].split("\n")).is_table(["text", "word", "tokens"])
+    assert Head(text.split("\n")).is_tabular(["text", "word", "tokens"])
+    assert not Head(LAYOUTS["header"].split("\n")).is_tabular(["text", "word", "tokens"])
 
 
 def test_tables_with_a_word_to_a_row(spark, tmp_path):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from pyspark.sql import functions as sql
 from pyspark.sql import types
 
-from sparkdl_criteria.apps.data import tables, values
-from sparkdl_criteria.apps.data.numbers import Spelling
-from sparkdl_criteria.apps.data.sources import ArraySpec, Source
+from sparkdl_criteria.apps.data import datasets, values
+from sparkdl_criteria.apps.data.numbers import NumberFormat
+from sparkdl_criteria.apps.data.sources import FileFormat, Source
 
 PROBABILITIES = 'prediction,label\n"[0.9, 0.1]",1\n"[0.2, 0.8]",2\n'
 LOG_LOSS = -math.log(0.9 * 0.8) / 2
@@ -120,8 +120,8 @@ def test_a_table_in_another_encoding(spark, tmp_path, encoding):
         files |= {"a.jsonl": f'{{"text": "{word}", "n": [1]}}\n\n', "a.txt": f"{word}\r\n"}
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode(encoding))
-        table = tables.read(spark, "job", str(tmp_path / name), ArraySpec.TEXT, ["text"], encoding)
-        assert [(row.text, row[tables.PLACE].row) for row in table.placed.collect()] == [(word, 1)]
+        table = datasets.read(spark, "job", str(tmp_path / name), FileFormat.TEXT, ["text"], encoding)
+        assert [(row.text, row[datasets.LOCATION].row) for row in table.located.collect()] == [(word, 1)]
 
 
 def test_an_encoding_that_is_unknown_or_wrong(scored):
@@ -131,9 +131,9 @@ def test_an_encoding_that_is_unknown_or_wrong(scored):
 
 def read_cells(spark, cells, read):
     rows = spark.createDataFrame([(cell,) for cell in cells], "cell string").coalesce(1)
-    placed = rows.withColumn(tables.PLACE, sql.struct(sql.lit("a").alias("file"), sql.lit(1).alias("row")))
-    table = tables.Table(Source(spark, "job", "a", ArraySpec.CSV, [], {}), rows, placed)
-    column = read(table, tables.Field("cell", rows.cell, types.StringType(), {}))
+    located = rows.withColumn(datasets.LOCATION, sql.struct(sql.lit("a").alias("file"), sql.lit(1).alias("row")))
+    table = datasets.Dataset(Source(spark, "job", "a", FileFormat.CSV, [], {}), rows, located)
+    column = read(table, datasets.Field("cell", rows.cell, types.StringType(), {}))
     return [row[0] for row in rows.select(column).collect()]
 
 
@@ -154,9 +154,15 @@ def test_cells_as_numpy_and_pytorch_print_them(spark):
 
 def test_spark_reads_each_spelling(spark):
     cases = {
-        Spelling(): {"\u22121.5e3": -1500, ".5": 0.5, "1,200": None, "TRUE": 1},
-        Spelling(thousands=True): {"1,200.5": 1200.5, "12,34,567": 1234567, "1'200": 1200, "0,500": None, "1,20": None},
-        Spelling(True, True, True): {"1.200,5": 1200.5, "1\u00a0200": 1200, "12,5 %": 0.125, "0.5": None},
+        NumberFormat(): {"\u22121.5e3": -1500, ".5": 0.5, "1,200": None, "TRUE": 1},
+        NumberFormat(thousands=True): {
+            "1,200.5": 1200.5,
+            "12,34,567": 1234567,
+            "1'200": 1200,
+            "0,500": None,
+            "1,20": None,
+        },
+        NumberFormat(True, True, True): {"1.200,5": 1200.5, "1\u00a0200": 1200, "12,5 %": 0.125, "0.5": None},
     }
     read = [spelling.read(sql.lit(text)) for spelling, texts in cases.items() for text in texts]
     assert list(spark.range(1).select(*read).first()) == [value for own in cases.values() for value in own.values()]
@@ -166,4 +172,4 @@ def test_spark_reads_each_spelling(spark):
 def test_the_remedy_for_a_grouped_number_has_its_value(whole, cents, decimal_comma):
     text = f"{whole:,}.{cents:02}".translate(str.maketrans(",.", ".,") if decimal_comma else {})
     flags = "pass --decimal-comma and " * decimal_comma + "pass --thousands"
-    assert Spelling().remedy(text) == f"if it is {whole + cents / 100:.15g}, {flags}"
+    assert NumberFormat().remedy(text) == f"if it is {whole + cents / 100:.15g}, {flags}"

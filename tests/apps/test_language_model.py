@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.language_model import LanguageModel, LineScore, corpus, job, model
-from sparkdl_criteria.apps.language_model.words import WINDOW, Lexicon, Splitter
+from sparkdl_criteria.apps.language_model.words import WINDOW, Lexicon, Tokenizer
 from sparkdl_criteria.apps.results import ResultFolder
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "language-model-1"
@@ -26,22 +26,22 @@ TEXT = "Ça va, l'été?\nहिन्दी  猫\tx_1\n"
 WORDS = [["Ça", "va", ",", "l", "'", "été", "?"], ["हिन्दी", "猫", "x_1"]]
 
 
-def split(lines, splitter):
-    words, lengths = splitter.split(pa.array(lines, pa.string()))
+def split(lines, tokenizer):
+    words, lengths = tokenizer.split(pa.array(lines, pa.string()))
     composed = iter(unicodedata.normalize("NFC", word) for word in words.to_pylist())
     return [[next(composed) for _ in range(length)] for length in lengths]
 
 
 def test_splitting():
-    assert split([*TEXT.split("\n"), None, " \u00a0"], Splitter(False, False)) == [*WORDS, [], [], []]
-    assert split([" ÇA va,\nbien "], Splitter(True, True)) == [["ça", "va,", "bien"]]
+    assert split([*TEXT.split("\n"), None, " \u00a0"], Tokenizer(False, False)) == [*WORDS, [], [], []]
+    assert split([" ÇA va,\nbien "], Tokenizer(True, True)) == [["ça", "va,", "bien"]]
 
 
 @given(st.lists(st.sampled_from([0, 1, 5, WINDOW - 1, WINDOW, 2 * WINDOW + 3]), max_size=5))
 def test_windows_hold_each_word_and_each_end_once(lengths):
     lines = [[k % 3 for k in range(length)] for length in lengths]
     texts = pa.array([" ".join("ab?"[k] for k in line) for line in lines], pa.string())
-    features, labels, owners = Lexicon(["a", "b"], 0, Splitter(False, False)).windows(texts)
+    features, labels, owners = Lexicon(["a", "b"], 0, Tokenizer(False, False)).windows(texts)
     assert all(0 < length <= WINDOW for length in labels.lengths)
     for number, line in enumerate(lines):
         ids = [(3, 4, 2)[k] for k in line]
@@ -67,7 +67,7 @@ def test_files_as_people_save_them(spark, tmp_path):
     table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
     for path in ("text", "a.parquet", "a.conllu", "a.csv", "a.jsonl"):
         lines = [row.text for row in corpus.read(spark, "job", str(tmp_path / path), "body.text").lines.collect()]
-        assert sorted(filter(None, split(lines, Splitter(False, False)))) == sorted(WORDS * len(saved))
+        assert sorted(filter(None, split(lines, Tokenizer(False, False)))) == sorted(WORDS * len(saved))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import torch
 from torch.nn import functional as F
 
 from sparkdl_criteria.apps import criterion_text, scoring
-from sparkdl_criteria.apps.data import tables
-from sparkdl_criteria.apps.data.sources import ArraySpec
+from sparkdl_criteria.apps.data import datasets
+from sparkdl_criteria.apps.data.sources import FileFormat
 
 CLEAN = 'id,p,Label\n007,0.5,1\n"a,""b",-1e1,2\né,3,0\n'
 ROWS = [("007", "0.5", "1"), ('a,"b', "-1e1", "2"), ("é", "3", "0")]
@@ -37,7 +37,7 @@ def test_csv_as_people_save_it(spark, tmp_path):
         for name, data in files.items():
             (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / folder / name).write_bytes(data)
-        table = tables.read(spark, "job", str(tmp_path / folder), ArraySpec.CSV, ["p", "label"])
+        table = datasets.read(spark, "job", str(tmp_path / folder), FileFormat.CSV, ["p", "label"])
         assert sorted(map(tuple, table.rows.collect())) == sorted(ROWS * len(files))
 
 
@@ -74,7 +74,8 @@ def test_no_row_is_lost_to_a_quote_or_for_being_empty(spark, tmp_path):
     expected = {"a.tsv": ['"Stop, she said', "the cat", 'a 5" nail'], "a.csv": ["a", None, "b"], "b.tsv": ['a\n"b"']}
     for name, texts in expected.items():
         assert [
-            row.text for row in tables.read(spark, "job", str(tmp_path / name), ArraySpec.CSV, ["text"]).rows.collect()
+            row.text
+            for row in datasets.read(spark, "job", str(tmp_path / name), FileFormat.CSV, ["text"]).rows.collect()
         ] == texts
 
 
@@ -84,7 +85,7 @@ def test_folders_that_stand_for_columns(spark, tmp_path):
         (tmp_path / "my runs" / name / "x.txt").write_text("one")
     both = [("007", "1"), ("7", "1.10")]
     for path, expected in (("a/*", both), ("a/*/*/*.txt", both), ("", [()] * 3), ("b/v=7/w=1/x.txt", [()])):
-        rows = tables.read(spark, "job", str(tmp_path / "my runs" / path), ArraySpec.TEXT, []).rows.collect()
+        rows = datasets.read(spark, "job", str(tmp_path / "my runs" / path), FileFormat.TEXT, []).rows.collect()
         assert sorted(row[2:] for row in rows) == expected
 
 
@@ -103,7 +104,7 @@ def test_rows_are_numbered_across_the_blocks_of_a_file(spark, tmp_path):
         )
     spark.conf.set("spark.sql.files.maxPartitionBytes", 300)
     try:
-        rows = tables.read(spark, "job", str(tmp_path), ArraySpec.CSV, []).placed.collect()
+        rows = datasets.read(spark, "job", str(tmp_path), FileFormat.CSV, []).located.collect()
     finally:
         spark.conf.unset("spark.sql.files.maxPartitionBytes")
     assert sorted((number, place.row) for number, place in rows) == sorted([(k, k) for k in range(1, 40)] * 2)

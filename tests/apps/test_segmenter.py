@@ -238,7 +238,7 @@ def test_patches_cover_each_cell_and_surveys_add(rng):
         seen[window] = 1
     assert seen.all()
     both, joined = (
-        patches.Survey.of(some[0], 8) + patches.Survey.of(some[1], 8),
+        patches.CaseStats.of(some[0], 8) + patches.CaseStats.of(some[1], 8),
         np.concatenate([c.image for c in some], 2),
     )
     np.testing.assert_allclose(both.scaling, [joined.mean(axis=(1, 2)), joined.std(axis=(1, 2))], rtol=1e-6)

@@ -1,1 +1,1 @@
-"""Users' files as checked DataFrames, and DataFrames as files."""
+"""Reading users' files into validated DataFrames, and writing DataFrames to files."""

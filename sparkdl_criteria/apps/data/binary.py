@@ -1,18 +1,18 @@
-"""What to tell a user whose file is no text, or text in another encoding."""
+"""Error messages for a file that is not text, or is text in another encoding."""
 
 import re
 from typing import NamedTuple
 
 
 class _Format(NamedTuple):
-    """A format that no job reads as rows. `start` is how its files begin, where that tells."""
+    """A format that no job reads as rows. `endings` is a regular expression, and `start` has its magic numbers."""
 
     endings: str
     start: tuple[bytes, ...]
     description: str
 
 
-_AS_TABLE = "convert it to Parquet, JSON Lines or CSV"
+_TO_TABULAR = "convert it to Parquet, JSON Lines or CSV"
 _FORMATS = (
     _Format("xlsx|xlsm|xlsb|xls|ods|numbers", (), "a spreadsheet; save the sheet as CSV UTF-8"),
     _Format(
@@ -23,8 +23,8 @@ _FORMATS = (
     _Format("nii", (), "a NIfTI scan, expected a table or text; only the segmenter reads scans, from a folder"),
     _Format("pdf|docx?|odt|rtf", (b"%PDF",), "a document; save it as plain text in UTF-8"),
     _Format("zip|tar|tgz|7z|rar|xz", (), "an archive; unpack it first"),
-    _Format("npy|npz|pkl|pickle|pt|pth|h5|hdf5", (b"\x93NUMPY",), f"a file of arrays or objects; {_AS_TABLE}"),
-    _Format("arrow|feather|orc|avro|sqlite", (b"ARROW1",), f"a table in a format that no job reads; {_AS_TABLE}"),
+    _Format("npy|npz|pkl|pickle|pt|pth|h5|hdf5", (b"\x93NUMPY",), f"a file of arrays or objects; {_TO_TABULAR}"),
+    _Format("arrow|feather|orc|avro|sqlite", (b"ARROW1",), f"a table in a format that no job reads; {_TO_TABULAR}"),
     _Format("", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"), "a spreadsheet or an archive; save it as CSV, or unpack it"),
     _Format("", (b"PAR1",), "Parquet; end its name in .parquet"),
     _Format("", (b"\x1f\x8b",), "compressed; end its name in .gz"),
@@ -32,13 +32,13 @@ _FORMATS = (
 
 
 def by_name(name: str) -> str | None:
-    """Words that follow the file's name, if its ending is that of such a format."""
-    known = (own for own in _FORMATS if own.endings and re.search(rf"(?i)\.({own.endings})(\.gz)?$", name))
-    return next((f"is {own.description}" for own in known), None)
+    """What to say after the file's name, if its extension is that of an unsupported format."""
+    matches = (known for known in _FORMATS if known.endings and re.search(rf"(?i)\.({known.endings})(\.gz)?$", name))
+    return next((f"is {known.description}" for known in matches), None)
 
 
 def not_text(line: bytes, encoding: str | None = None) -> str:
-    """Words that follow the name of a file which could not be decoded. `line` is its first, or the one that failed."""
+    """What to say after the name of a file that cannot be decoded. `line` is its first, or the one that failed."""
     for known in _FORMATS:
         if line.startswith(known.start):
             return f"is {known.description}"

@@ -1,4 +1,4 @@
-"""How numbers are spelt in text, and what to do about a text that is none."""
+"""Parsing numbers in text, and advice for a text that is not a number."""
 
 import itertools
 import re
@@ -11,12 +11,12 @@ TOTALS = r"(?i)^\W*((grand |sub-?)?totals?( ?\(.*)?|sum|summe|gesamt|mean|averag
 #: A number that is a thousand times as large where the point groups digits.
 POINT_MAY_GROUP = re.compile(r"\s*-?[1-9]\d{0,2}\.\d{3}\s*")
 _MISSING = re.compile(r"(?i)|n/?a|#.+|null|none|<na>|nat|[-?.]")
-# Beside the comma or the point: blanks, apostrophes, and the blanks that do not break.
+# Thousands separators other than comma and point: space, apostrophes and non-breaking spaces.
 _GROUP_MARKS = " '\u2019\u00a0\u202f"
 
 
-class Spelling(NamedTuple):
-    """The flags that say how to read a number. No cell decides for itself, since 1,200 can be read in two ways."""
+class NumberFormat(NamedTuple):
+    """The flags that say how numbers are written. It is not inferred per cell, since 1,200 is ambiguous."""
 
     decimal_comma: bool = False
     thousands: bool = False
@@ -26,7 +26,7 @@ class Spelling(NamedTuple):
     def pattern(self) -> str:
         """A regular expression that Java and Python read alike."""
         point, mark = ("[,]", f"[.{_GROUP_MARKS}]") if self.decimal_comma else ("[.]", f"[,{_GROUP_MARKS}]")
-        # Groups of two are India's.
+        # India groups digits in twos.
         whole = rf"([1-9]\d{{0,2}}({mark}\d{{2,3}}){{0,9}}{mark}\d{{3}}|\d+)" if self.thousands else r"\d+"
         number = rf"({whole}({point}\d*)?|{point}\d+)(e[+-]?\d+)?" + "[ \u00a0\u202f]?%?" * self.percent
         return rf"(?i)^\s*([+\u2212-]?({number}|inf(inity)?)|nan)\s*$"
@@ -40,10 +40,10 @@ class Spelling(NamedTuple):
         return sql.when(text.rlike(self.pattern), number).when(truth == "true", 1).when(truth == "false", 0)
 
     def remedy(self, text: str) -> str | None:
-        """The flags under which this text is a number, with each of its readings."""
-        readings: dict[float, Spelling] = {}
+        """Advice on the flags under which `text` is a number, for each value that it could have."""
+        readings: dict[float, NumberFormat] = {}
         # The fewest changes come first.
-        for other in sorted(map(Spelling._make, itertools.product((False, True), repeat=3)), key=self._distance):
+        for other in sorted(map(NumberFormat._make, itertools.product((False, True), repeat=3)), key=self._distance):
             if re.match(other.pattern, text, re.ASCII):
                 readings.setdefault(other._value(text), other)
         ways = [f"if it is {value:.15g}, {self._change_to(other)}" for value, other in sorted(readings.items())[::-1]]
@@ -53,17 +53,17 @@ class Spelling(NamedTuple):
         digits = re.sub(f"[{'.' if self.decimal_comma else ','}{_GROUP_MARKS}%]", "", text)
         return float(digits.replace(",", ".").replace("\u2212", "-")) / (100 if "%" in text else 1)
 
-    def _distance(self, other: "Spelling") -> int:
+    def _distance(self, other: "NumberFormat") -> int:
         return sum(mine != theirs for mine, theirs in zip(self, other, strict=True))
 
-    def _change_to(self, other: "Spelling") -> str:
+    def _change_to(self, other: "NumberFormat") -> str:
         flags = [f"--{name.replace('_', '-')}" for name in self._fields]
         changes = zip(flags, self, other, strict=True)
         return " and ".join(f"{'pass' if new else 'drop'} {flag}" for flag, old, new in changes if new != old)
 
 
 def remedy_in_file(text: str) -> str | None:
-    """What to change in the file, where no flag would help."""
+    """Advice on what to change in the file, where no flag would help."""
     if "..." in text:
         return "NumPy has left out part of this array, so save it again from its tolist(), or as Parquet"
     if re.match(TOTALS, text):

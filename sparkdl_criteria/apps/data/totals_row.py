@@ -3,12 +3,13 @@
 from pyspark.sql import Column
 from pyspark.sql import functions as sql
 
+from sparkdl_criteria.apps.data.datasets import LOCATION, Dataset
 from sparkdl_criteria.apps.data.numbers import TOTALS
-from sparkdl_criteria.apps.data.sources import Kind, reading
-from sparkdl_criteria.apps.data.tables import PLACE, Table
+from sparkdl_criteria.apps.data.sources import FileFormat
+from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.spark.data.columns import quoted
 
-# A spreadsheet adds the numbers that it holds, and may show them rounded.
+# A spreadsheet sums the exact numbers, but may export them rounded.
 _TOLERANCE = 1e-3
 
 
@@ -16,18 +17,20 @@ def _has_name(texts: Column) -> Column:
     return sql.exists(texts, lambda text: text.rlike(TOTALS))
 
 
-def warn(table: Table, numbers: list[Column]) -> None:
+def warn(dataset: Dataset, numbers: list[Column]) -> None:
     """Print a warning if the last row of a CSV or JSON file is called a total, or has the sums of these columns."""
-    if table.source.kind not in (Kind.CSV, Kind.JSON):
+    if dataset.source.format not in (FileFormat.CSV, FileFormat.JSON):
         return
-    kinds = table.rows.select(*numbers).dtypes
+    dtypes = dataset.rows.select(*numbers).dtypes
     single = [
-        column.cast("double") for column, (_, kind) in zip(numbers, kinds, strict=True) if kind in ("double", "bigint")
+        column.cast("double")
+        for column, (_, dtype) in zip(numbers, dtypes, strict=True)
+        if dtype in ("double", "bigint")
     ]
-    texts = sql.array(sql.lit(""), *(sql.col(quoted(name)) for name, kind in table.rows.dtypes if kind == "string"))
-    cells = sql.struct(PLACE, texts.alias("texts"), sql.array(*single).cast("array<double>").alias("numbers"))
-    files = table.placed.groupBy(sql.col(PLACE)["file"]).agg(
-        sql.max_by(cells, sql.col(PLACE)["row"]).alias("last"),
+    texts = sql.array(sql.lit(""), *(sql.col(quoted(name)) for name, dtype in dataset.rows.dtypes if dtype == "string"))
+    cells = sql.struct(LOCATION, texts.alias("texts"), sql.array(*single).cast("array<double>").alias("numbers"))
+    files = dataset.located.groupBy(sql.col(LOCATION)["file"]).agg(
+        sql.max_by(cells, sql.col(LOCATION)["row"]).alias("last"),
         sql.array(*map(sql.sum, single)).cast("array<double>").alias("sums"),
         sql.count("*").alias("rows"),
         sql.count_if(_has_name(texts)).alias("named"),
@@ -39,11 +42,11 @@ def warn(table: Table, numbers: list[Column]) -> None:
         "last.numbers", "sums", lambda last, total: sql.abs(total - 2 * last) < _TOLERANCE * sql.abs(last)
     )
     is_sum = (sql.col("rows") > 2) & (sql.size(matches) > 0) & sql.forall(matches, lambda match: match)
-    with reading(table.source.owner, table.source.path):
-        found = files.where(is_named | is_sum).select(f"last.{PLACE}").orderBy(PLACE).take(1)
-    for (place,) in found:
+    with reading(dataset.source.owner, dataset.source.path):
+        found = files.where(is_named | is_sum).select(f"last.{LOCATION}").orderBy(LOCATION).take(1)
+    for (location,) in found:
         print(
-            f"Warning: {table.describe(place)}, the last, looks like a row of totals, but is scored as data; "
+            f"Warning: {dataset.describe(location)}, the last, looks like a row of totals, but is scored as data; "
             "if it is one, delete it",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""A word-level language model. `LanguageModel` uses what the job wrote."""
+"""A word-level language model. `LanguageModel` loads and applies what the training job saved."""
 
 from sparkdl_criteria.apps.language_model.model import LanguageModel, LineScore
 

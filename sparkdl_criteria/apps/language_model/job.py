@@ -10,23 +10,23 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import report, restoration
+from sparkdl_criteria.apps import example_text, report
 from sparkdl_criteria.apps.data import output
-from sparkdl_criteria.apps.data.sources import reading
+from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.apps.language_model import corpus
 from sparkdl_criteria.apps.language_model.model import LanguageModel, LineScore, new_network, unigram
-from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW, Lexicon, Splitter
+from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW, Lexicon, Tokenizer
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.spark import fit
 from sparkdl_criteria.spark.cluster.slots import check_slots
 
 WARM_UP_STEPS, MAX_GRAD_NORM = 50, 1.0
-_WORDS_PER_STEP, _FEWEST_STEPS = 1024, 100
+_WORDS_PER_STEP, _MIN_STEPS = 1024, 100
 _OWNER, _SHOWN_WORDS = "train_language_model", 30
 
 
 class Settings(NamedTuple):
-    """What the command line can change."""
+    """The flags of the training command."""
 
     epochs: int
     patience: int
@@ -56,8 +56,8 @@ def train(
     """Read, train, score and write. `folders` are the `checkpoint_dir` and `tensorboard_dir` of `fit`."""
     check_slots(spark, settings.workers)
     training, held_out = _lines(spark, train, valid, settings)
-    splitter = Splitter(settings.lowercase, settings.pretokenized)
-    lexicon, counts = Lexicon.build(training, splitter, settings.max_words, settings.min_count)
+    tokenizer = Tokenizer(settings.lowercase, settings.pretokenized)
+    lexicon, counts = Lexicon.build(training, tokenizer, settings.max_words, settings.min_count)
     if not lexicon.words:
         raise ValueError(
             f"{_OWNER}: no word occurs {settings.min_count} times in the {counts[UNKNOWN - 1]:,} words to train on; "
@@ -129,7 +129,7 @@ def score(
     output.check_free(spark, owner, out)
     rows, text_col = corpus.read(spark, owner, path, text_col, encoding)
     rows = rows.select("*", corpus.text_column(owner, rows, text_col, corpus.text_flag(owner)).alias("--text"))
-    scored = model.transform(output.with_room(rows, LineScore._fields), "--text").drop("--text")
+    scored = model.transform(output.rename_clashing(rows, LineScore._fields), "--text").drop("--text")
     written = output.write(owner, scored, out)
     scores = sql.percentile_approx("adjusted_perplexity", [0.1, 0.5, 0.9])
     with reading(owner, out):
@@ -147,18 +147,18 @@ def _lines(
 ) -> tuple[DataFrame, DataFrame]:
     if train is None:
         print("No --train given: learning from Python's documentation", flush=True)
-        everything = spark.createDataFrame([(text,) for text in restoration.prose()], "text string").cache()
+        everything = spark.createDataFrame([(text,) for text in example_text.prose()], "text string").cache()
     else:
         everything = corpus.read(spark, _OWNER, train, settings.text_col, settings.encoding).lines
     if valid is not None:
         return everything, corpus.read(spark, _OWNER, valid, settings.text_col, settings.encoding).lines
-    # By content, so that a line that occurs twice is not on both sides.
-    chosen = sql.pmod(sql.xxhash64("text"), sql.lit(10)) == 0
-    return everything.where(~chosen), everything.where(chosen)
+    # Split by a hash of the text, so that duplicates of a line are never on both sides.
+    is_held_out = sql.pmod(sql.xxhash64("text"), sql.lit(10)) == 0
+    return everything.where(~is_held_out), everything.where(is_held_out)
 
 
 def _breakdown(model: LanguageModel, lines: DataFrame) -> dict[str, Any]:
-    """The held-out loss by the place in a line, and by the word that was to be foreseen."""
+    """The held-out loss by position in the line, and by target word."""
     (sums, counts), words = model._breakdown(lines), ["(end of line)", "(unknown word)", *model._lexicon.words]
     losses = list(map(sdc.StepLoss, (sums / np.maximum(counts, 1)).tolist(), counts.astype(int).tolist()))
     commonest = [k for k in np.argsort(-counts[: len(words)], kind="stable")[:_SHOWN_WORDS] if counts[k]]
@@ -178,7 +178,7 @@ def _count_ids(windows: DataFrame, size: int) -> np.ndarray:
 def _batch_size(counts: np.ndarray) -> int:
     """A small corpus needs smaller batches to take enough steps."""
     targets = int(counts.sum())
-    return max(round(min(_WORDS_PER_STEP, targets / _FEWEST_STEPS) / min(targets / counts[BOUNDARY - 1], WINDOW)), 1)
+    return max(round(min(_WORDS_PER_STEP, targets / _MIN_STEPS) / min(targets / counts[BOUNDARY - 1], WINDOW)), 1)
 
 
 def _summary(metrics: dict[str, Any], folder: Path) -> str:

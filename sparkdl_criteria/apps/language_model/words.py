@@ -1,4 +1,4 @@
-"""Lines of text as words, and as windows of ids."""
+"""Tokenizing lines of text, and cutting them into windows of ids."""
 
 import dataclasses
 import functools
@@ -19,26 +19,26 @@ from sparkdl_criteria.spark.data.arrow import to_arrow
 FORMAT_VERSION = 1
 #: The id before a line's first word and after its last, and that of every word outside the vocabulary.
 BOUNDARY, UNKNOWN = 1, 2
-#: A longer line is cut into windows of so many steps, each of which starts from a state of zeros.
+#: A longer line is cut into windows of this many steps, each of which starts from a state of zeros.
 WINDOW = 256
 _NOT_OF_A_WORD = r"[^\pL\pN\pM\s_]"
 
 
-class Splitter(NamedTuple):
+class Tokenizer(NamedTuple):
     """How a line becomes words."""
 
     lowercase: bool
     pretokenized: bool
 
     def split(self, lines: pa.Array) -> tuple[pa.Array, np.ndarray]:
-        """All words, and how many each line has. Accents are decomposed, so that both spellings are one word."""
+        """All words, and how many each line has. Unicode is normalized, so that an accented word has one form."""
         lines = pc.utf8_normalize(lines.cast(pa.large_string()).fill_null(""), "NFD")
         lines = pc.utf8_lower(lines) if self.lowercase else lines
         lines = lines if self.pretokenized else pc.replace_substring_regex(lines, _NOT_OF_A_WORD, r" \0 ")
         parts = pc.utf8_split_whitespace(lines)
         filled = pc.not_equal(parts.flatten(), "")
-        owners = parts.value_parent_indices().filter(filled)
-        return parts.flatten().filter(filled), np.bincount(owners.to_numpy(), minlength=len(lines))
+        line_indices = parts.value_parent_indices().filter(filled)
+        return parts.flatten().filter(filled), np.bincount(line_indices.to_numpy(), minlength=len(lines))
 
     def count_words(self, lines: DataFrame) -> DataFrame:
         """The `count` of each `word` in the column `text`. The empty word stands for the end of a line."""
@@ -55,7 +55,7 @@ class Splitter(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """What the model reads, what it should foresee, and the line of each window. A line without words has none."""
+    """The input ids, the target ids and the line's index, for each window. A line without words has no window."""
 
     features: Sequences
     labels: Sequences
@@ -64,38 +64,43 @@ class Windows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Lexicon:
-    """`words` have the ids after `UNKNOWN`. That stood for `rare_words` different words in training."""
+    """The language model's vocabulary.
+
+    `words` have the ids after `UNKNOWN`. `rare_words` is how many different training words were mapped to `UNKNOWN`.
+    """
 
     words: list[str]
     rare_words: int
-    splitter: Splitter
+    tokenizer: Tokenizer
 
     @classmethod
-    def build(cls, lines: DataFrame, splitter: Splitter, most: int, min_count: int) -> tuple["Lexicon", np.ndarray]:
-        """The commonest words, ties going by spelling, and how often each id is a target in these lines."""
-        counts, is_end = splitter.count_words(lines).cache(), sql.col("word") == ""
+    def build(
+        cls, lines: DataFrame, tokenizer: Tokenizer, max_words: int, min_count: int
+    ) -> tuple["Lexicon", np.ndarray]:
+        """The most frequent words, with ties in alphabetical order, and how often each id is a target in `lines`."""
+        counts, is_end = tokenizer.count_words(lines).cache(), sql.col("word") == ""
         sums = sql.sum("count"), sql.sum(sql.when(is_end, sql.col("count"))), sql.count_if(~is_end)
-        targets, ends, different = (own or 0 for own in counts.agg(*sums).collect()[0])
+        targets, ends, different = (value or 0 for value in counts.agg(*sums).collect()[0])
         common = counts.where(~is_end & (sql.col("count") >= min_count)).orderBy(sql.desc("count"), "word")
-        rows = common.limit(most).collect()
+        rows = common.limit(max_words).collect()
         counts.unpersist()
         known = [row["count"] for row in rows]
-        lexicon = cls([row.word for row in rows], different - len(rows), splitter)
+        lexicon = cls([row.word for row in rows], different - len(rows), tokenizer)
         return lexicon, np.array([ends, targets - ends - sum(known), *known], np.int64)
 
     @classmethod
     def load(cls, path: Path) -> "Lexicon":
         """Read what `save` wrote."""
         stored = checksums.read_json("LanguageModel", path, FORMAT_VERSION, "train_language_model")
-        kinds = {"words": list, "rare_words": int, "lowercase": bool, "pretokenized": bool}
-        whole = all(isinstance(stored.get(name), kind) for name, kind in kinds.items())
-        if not whole or not all(isinstance(word, str) for word in stored["words"]):
+        expected = {"words": list, "rare_words": int, "lowercase": bool, "pretokenized": bool}
+        is_complete = all(isinstance(stored.get(name), field_type) for name, field_type in expected.items())
+        if not is_complete or not all(isinstance(word, str) for word in stored["words"]):
             raise checksums.damaged("LanguageModel", path, "train_language_model")
-        return cls(stored["words"], stored["rare_words"], Splitter(stored["lowercase"], stored["pretokenized"]))
+        return cls(stored["words"], stored["rare_words"], Tokenizer(stored["lowercase"], stored["pretokenized"]))
 
     def save(self, path: Path) -> None:
         """Write JSON."""
-        stored = {"format_version": FORMAT_VERSION, **self.splitter._asdict(), "rare_words": self.rare_words}
+        stored = {"format_version": FORMAT_VERSION, **self.tokenizer._asdict(), "rare_words": self.rare_words}
         checksums.write_json(path, stored | {"words": self.words})
 
     @property
@@ -105,13 +110,13 @@ class Lexicon:
 
     def windows(self, lines: pa.Array) -> Windows:
         """A line of n words has n + 1 steps."""
-        words, lengths = self.splitter.split(lines)
+        words, lengths = self.tokenizer.split(lines)
         ids = pc.add(pc.index_in(words, self._array), UNKNOWN + 1).fill_null(UNKNOWN).to_numpy().astype(np.int32)
         filled, offsets = np.flatnonzero(lengths), offsets_of(lengths)
         features, labels = np.insert(ids, offsets[filled], BOUNDARY), np.insert(ids, offsets[filled + 1], BOUNDARY)
         starts = np.flatnonzero(Sequences(features, lengths[filled] + 1)._steps() % WINDOW == 0)
-        cuts, owners = np.append(starts, len(features)), np.repeat(filled, lengths[filled] // WINDOW + 1)
-        return Windows(Sequences._trusted(features, cuts), Sequences._trusted(labels, cuts), owners)
+        cuts, line_indices = np.append(starts, len(features)), np.repeat(filled, lengths[filled] // WINDOW + 1)
+        return Windows(Sequences._trusted(features, cuts), Sequences._trusted(labels, cuts), line_indices)
 
     def encode(self, lines: DataFrame) -> DataFrame:
         """The column `text` as a row of `features` and `label` for each window."""

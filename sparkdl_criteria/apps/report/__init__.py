@@ -11,7 +11,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.report import charts
 
 FILE = "report.html"
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 _HEADLINES = {
     "accuracy": ("Accuracy", "{:.1%}"),
     "baseline_accuracy": ("Each word's commonest tag", "{:.1%}"),
@@ -43,7 +43,7 @@ class _Section(NamedTuple):
 
 def step_records(per_step: list[sdc.StepLoss]) -> list[dict[str, float]]:
     """The `per_step` of the metrics. Steps count from 1, and those without a target are left out."""
-    return [{"step": k, "loss": own.loss, "count": own.count} for k, own in enumerate(per_step, 1) if own.count]
+    return [{"step": k, "loss": step.loss, "count": step.count} for k, step in enumerate(per_step, 1) if step.count]
 
 
 def render(title: str, metrics: dict[str, Any], slices: bytes | None) -> bytes:
@@ -69,26 +69,25 @@ def _sections(metrics: dict[str, Any], slices: bytes | None) -> Iterator[_Sectio
         yield _Section("Held-out slices", _uri("png", slices))
     for key, title in _TABLES.items():
         if records := metrics.get(key):
-            note = f"The first {_MOST_ROWS} of {len(records):,}; metrics.json has all." * (len(records) > _MOST_ROWS)
-            yield _Section(title, records=list(map(_flat, records[:_MOST_ROWS])), note=note)
+            note = f"The first {_MAX_ROWS} of {len(records):,}; metrics.json has all." * (len(records) > _MAX_ROWS)
+            yield _Section(title, records=list(map(_flat, records[:_MAX_ROWS])), note=note)
     settings = [(name.replace("_", "-"), value) for name, value in metrics.get("settings", {}).items()]
-    given = [(name, ", ".join(own) if isinstance(own, list | tuple) else own) for name, own in settings]
-    yield _Section(
-        "Settings", records=[{"name": name, "value": str(own)} for name, own in given if own not in (None, "")]
-    )
+    given = [(name, ", ".join(value) if isinstance(value, list | tuple) else value) for name, value in settings]
+    records = [{"name": name, "value": str(value)} for name, value in given if value not in (None, "")]
+    yield _Section("Settings", records=records)
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
-    own = {name: value for name, value in record.items() if name != "columns"}
+    ours = {name: value for name, value in record.items() if name != "columns"}
     # The space keeps a user's column called "loss" apart from ours.
-    return own | {f" {name}": value for name, value in record.get("columns", {}).items()}
+    return ours | {f" {name}": value for name, value in record.get("columns", {}).items()}
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
     return "\N{EN DASH}" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
-def _uri(kind: str, data: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+def _uri(subtype: str, data: bytes) -> str:
+    return f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"

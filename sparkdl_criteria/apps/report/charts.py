@@ -1,11 +1,14 @@
 """The report's charts, as SVG. No text of the user's is drawn in them."""
 
 import io
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-FEW_TARGETS, _MOST_POINTS = 30, 400
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+FEW_TARGETS, _MAX_POINTS = 30, 400
 _BLUE, _ORANGE, _GREY = "#1f6fb2", "#d9730d", "#c9ced6"
 
 
@@ -21,9 +24,9 @@ def epochs(history: list[dict[str, float]]) -> bytes:
 
 
 def steps(records: list[dict[str, float]]) -> bytes:
-    """The loss of each step over the number of its targets. Neighbours are pooled if there are many."""
+    """The loss at each time step, drawn over the number of its targets. Many steps are averaged in groups."""
     numbers, losses, counts = _series(records, "step", "loss", "count")
-    starts = np.arange(0, len(records), size := -(-len(records) // _MOST_POINTS))
+    starts = np.arange(0, len(records), size := -(-len(records) // _MAX_POINTS))
     with np.errstate(all="ignore"):
         totals = np.add.reduceat(counts, starts)
         losses = np.add.reduceat(losses * counts, starts) / totals
@@ -46,7 +49,7 @@ def _series(records: list[dict[str, float]], *keys: str) -> list[np.ndarray]:
     return [np.array([record[key] for record in records], float) for key in keys]
 
 
-def _axes(label: str) -> Any:
+def _axes(label: str) -> Axes:
     from matplotlib.figure import Figure  # It takes half a second, and executors need not have it.
 
     axes = Figure((8, 3.2), layout="constrained").subplots()
@@ -56,6 +59,6 @@ def _axes(label: str) -> Any:
     return axes
 
 
-def _svg(axes: Any) -> bytes:
-    axes.figure.savefig(data := io.BytesIO(), format="svg", metadata={"Date": None})
+def _svg(axes: Axes) -> bytes:
+    axes.figure.figure.savefig(data := io.BytesIO(), format="svg", metadata={"Date": None})
     return data.getvalue()

@@ -16,7 +16,7 @@ CLASSES = ["other", "grey matter", "white matter"]
 
 
 def read(spark: SparkSession) -> Cases:
-    """One case. Its last axis runs upwards, so a held-out slab is axial and its mirror image is not trained on."""
+    """The brain as one case. Its last axis runs upwards, so the held-out slab is axial and has no mirror image."""
     _folder()
     return Cases(spark.range(1, numPartitions=1).toDF("key"), Reader(_decode))
 
@@ -31,9 +31,9 @@ def _folder() -> Path:
     return Path(package.origin).parent / "datasets" / "data"
 
 
-def _map(kind: str) -> np.ndarray:
+def _map(tissue: str) -> np.ndarray:
     """Scaled to 0..1, as nilearn's loaders do."""
-    image: Any = nibabel.load(_folder() / f"mni_icbm152_{kind}_tal_nlin_sym_09a_converted.nii.gz")
+    image: Any = nibabel.load(_folder() / f"mni_icbm152_{tissue}_tal_nlin_sym_09a_converted.nii.gz")
     values = image.get_fdata(dtype=np.float32)
     return values / values.max()
 

@@ -1,4 +1,4 @@
-"""Images with their labels, wherever they come from. Only executors ever hold one."""
+"""Cases, which are images with their labels, from any source. Only executors ever hold the pixels."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -11,10 +11,11 @@ from pyspark.sql import functions as sql
 from sparkdl_criteria.apps.segmenter.network import Scaling
 from sparkdl_criteria.core import checks
 
+#: The job that errors name. The functions that `predict` uses too take an `owner` argument.
 OWNER = "train_segmenter"
 UNLABELLED = -1
-#: Numbers in one image, all channels together.
-LARGEST_IMAGE = 1 << 28
+#: The limit on the numbers in one image, all channels together.
+MAX_IMAGE_SIZE = 1 << 28
 # One part in this many is held out.
 _PARTS = 5
 _A_LABEL = "a whole number of at least 0, or -1 for no label"
@@ -28,7 +29,7 @@ class Case(NamedTuple):
     label: np.ndarray
 
 
-def space_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+def spatial_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A label's shape without its axes of length one, as long as two axes are left."""
     kept = list(shape)
     while len(kept) > 2 and 1 in kept:
@@ -37,7 +38,7 @@ def space_of(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def checked_case(name: str, image: np.ndarray, label: np.ndarray) -> Case:
-    """The shapes are known to agree. Negative labels are left to the `Reader`, which knows those to ignore."""
+    """A case with finite pixels and whole labels. Negative labels are left to `Reader`, which may ignore them."""
     with np.errstate(over="ignore"):
         image = image.astype(np.float32, copy=False)
     whole = (label >= np.int64(-1 << 31)) & (label < np.int64(1 << 31))
@@ -56,7 +57,7 @@ def _whole(case: Case) -> list[Case]:
     return [case]
 
 
-def _thirds(case: Case) -> list[Case]:
+def _split_at_slab(case: Case) -> list[Case]:
     """What lies before the middle fifth of the last axis, that slab, and what lies after it."""
     axis = next((axis for axis in range(-1, -case.label.ndim - 1, -1) if case.label.shape[axis] >= _PARTS), None)
     if axis is None:
@@ -64,7 +65,7 @@ def _thirds(case: Case) -> list[Case]:
             f"{OWNER}: {case.name} has shape {case.label.shape}, too small to hold out a slab; pass --valid"
         )
     cuts = [case.label.shape[axis] * k // _PARTS for k in (2, 3)]
-    return [Case(case.name, *own) for own in zip(*(np.split(side, cuts, axis) for side in case[1:]), strict=True)]
+    return [Case(case.name, *part) for part in zip(*(np.split(array, cuts, axis) for array in case[1:]), strict=True)]
 
 
 class Reader(NamedTuple):
@@ -72,7 +73,7 @@ class Reader(NamedTuple):
 
     decode: Callable[[pa.RecordBatch], Iterable[Case]]
     parts: Callable[[Case], list[Case]] = _whole
-    #: Labels that mean the same as none.
+    #: Labels that are replaced by `UNLABELLED`.
     ignored: frozenset[int] = frozenset()
 
     def __call__(self, batches: Iterable[pa.RecordBatch], scaling: Scaling | None = None) -> Iterator[Case]:
@@ -88,7 +89,7 @@ class Reader(NamedTuple):
 
 
 class PixelFormat(NamedTuple):
-    """The channels of a case in all, and the bits per value in each of its files, if they are known."""
+    """The total channels of a case, and the bits per value in each of its files, if they are known."""
 
     channels: int
     bits: list[int]
@@ -107,18 +108,18 @@ class Cases(NamedTuple):
     pixel_format: PixelFormat | None = None
 
     def ignoring(self, labels: Iterable[int]) -> "Cases":
-        """With these labels, too, neither trained on nor scored."""
+        """The same cases, with these labels also left out of training and scoring."""
         return self._replace(reader=self.reader._replace(ignored=self.reader.ignored.union(labels)))
 
     def split(self) -> tuple["Cases", "Cases"]:
         """Training and held-out data: a fifth of the cases, or if there are fewer than five, a slab of each."""
         keys = self.rows.select("key").distinct()
         if not (held := keys.count() // _PARTS):
-            rest, slab = (lambda case: _thirds(case)[::2]), (lambda case: _thirds(case)[1:2])
-            training, held_out = (self._replace(reader=self.reader._replace(parts=own)) for own in (rest, slab))
+            rest, slab = (lambda case: _split_at_slab(case)[::2]), (lambda case: _split_at_slab(case)[1:2])
+            training, held_out = (self._replace(reader=self.reader._replace(parts=parts)) for parts in (rest, slab))
             return training, held_out
-        chosen = sql.col("key") <= keys.orderBy("key").limit(held).agg(sql.max("key")).collect()[0][0]
-        return self._replace(rows=self.rows.where(~chosen)), self._replace(rows=self.rows.where(chosen))
+        is_held_out = sql.col("key") <= keys.orderBy("key").limit(held).agg(sql.max("key")).collect()[0][0]
+        return self._replace(rows=self.rows.where(~is_held_out)), self._replace(rows=self.rows.where(is_held_out))
 
     def first(self, count: int) -> "Cases":
         """A few cases, the same ones in each run."""

@@ -10,12 +10,12 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.segmenter import pairing
 
-MOST_TASKS = 256
+MAX_TASKS = 256
 _SPLIT_FOLDER = re.compile("images(tr|ts|va|val)", re.IGNORECASE)
 
 
 def local(path: str) -> Path:
-    """Where a flag's path would be on this machine."""
+    """The local path that a flag's value names."""
     return Path(path.removeprefix("file://")).expanduser()
 
 
@@ -37,8 +37,8 @@ def with_labels(folder: Path) -> list[Path]:
 
 
 def for_training(files: list[Path]) -> list[Path]:
-    """Without those parts of the published layouts that have no class labels."""
-    # By their names in lower case. A folder counts only if it holds some of the files, so an empty labelsTs does not.
+    """The files without those folders of well-known data sets that have no class labels."""
+    # Keyed by parent and lower-case name. Only folders with some of the files count, so an empty labelsTs does not.
     folders = {(folder.parent, folder.name.lower()): folder for file in files for folder in file.parents}
     for (parent, name), folder in folders.items():
         split = _SPLIT_FOLDER.fullmatch(name)
@@ -55,7 +55,7 @@ def for_training(files: list[Path]) -> list[Path]:
 
 
 def without(files: list[Path], folders: list[Path], reason: str) -> list[Path]:
-    """The files outside `folders`, unless there are none. It says what it leaves out."""
+    """The files outside `folders`, or all if that leaves none. Prints what it skips."""
     prefixes = tuple(os.path.abspath(folder) + os.sep for folder in folders)
     kept = [file for file in files if not os.path.abspath(file).startswith(prefixes)] or files
     if len(kept) < len(files):
@@ -63,8 +63,8 @@ def without(files: list[Path], folders: list[Path], reason: str) -> list[Path]:
     return kept
 
 
-def announce_skipped(files: list[Path], chosen: str) -> None:
-    """For the image files that lie beside those of the `chosen` format."""
+def print_skipped(files: list[Path], chosen: str) -> None:
+    """Say that these image files are skipped in favour of those in the `chosen` format."""
     if files:
         print(f"Skipping {len(files):,} images that are not {chosen}, such as {files[0]}", flush=True)
 
@@ -75,5 +75,5 @@ def rows(spark: SparkSession, folder: Path, pairs: Mapping[Path, Iterable[Path]]
         (str(label.relative_to(folder)), str(label.absolute()), [str(image.absolute()) for image in images])
         for label, images in pairs.items()
     ]
-    table = spark.createDataFrame(paths, "name string, label string, images array<string>")
-    return table.repartition(min(len(paths), MOST_TASKS)).withColumn("key", sql.xxhash64("name"))
+    df = spark.createDataFrame(paths, "name string, label string, images array<string>")
+    return df.repartition(min(len(paths), MAX_TASKS)).withColumn("key", sql.xxhash64("name"))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pyspark.sql import SparkSession
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps.data.sources import reading
+from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.apps.segmenter import (
     brain,
@@ -23,7 +23,7 @@ from sparkdl_criteria.apps.segmenter import (
     picture,
     png,
     scores,
-    table_rows,
+    tabular,
 )
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases, PixelFormat
 from sparkdl_criteria.spark import fit
@@ -31,14 +31,14 @@ from sparkdl_criteria.spark.cluster.slots import check_slots
 
 FILES = (*network.FILES, picture.FILE)
 WIDTHS = {2: 16, 3: 8}
-# The rate falls to a twentieth over the run. A few patches give a gradient of very uneven size, so it is clipped and
-# Adam's memory of it is short.
-_LEARNING_RATE, _FALL, _BETA2, _MAX_GRAD_NORM = 1e-2, 19, 0.99, 0.5
-_FEWEST_STEPS, _FEWEST_EPOCHS = 1600, 4
+# The learning rate decays to a twentieth over the run. The gradient of a few patches varies a lot in size, so it is
+# clipped, and Adam's beta2 is low.
+_LEARNING_RATE, _DECAY, _BETA2, _MAX_GRAD_NORM = 1e-2, 19, 0.99, 0.5
+_MIN_STEPS, _MIN_EPOCHS = 1600, 4
 
 
 class Settings(NamedTuple):
-    """What the command line can change. None is left to the data."""
+    """The command's flags. A value of None is chosen from the data."""
 
     epochs: int | None = None
     workers: int = 1
@@ -65,9 +65,9 @@ def run(
     valid: str | None,
     folder: ResultFolder,
     settings: Settings,
-    **directories: Any,
+    **fit_folders: Any,
 ) -> None:
-    """All data is checked before the training starts. `directories` are those of `fit` for checkpoints and logs."""
+    """All data is checked before the training starts. `fit_folders` are those of `fit` for checkpoints and logs."""
     check_slots(spark, settings.workers)
     if train is None:
         print("No --train given: telling grey and white matter apart in the MNI152 brain", flush=True)
@@ -76,11 +76,11 @@ def run(
     with reading(OWNER, source):
         training = brain.read(spark) if train is None else read(spark, train, settings, valid=valid)
         if train is not None:
-            _announce(train, training)
+            _print_found(train, training)
     held_out = None
     if valid is not None:
         with reading(OWNER, valid):
-            _announce(valid, held_out := read(spark, valid, settings, training=training))
+            _print_found(valid, held_out := read(spark, valid, settings, training=training))
         ours, theirs = training.channel_files, held_out.channel_files
         if len(ours) == len(theirs) > 1 and ours != theirs:
             raise ValueError(
@@ -92,46 +92,42 @@ def run(
         training, held_out = training.split() if held_out is None else (training, held_out.ignoring(void))
         if ignored := sorted((training.reader.ignored | held_out.reader.ignored) - {UNLABELLED}):
             print(f"Ignoring the cells with label {', '.join(map(str, ignored))} in training and in the scores")
-        found = patches.survey(training, settings.patch, source)
+        stats = patches.collect_stats(training, settings.patch, source)
     with reading(OWNER, valid or source):
-        everything = found + patches.survey(held_out, settings.patch, valid or f"the held-out part of {source}")
-    if len(found.labels) < 2:
-        raise ValueError(f"{OWNER}: the only label to train on in {source} is {found.labels[0]}, expected two or more")
-    names = _names(everything.labels, settings.classes, {**held_out.names, **training.names})
-    steps = math.ceil(found.patches / settings.batch_size)
-    epochs, side = (
-        settings.epochs or max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS),
-        settings.patch or patches.SIDES[found.rank],
-    )
-    width = settings.width or max(WIDTHS[found.rank], min(len(found.labels), 32))
-    scaling = network.Scaling(None, None) if settings.scale_each else found.scaling
+        all_stats = stats + patches.collect_stats(held_out, settings.patch, valid or f"the held-out part of {source}")
+    if len(stats.labels) < 2:
+        raise ValueError(f"{OWNER}: the only label to train on in {source} is {stats.labels[0]}, expected two or more")
+    names = _names(all_stats.labels, settings.classes, {**held_out.names, **training.names})
+    steps = math.ceil(stats.patches / settings.batch_size)
+    epochs = settings.epochs or max(math.ceil(_MIN_STEPS / steps), _MIN_EPOCHS)
+    side = settings.patch or patches.SIDES[stats.rank]
+    width = settings.width or max(WIDTHS[stats.rank], min(len(stats.labels), 32))
+    scaling = network.Scaling(None, None) if settings.scale_each else stats.scaling
 
-    print(f"Training on {found.patches:,} patches with {len(found.labels)} classes", flush=True)
-    kind, started = (
-        sdc.SpatialCrossEntropyCriterion if found.rank == 2 else sdc.VolumetricCrossEntropyCriterion,
-        time.perf_counter(),
-    )
+    print(f"Training on {stats.patches:,} patches with {len(stats.labels)} classes", flush=True)
+    criterion_class = sdc.SpatialCrossEntropyCriterion if stats.rank == 2 else sdc.VolumetricCrossEntropyCriterion
+    started = time.perf_counter()
     trained = fit(
-        patches.cut(training, found, side, scaling),
-        network.new_model(found.rank, found.shape[0], len(found.labels), width, settings.seed),
-        kind(index_base=0),
-        optimizer=sdc.Adam(_LEARNING_RATE, _FALL / (steps * epochs), beta2=_BETA2),
+        patches.cut(training, stats, side, scaling),
+        network.new_model(stats.rank, stats.shape[0], len(stats.labels), width, settings.seed),
+        criterion_class(index_base=0),
+        optimizer=sdc.Adam(_LEARNING_RATE, _DECAY / (steps * epochs), beta2=_BETA2),
         max_grad_norm=_MAX_GRAD_NORM,
         batch_size=settings.batch_size,
         epochs=epochs,
         num_workers=settings.workers,
         seed=settings.seed,
-        **directories,
+        **fit_folders,
     )
-    seconds, classes = time.perf_counter() - started, {label: names[label] for label in found.labels}
+    seconds, classes = time.perf_counter() - started, {label: names[label] for label in stats.labels}
     png_format = training.pixel_format and network.PngFormat(palette=palette, bits=training.pixel_format.bits)
     segmenter = network.Segmenter(
-        trained.model, classes, found.rank, found.shape[0], scaling, training.channel_files, png_format
+        trained.model, classes, stats.rank, stats.shape[0], scaling, training.channel_files, png_format
     )
     metrics: dict[str, Any] = scores.score(held_out, segmenter, names) | {
         "cells_per_second": trained.history[-1]["targets_per_second"],
         "fit_seconds": seconds,
-        "train_patches": found.patches,
+        "train_patches": stats.patches,
         "channel_files": training.channel_files,
         "settings": {"train": train, "valid": valid}
         | settings._replace(epochs=epochs, patch=side, width=width)._asdict(),
@@ -151,11 +147,11 @@ def run(
 def read(
     spark: SparkSession, path: str, settings: Settings, *, valid: str | None = None, training: Cases | None = None
 ) -> Cases:
-    """Training data goes without a folder `valid` inside it, and held-out data is read as the `training` data was."""
+    """The cases at `path`, without a folder `valid` inside it. Held-out data is converted as `training` was."""
     cases = _read_files(spark, path, settings, valid, training.pixel_format if training else None)
     if cases is None:
-        table_rows.refuse_image_files(spark, path)
-        cases = table_rows.read(spark, path, settings.image_col, settings.label_col, settings.encoding)
+        tabular.reject_image_files(spark, path)
+        cases = tabular.read(spark, path, settings.image_col, settings.label_col, settings.encoding)
     named = {**(training.names if training else {}), **cases.names}
     ignored = [label for label, name in named.items() if name == dataset_json.IGNORE]
     return cases.ignoring(ignored + settings.ignored)
@@ -164,23 +160,23 @@ def read(
 def _read_files(
     spark: SparkSession, path: str, settings: Settings, valid: str | None, wanted: PixelFormat | None
 ) -> Cases | None:
-    """NIfTI goes before a table, and a table before PNG, since both often come with previews."""
+    """The cases in image files, or None. NIfTI and then tabular files take priority, since PNGs may be previews."""
     if not (local := folders.local(path)).is_dir():
         return None
     parts, held_out = folders.with_labels(local), folders.with_labels(folders.local(valid)) if valid else []
     root, files = local.parent if len(parts) > 1 else local, [file for part in parts for file in folders.walk(part)]
     images, reason = png.among(files), "which is --valid"
     if nifti.among(files):
-        folders.announce_skipped(images, "NIfTI")
+        folders.print_skipped(images, "NIfTI")
         volumes = [file for part in parts for file in nifti.files_in(part)]
         return nifti.read(spark, root, folders.without(volumes, held_out, reason))
-    if not images or table_rows.is_table(spark, path, files, settings.image_col, settings.encoding):
+    if not images or tabular.is_tabular(spark, path, files, settings.image_col, settings.encoding):
         return None
     return png.read(spark, root, folders.without(folders.for_training(images), held_out, reason), wanted)
 
 
-def _announce(path: str, cases: Cases) -> None:
-    """A stray file may pass for a channel, and the user must be able to see that."""
+def _print_found(path: str, cases: Cases) -> None:
+    """Print what was found, so that the user can see if a stray file was taken for a channel."""
     channels = f", each with the channels {cases.channel_files}" if len(cases.channel_files) > 1 else ""
     print(f"Found {cases.rows.count():,} labelled images in {path}{channels}", flush=True)
 

@@ -9,10 +9,9 @@ import pyarrow as pa
 from pyspark.sql import SparkSession, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.data import output, tables
-from sparkdl_criteria.apps.segmenter import folders, nifti, pairing, png, table_rows
-from sparkdl_criteria.apps.segmenter.cases import OWNER as TRAINING
-from sparkdl_criteria.apps.segmenter.cases import PixelFormat, space_of
+from sparkdl_criteria.apps.data import datasets, output
+from sparkdl_criteria.apps.segmenter import folders, nifti, pairing, png, tabular
+from sparkdl_criteria.apps.segmenter.cases import PixelFormat, spatial_shape
 from sparkdl_criteria.apps.segmenter.network import PngFormat, Segmenter
 from sparkdl_criteria.core.files import local_path, write_atomically
 from sparkdl_criteria.spark.cluster import tasks
@@ -25,31 +24,29 @@ _OWNER, _IMAGE = "predict", "--input-col"
 def run(
     spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None, encoding: str | None
 ) -> None:
-    """Image files give a folder of masks, and a table gains the column `prediction`."""
+    """Image files give a folder of masks, and tabular data gains the column `prediction`."""
     if not path:  # It would mean the current folder.
         raise ValueError(f"{_OWNER}: the path of the input is empty, expected a file, a folder or a glob")
     local = folders.local(path)
     folder, files = (local, folders.walk(local)) if local.is_dir() else (local.parent, [local] * local.is_file())
-    try:
-        if volumes := nifti.among(files):
-            folders.announce_skipped(png.among(files), "NIfTI")
-            _label_nifti(spark, segmenter, folder, volumes, out)
-        elif (images := png.among(files)) and not table_rows.is_table(spark, path, files, image_col, encoding):
-            _label_png(spark, segmenter, folder, images, out)
-        else:
-            _label_rows(spark, segmenter, path, out, image_col, encoding)
-    except (ValueError, OSError) as error:  # The readers are those of training.
-        raise type(error)(str(error).replace(f"{TRAINING}: ", f"{_OWNER}: ", 1)) from None
+    if volumes := nifti.among(files):
+        folders.print_skipped(png.among(files), "NIfTI")
+        _label_nifti(spark, segmenter, folder, volumes, out)
+    elif (images := png.among(files)) and not tabular.is_tabular(spark, path, files, image_col, encoding):
+        _label_png(spark, segmenter, folder, images, out)
+    else:
+        _label_rows(spark, segmenter, path, out, image_col, encoding)
 
 
 def _label_nifti(spark: SparkSession, segmenter: Segmenter, folder: Path, files: list[Path], out: str) -> None:
-    cases = pairing.unlabelled(folder, files, segmenter._channel_files)
+    cases = pairing.unlabelled(folder, files, segmenter._channel_files, _OWNER)
     for images in cases:
-        nifti.check_images(images)
+        nifti.check_images(images, _OWNER)
 
     def mask(images: list[str]) -> bytes:
-        labels = _segmented(segmenter, nifti.channels_of(images), images[0])
-        return nifti.encode_labels(labels.astype(np.uint8 if max(segmenter.classes) < 256 else np.int32), images[0])
+        labels = _segmented(segmenter, nifti.channels_of(images, _OWNER), images[0])
+        dtype = np.uint8 if max(segmenter.classes) < 256 else np.int32
+        return nifti.encode_labels(labels.astype(dtype), images[0], _OWNER)
 
     _write_masks(spark, folder, cases, mask, nifti.LABEL_SUFFIX, out)
 
@@ -57,15 +54,15 @@ def _label_nifti(spark: SparkSession, segmenter: Segmenter, folder: Path, files:
 def _label_png(spark: SparkSession, segmenter: Segmenter, folder: Path, files: list[Path], out: str) -> None:
     if segmenter._rank != 2:
         raise ValueError(f"{_OWNER}: {files[0]} is a 2-D image, but the model was trained on volumes; pass NIfTI files")
-    if (highest := max(segmenter.classes)) > png.HIGHEST_LABEL:
+    if (highest := max(segmenter.classes)) > png.MAX_LABEL:
         raise ValueError(f"{_OWNER}: the model has the label {highest}, too high for a PNG; pass NIfTI or a table")
-    cases = pairing.unlabelled(folder, files, segmenter._channel_files)
+    cases = pairing.unlabelled(folder, files, segmenter._channel_files, _OWNER)
     stored = segmenter._png or PngFormat(palette=[], bits=[])
     wanted = PixelFormat(segmenter._channels, stored["bits"])
-    png.announce_conversions(png.check_images(cases), wanted)
+    png.print_conversions(png.check_images(cases, _OWNER), wanted)
 
     def mask(images: list[str]) -> bytes:
-        labels = _segmented(segmenter, png.channels_of(images, wanted), images[0])
+        labels = _segmented(segmenter, png.channels_of(images, wanted, _OWNER), images[0])
         return png.encode_labels(labels.astype(np.min_scalar_type(highest)), stored["palette"])
 
     _write_masks(spark, folder, cases, mask, png.LABEL_SUFFIX, out)
@@ -79,7 +76,7 @@ def _write_masks(
     suffix: str,
     out: str,
 ) -> None:
-    """Executors make the `mask` of each case. A file appears whole or not at all."""
+    """Executors compute the `mask` of each case, and write it atomically."""
     target = local_path(_OWNER, out).absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{_OWNER}: {out} exists; choose an --out that does not")
@@ -95,9 +92,9 @@ def _write_masks(
             write_atomically(file, data)
         yield b""
 
-    rows = [(name, [str(own.absolute()) for own in images]) for name, images in zip(names, cases, strict=True)]
-    table = spark.createDataFrame(rows, "name string, images array<string>")
-    tasks.collect(_OWNER, table.repartition(min(len(rows), folders.MOST_TASKS)), label)
+    rows = [(name, [str(file.absolute()) for file in images]) for name, images in zip(names, cases, strict=True)]
+    df = spark.createDataFrame(rows, "name string, images array<string>")
+    tasks.collect(_OWNER, df.repartition(min(len(rows), folders.MAX_TASKS)), label)
     if not (target / names[0]).exists():
         raise OSError(
             f"{_OWNER}: the executors wrote {out} on their own disks; choose a folder that all machines mount"
@@ -109,26 +106,26 @@ def _label_rows(
     spark: SparkSession, segmenter: Segmenter, path: str, out: str, image_col: str | None, encoding: str | None
 ) -> None:
     output.check_free(spark, _OWNER, out)
-    table_rows.refuse_image_files(spark, path)
-    table = table_rows.open_table(spark, path, image_col, encoding=encoding)
-    image, depth = table_rows.column(table, "image", image_col, "--input-col")
+    tabular.reject_image_files(spark, path, _OWNER)
+    dataset = tabular.open_dataset(spark, path, image_col, encoding=encoding, owner=_OWNER)
+    image, depth = tabular.column(dataset, "image", image_col, "--input-col")
     if depth < 2:
         raise ValueError(f"{_OWNER}: in {path} the image has {depth} levels of arrays, expected two or more")
 
     def label(_: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
         for row, name in enumerate(given[1].to_pylist()):
-            pixels = _channels_first(segmenter, table_rows.rectangle(name, "image", given[0].slice(row, 1)))
+            pixels = _channels_first(segmenter, tabular.to_ndarray(name, "image", given[0].slice(row, 1), _OWNER))
             yield [arrow.to_arrow(_segmented(segmenter, pixels, name)[None])]
 
     field = types.StructField("prediction", columns.nested(types.IntegerType(), segmenter._rank))
-    rows = output.with_room(table.placed.select("*", image.alias(_IMAGE)), [field.name])
-    labelled = with_columns(_OWNER, rows, [sql.col(_IMAGE), table_rows.row_name()], [field], label)
-    output.announce(output.write(_OWNER, labelled.drop(tables.PLACE, _IMAGE), out), out, [])
+    rows = output.rename_clashing(dataset.located.select("*", image.alias(_IMAGE)), [field.name])
+    labelled = with_columns(_OWNER, rows, [sql.col(_IMAGE), tabular.row_name()], [field], label)
+    output.print_result(output.write(_OWNER, labelled.drop(datasets.LOCATION, _IMAGE), out), out, [])
 
 
 def _channels_first(segmenter: Segmenter, image: np.ndarray) -> np.ndarray:
     if segmenter._channels == 1:
-        return image if image.ndim == segmenter._rank else image.reshape(space_of(image.shape))
+        return image if image.ndim == segmenter._rank else image.reshape(spatial_shape(image.shape))
     image = image.squeeze() if image.ndim > segmenter._rank + 1 else image
     return np.moveaxis(image, -1, 0) if image.shape[-1] == segmenter._channels != image.shape[0] else image
 

@@ -1,4 +1,4 @@
-"""What the values in a set of PNG masks mean. One mask cannot tell a class from a void or from a smoothed edge."""
+"""Interpreting the values in a set of PNG masks. One mask alone cannot tell a class from a void or a smoothed edge."""
 
 import collections
 import json
@@ -11,14 +11,15 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.apps.segmenter import png
 from sparkdl_criteria.apps.segmenter.cases import OWNER, Cases
-from sparkdl_criteria.apps.segmenter.patches import MOST_CLASSES
+from sparkdl_criteria.apps.segmenter.patches import MAX_CLASSES
 from sparkdl_criteria.spark.cluster import tasks
 
 #: What Pascal VOC and Cityscapes give to pixels without a label.
 VOID = 255
-# Classes that are numbered one by one stay below this, unless there are many. Shades that are meant to be seen do not.
+# Consecutively numbered classes stay below this value, unless there are many. Greys meant to be visible do not.
 _DARKEST_SHADE = 24
-_FEWEST_FRINGES = 3
+# Fewer values that occur only in thin lines give a warning, and not an error.
+_MIN_EDGE_VALUES = 3
 
 
 class Mask(NamedTuple):
@@ -32,12 +33,12 @@ class Mask(NamedTuple):
     colours: list[list[int]]
 
 
-def check(sides: list[Cases], classes: list[str] | None, ignore_label: int | None) -> tuple[list[int], list[int]]:
+def check(splits: list[Cases], classes: list[str] | None, ignore_label: int | None) -> tuple[list[int], list[int]]:
     """The palette and the void labels of the training and held-out masks. Other formats have neither."""
-    if not (masks := [mask for side in sides if side.pixel_format for mask in _survey(side.rows)]):
+    if not (masks := [mask for split in splits if split.pixel_format for mask in _summaries(split.rows)]):
         return [], []
-    ignored = {label for side in sides for label in side.reader.ignored}
-    known = ignored.union(*(side.names for side in sides))
+    ignored = {label for split in splits for label in split.reader.ignored}
+    known = ignored.union(*(split.names for split in splits))
     if len(classes or ()) == len(values := set(_values(masks)) - ignored):
         known |= values
     palette = _palette(masks)
@@ -45,8 +46,8 @@ def check(sides: list[Cases], classes: list[str] | None, ignore_label: int | Non
     return palette, [VOID] if VOID not in known and _has_void(masks, ignore_label) else []
 
 
-def _survey(rows: DataFrame) -> list[Mask]:
-    """Of the files in the column `label`."""
+def _summaries(rows: DataFrame) -> list[Mask]:
+    """The summaries of the files in the column `label`."""
 
     def summarise(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         for batch in batches:
@@ -61,8 +62,8 @@ def _summary(file: str) -> Mask:
     is_solid = np.ones(centres.shape, bool)
     for down, right in np.ndindex(3, 3) if centres.size else ():
         is_solid &= labels[down : height - 2 + down, right : width - 2 + right] == centres
-    # One more than may be trained on is enough for the refusal.
-    values, solid = (np.unique(part)[: MOST_CLASSES + 1].tolist() for part in (labels, centres[is_solid]))
+    # One value above the limit is enough to raise the error later.
+    values, solid = (np.unique(part)[: MAX_CLASSES + 1].tolist() for part in (labels, centres[is_solid]))
     return Mask(file, values, solid, [palette[3 * value : 3 * value + 3] for value in values] if palette else [])
 
 
@@ -91,17 +92,19 @@ def _palette(masks: list[Mask]) -> list[int]:
 
 
 def _check_values(masks: list[Mask], known: Collection[int]) -> None:
-    """Refuse values that are unlikely to be classes, apart from those that the user has named or ignored."""
+    """Raise for values that are unlikely to be classes, apart from those that the user has named or ignored."""
     values, solid = _values(masks), {value for mask in masks for value in mask.solid}
 
-    def holder(value: int) -> str:
+    def file_with(value: int) -> str:
         return next(mask.file for mask in masks if value in mask.values)
 
     between = [value for value in values[1:-1] if value not in known]
     thin = [value for value in between if value not in solid]
     if thin and not _are_numbered(values[:-1]) and not _palette(masks):
-        finding = f"masks such as {holder(thin[-1])} have grey values such as {thin[-1]} only in thin lines or specks"
-        if len(thin) >= max(_FEWEST_FRINGES, len(between) / 2):
+        finding = (
+            f"masks such as {file_with(thin[-1])} have grey values such as {thin[-1]} only in thin lines or specks"
+        )
+        if len(thin) >= max(_MIN_EDGE_VALUES, len(between) / 2):
             raise ValueError(
                 f"{OWNER}: {finding} ({len(thin)} values), as after smoothing; threshold the masks and resize them "
                 f"only by nearest neighbour, or if all {len(values)} values are classes, name them with --classes"
@@ -110,7 +113,7 @@ def _check_values(masks: list[Mask], known: Collection[int]) -> None:
     is_mixed = values[-2:] == [1, 255] and not any(mask.values[-2:] == [1, 255] for mask in masks)
     if is_mixed and 255 not in known:
         raise ValueError(
-            f"{OWNER}: {holder(1)} marks its pixels with 1 but {holder(255)} with 255; save all masks alike, "
+            f"{OWNER}: {file_with(1)} marks its pixels with 1 but {file_with(255)} with 255; save all masks alike, "
             "or pass --ignore-label 255 if that is a void, or name the classes with --classes if they differ"
         )
 
@@ -128,5 +131,5 @@ def _has_void(masks: list[Mask], ignore_label: int | None) -> bool:
 
 
 def _are_numbered(values: list[int]) -> bool:
-    """As 0, 1, 2 are, and not the shades 0, 85, 170. Smoothing also leaves every value, but up to white."""
+    """Whether they are like 0, 1, 2: neither greys such as 0, 85, 170, nor all values up to white from smoothing."""
     return values[-1] < max(_DARKEST_SHADE, min(2 * len(values), 200))

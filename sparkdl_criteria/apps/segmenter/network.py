@@ -1,4 +1,4 @@
-"""The network, and the stored form of a trained one with its classes and its scaling."""
+"""The segmentation network, and a trained one with its classes and its input scaling."""
 
 import itertools
 import os
@@ -17,17 +17,17 @@ from sparkdl_criteria.training.loop import SCORING
 
 FILES = _MODEL, _DESCRIPTION = "model.safetensors", "segmenter.json"
 FORMAT_VERSION = 1
-# An output depends on cells up to 7 away. The margin is even, so that every tile is pooled as the whole would be.
+# An output depends on pixels up to 7 away. The margin is even, so that a tile is pooled as the whole image would be.
 _MARGIN = 8
 _TILE = {2: 256, 3: 64}
 
 
 def new_model(rank: int, channels: int, classes: int, width: int, seed: int) -> sdc.Sequential:
-    """One level of a U-Net whose way up is SegNet's unpooling. It takes any size, and keeps it."""
+    """A U-Net of one level that upsamples by SegNet's max unpooling. The output has the size of the input."""
 
     def convolution(inputs: int, outputs: int, window: int = 3) -> sdc.Layer:
-        kind: Any = sdc.SpatialConvolution if rank == 2 else sdc.VolumetricConvolution
-        return kind(inputs, outputs, *[window] * rank, *[1] * rank, *[window // 2] * rank)
+        cls: Any = sdc.SpatialConvolution if rank == 2 else sdc.VolumetricConvolution
+        return cls(inputs, outputs, *[window] * rank, *[1] * rank, *[window // 2] * rank)
 
     pool = (sdc.SpatialMaxPooling(2, 2, 2, 2) if rank == 2 else sdc.VolumetricMaxPooling(2, 2, 2, 2, 2, 2)).ceil()
     coarse = sdc.Sequential().add(pool).add(convolution(width, 2 * width)).add(sdc.ReLU())
@@ -39,7 +39,7 @@ def new_model(rank: int, channels: int, classes: int, width: int, seed: int) -> 
 
 
 class Scaling(NamedTuple):
-    """The mean and the standard deviation of each channel, or None to take each image's own."""
+    """The mean and the standard deviation of each channel, or None to compute them per image."""
 
     means: list[float] | None
     deviations: list[float] | None
@@ -57,14 +57,45 @@ class Scaling(NamedTuple):
 
 
 class PngFormat(TypedDict):
-    """Of the files that were trained on: the palette of the masks, if any, and the bits per value of the images."""
+    """The format of the training files: the palette of the masks, if any, and the bits per value of the images."""
 
     palette: list[int]
     bits: list[int]
 
 
 class Segmenter:
-    """`Segmenter.load(folder).segment(image)` uses what the job wrote, and starts no Spark."""
+    """A trained network that gives each pixel or voxel of an image a class. It needs no Spark session.
+
+    Get one with `Segmenter.load` from the folder that ``sparkdl-criteria train-segmenter`` wrote.
+
+    Parameters
+    ----------
+    model : Layer
+        Maps images of shape [N, channels, ...] to logits of shape [N, classes, ...]. Kept as the attribute `model`.
+    classes : dict of int to str
+        The name of each label, in the order of the model's output channels. Kept as the attribute `classes`.
+    rank : int
+        2 for images, 3 for volumes.
+    channels : int
+        The number of input channels.
+    scaling : Scaling
+        The means and standard deviations by which the channels are standardised.
+    channel_files : sequence of str
+        If each channel is a file, the endings of their names, in the order of the channels.
+    png : dict, optional
+        The ``palette`` of the training masks and the ``bits`` per value of the training images, if those were PNG.
+
+    Examples
+    --------
+    After ``sparkdl-criteria train-segmenter --out demo``, which learns the tissues of a brain:
+
+    >>> from sparkdl_criteria.apps.segmenter import Segmenter
+    >>> segmenter = Segmenter.load("demo")  # doctest: +SKIP
+    >>> segmenter.classes  # doctest: +SKIP
+    {0: 'other', 1: 'grey matter', 2: 'white matter'}
+    >>> segmenter.segment(np.zeros((20, 30, 40))).shape  # doctest: +SKIP
+    (20, 30, 40)
+    """
 
     def __init__(
         self,
@@ -84,7 +115,13 @@ class Segmenter:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Segmenter":
-        """Read the folder that was the job's `--out`."""
+        """Read a segmenter that the training job saved.
+
+        Parameters
+        ----------
+        folder : str or path-like
+            The job's ``--out``, with model.safetensors and segmenter.json.
+        """
         path = local_path("Segmenter", folder)
         model, file = sdc.load(path / _MODEL), path / _DESCRIPTION
         stored = checksums.read_json("Segmenter", file, FORMAT_VERSION, "train_segmenter")
@@ -97,7 +134,18 @@ class Segmenter:
             raise checksums.damaged("Segmenter", file, "train_segmenter") from None
 
     def segment(self, image: ArrayLike) -> np.ndarray:
-        """The likeliest label of each pixel or voxel of one image. Channels come first, if there are several."""
+        """Label one image of any size.
+
+        Parameters
+        ----------
+        image : array-like
+            Unscaled values of shape [height, width] or [depth, height, width]. Several channels come first.
+
+        Returns
+        -------
+        ndarray of int32
+            The likeliest label of each pixel or voxel, in the image's shape without the channels.
+        """
         array = checks.floats("Segmenter", "image", image)
         if not np.isfinite(array).all():
             raise checks.bad_element("Segmenter", "image", array, int(np.isfinite(array).argmin()), "a finite number")
@@ -108,17 +156,14 @@ class Segmenter:
         return self._labels(self._scaling.apply(channels))
 
     def _labels(self, scaled: np.ndarray) -> np.ndarray:
-        """Tile by tile, so that the network's memory does not grow with the image. The seams leave no trace."""
+        """Computed in overlapping tiles, which bounds the network's memory and gives the result of a single pass."""
         labels, result, tile = np.array(list(self.classes)), np.empty(scaled.shape[1:], np.int32), _TILE[self._rank]
         for corner in itertools.product(*(range(0, size, tile) for size in scaled.shape[1:])):
-            around = [slice(max(start - _MARGIN, 0), start + tile + _MARGIN) for start in corner]
-            inside = [
-                slice(start - own.start, start - own.start + tile) for start, own in zip(corner, around, strict=True)
-            ]
-            scores = self.model._call(np.ascontiguousarray(scaled[(None, ..., *around)]), SCORING)[0][0]
-            result[tuple(slice(start, start + tile) for start in corner)] = labels[
-                scores[(..., *inside)].argmax(axis=0)
-            ]
+            target = tuple(slice(start, start + tile) for start in corner)
+            padded = [slice(max(axis.start - _MARGIN, 0), axis.stop + _MARGIN) for axis in target]
+            inside = [slice(a.start - b.start, a.stop - b.start) for a, b in zip(target, padded, strict=True)]
+            scores = self.model._call(np.ascontiguousarray(scaled[(None, ..., *padded)]), SCORING)[0][0]
+            result[target] = labels[scores[(..., *inside)].argmax(axis=0)]
         return result
 
     def _save(self, folder: Path) -> None:

@@ -18,19 +18,27 @@ from nibabel.spatialimages import HeaderDataError
 from pyspark.sql import SparkSession
 
 from sparkdl_criteria.apps.segmenter import dataset_json, folders
-from sparkdl_criteria.apps.segmenter.cases import LARGEST_IMAGE, OWNER, Case, Cases, Reader, checked_case, space_of
+from sparkdl_criteria.apps.segmenter.cases import (
+    MAX_IMAGE_SIZE,
+    OWNER,
+    Case,
+    Cases,
+    Reader,
+    checked_case,
+    spatial_shape,
+)
 from sparkdl_criteria.apps.segmenter.pairing import pair
 
 SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 LABEL_SUFFIX = "_seg.nii.gz"
-# All that places the voxels. The qform takes its voxel sizes and its handedness from pixdim.
+# The header fields that place the voxels in space. The qform takes its voxel sizes and its handedness from pixdim.
 _GEOMETRY = (
     *("pixdim", "xyzt_units", "dim_info"),
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z"),
 )
-# In voxels. Affines are kept in float32, and tools round them differently.
-_FARTHEST = 0.5
+# How far a label may lie from its image, in voxels. Affines are stored in float32, and tools round them differently.
+_MAX_OFFSET = 0.5
 
 
 def among(files: list[Path]) -> list[Path]:
@@ -44,9 +52,9 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def read(spark: SparkSession, folder: Path, files: list[Path]) -> Cases:
-    """Executors must see the folder under the same path."""
+    """The cases in these files. Executors must see the folder under the same path."""
     pairs, channel_files = pair(folder, files)
-    apart = [label for label, images in pairs.items() if _check_headers(label, images) > _FARTHEST]
+    apart = [label for label, images in pairs.items() if _check_headers(label, images, OWNER) > _MAX_OFFSET]
     if apart:
         print(
             f"Warning: by their affines, {len(apart)} labels such as {apart[0]} lie elsewhere than their images. "
@@ -57,91 +65,92 @@ def read(spark: SparkSession, folder: Path, files: list[Path]) -> Cases:
 
 
 @contextlib.contextmanager
-def _opened(file: str | Path) -> Iterator[Any]:
+def _opened(file: str | Path, owner: str) -> Iterator[Any]:
     try:
         yield nibabel.load(file)
     except (OSError, EOFError, ImageFileError, HeaderDataError, zlib.error) as error:
         cause = " ".join(str(error).split())
         raise OSError(
-            f"{OWNER}: cannot read {file} as NIfTI ({cause}); copy it again, to a disk that all machines mount"
+            f"{owner}: cannot read {file} as NIfTI ({cause}); copy it again, to a disk that all machines mount"
         ) from None
 
 
-def check_images(images: list[Path]) -> None:
-    """Refuse, by their headers, channels that do not fit each other or the memory."""
-    _check_headers(images[0], images)
+def check_images(images: list[Path], owner: str) -> None:
+    """Raise if the headers show channels of different geometry, or an image that is too large."""
+    _check_headers(images[0], images, owner)
 
 
-def _check_headers(label: Path, images: list[Path]) -> float:
+def _check_headers(label: Path, images: list[Path], owner: str) -> float:
     """Returns how many voxels the label lies from its images, by their affines."""
-    with _opened(label) as truth:
-        shape, numbers, distance = _space(label, truth), 0, 0.0
+    with _opened(label, owner) as truth:
+        shape, numbers, distance = _checked_shape(label, truth, owner), 0, 0.0
     if label not in images and math.prod(truth.shape) != math.prod(shape):
         raise ValueError(
-            f"{OWNER}: {label} has shape {truth.shape}, expected one number per voxel; store the class itself"
+            f"{owner}: {label} has shape {truth.shape}, expected one number per voxel; store the class itself"
         )
     for file in images:
-        with _opened(file) as image:
+        with _opened(file, owner) as image:
             numbers += math.prod(image.shape)
-        if _space(file, image) != shape:
-            raise ValueError(f"{OWNER}: {file} has shape {image.shape} and {label} {truth.shape}; resample one of them")
-        if _is_placed(image) and _is_placed(truth):
-            turned = ["".join(map(str, nibabel.aff2axcodes(own.affine))) for own in (image, truth)]
-            if turned[0] != turned[1]:
+        if _checked_shape(file, image, owner) != shape:
+            raise ValueError(f"{owner}: {file} has shape {image.shape} and {label} {truth.shape}; resample one of them")
+        if _has_affine(image) and _has_affine(truth):
+            orientations = ["".join(map(str, nibabel.aff2axcodes(volume.affine))) for volume in (image, truth)]
+            if orientations[0] != orientations[1]:
                 raise ValueError(
-                    f"{OWNER}: {file} has orientation {turned[0]} and {label} {turned[1]}; reorient one of them"
+                    f"{owner}: {file} has orientation {orientations[0]} and {label} {orientations[1]}; "
+                    "reorient one of them"
                 )
             corners = np.array([*itertools.product(*((0, size - 1) for size in (*image.shape, 1)[:3]), [1])]).T
             gaps = np.linalg.pinv(image.affine) @ (truth.affine - image.affine) @ corners
             distance = max(distance, float(np.abs(gaps).max()))
-        if numbers > LARGEST_IMAGE:
+        if numbers > MAX_IMAGE_SIZE:
             raise ValueError(
-                f"{OWNER}: {file} makes an image of {numbers:,} numbers, above {LARGEST_IMAGE:,}; cut it up"
+                f"{owner}: {file} makes an image of {numbers:,} numbers, above {MAX_IMAGE_SIZE:,}; cut it up"
             )
     return distance
 
 
-def _is_placed(image: Any) -> bool:
-    """A bare array is saved with the identity or with no affine, which says nothing about where it lies."""
+def _has_affine(image: nibabel.Nifti1Image) -> bool:
+    """Whether it has a real affine. A bare array is saved with the identity or with none."""
     coded = image.header["sform_code"] or image.header["qform_code"]
     return bool(coded and np.isfinite(image.affine).all()) and not np.array_equal(image.affine, np.eye(4))
 
 
-def _space(file: Path, image: Any) -> tuple[int, ...]:
+def _checked_shape(file: Path, image: nibabel.Nifti1Image, owner: str) -> tuple[int, ...]:
     """The shape without the channels, which NIfTI keeps after the third axis."""
     if len(image.shape) < 2 or min(image.shape) < 1 or image.get_data_dtype().kind not in "fiu":
         found = f"shape {image.shape} and type {image.get_data_dtype()}"
-        raise ValueError(f"{OWNER}: {file} has {found}, expected an image or a volume of real numbers")
-    return space_of(image.shape[:3])
+        raise ValueError(f"{owner}: {file} has {found}, expected an image or a volume of real numbers")
+    return spatial_shape(image.shape[:3])
 
 
-def _voxels(file: str) -> np.ndarray:
-    with _opened(file) as image:
+def _voxels(file: str, owner: str) -> np.ndarray:
+    with _opened(file, owner) as image:
         return np.asarray(image.dataobj)
 
 
 def _labels(file: str) -> np.ndarray:
-    """Floats saved under an integer header are scaled to fill its type, and come back up to half a step off."""
-    with _opened(file) as image:
+    """The labels. Floats saved with an integer type were rescaled, and are up to half a step off, so round them."""
+    with _opened(file, OWNER) as image:
         labels, step = np.asarray(image.dataobj), abs(image.dataobj.slope)
     if labels.dtype.kind == "f" and image.get_data_dtype().kind != "f":
         nearest = labels.round()
         np.copyto(labels, nearest, where=np.abs(labels - nearest) < min(step + 1e-4, 0.5))
-    return labels.reshape(space_of(labels.shape[:3]))
+    return labels.reshape(spatial_shape(labels.shape[:3]))
 
 
-def channels_of(files: list[str]) -> np.ndarray:
+def channels_of(files: list[str], owner: str = OWNER) -> np.ndarray:
     """The files of one case as [channels, ...]."""
-    arrays = map(_voxels, files)
-    return np.concatenate([np.moveaxis(own.reshape(*space_of(own.shape[:3]), -1), -1, 0) for own in arrays])
+    arrays = (_voxels(file, owner) for file in files)
+    return np.concatenate([np.moveaxis(array.reshape(*spatial_shape(array.shape[:3]), -1), -1, 0) for array in arrays])
 
 
-def encode_labels(labels: np.ndarray, image: str) -> bytes:
-    """A .nii.gz that lies where the image does, by whichever transform a viewer goes.
+def encode_labels(labels: np.ndarray, image: str, owner: str = OWNER) -> bytes:
+    """A .nii.gz that is aligned with the image, whether a viewer uses the qform or the sform.
 
     The header is a new one, since the image's scaling, display range, intent and extensions do not hold for labels.
     """
-    with _opened(image) as original:
+    with _opened(image, owner) as original:
         labelled = type(original)(labels.reshape(original.shape[:3]), None)
     for field in _GEOMETRY:
         labelled.header[field] = original.header[field]

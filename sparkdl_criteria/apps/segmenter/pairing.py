@@ -32,8 +32,8 @@ def stem(name: str) -> str:
 def pair(folder: Path, files: list[Path]) -> tuple[dict[Path, list[Path]], tuple[str, ...]]:
     """The images of each label, which are its channels, and the words that tell those apart."""
     found = _best_match(folder, files)
-    if fault := found.fault():
-        raise ValueError(f"{OWNER}: {fault}")
+    if problem := found.problem():
+        raise ValueError(f"{OWNER}: {problem}")
     if found.unpaired:
         print(f"Skipping {len(found.unpaired):,} images without labels, such as {found.unpaired[0].file}", flush=True)
     order = sorted(next(iter(found.channels.values())))
@@ -41,7 +41,7 @@ def pair(folder: Path, files: list[Path]) -> tuple[dict[Path, list[Path]], tuple
     return pairs, tuple(map("".join, order))
 
 
-def unlabelled(folder: Path, files: list[Path], channel_files: Sequence[str]) -> list[list[Path]]:
+def unlabelled(folder: Path, files: list[Path], channel_files: Sequence[str], owner: str = OWNER) -> list[list[Path]]:
     """The images of each case, in the order of the channels that `pair` found in training. Labels are left out."""
     found = _best_match(folder, files)
     if _has_labels_beside(folder, found.labels):
@@ -50,7 +50,7 @@ def unlabelled(folder: Path, files: list[Path], channel_files: Sequence[str]) ->
     images = [_Name.of(folder, file) for file in files if file not in labels]
     if not images:
         raise ValueError(
-            f"{OWNER}: {folder} holds only files that are named as labels, such as {files[0]}; "
+            f"{owner}: {folder} holds only files that are named as labels, such as {files[0]}; "
             f"if they are images, pass {files[0].parent}"
         )
     if labels:
@@ -60,9 +60,9 @@ def unlabelled(folder: Path, files: list[Path], channel_files: Sequence[str]) ->
     if len(channel_files) < 2:
         return [[name.file] for name in images]
     try:
-        return _group_channels(images, channel_files, None)
+        return _group_channels(images, channel_files, None, owner)
     except ValueError:  # Cases may differ only in words that are dropped, as imagesTr/a and imagesTs/a do.
-        return _group_channels(images, channel_files, range(0))
+        return _group_channels(images, channel_files, range(0), owner)
 
 
 def holds_pairs(folder: Path, files: list[Path]) -> bool:
@@ -78,11 +78,13 @@ def _has_labels_beside(folder: Path, suspects: list[Path]) -> bool:
     return any(stem(suspects[0].name).startswith(stem(file.name)) for file in beside)
 
 
-def _group_channels(images: list["_Name"], channel_files: Sequence[str], dropped: range | None) -> list[list[Path]]:
+def _group_channels(
+    images: list["_Name"], channel_files: Sequence[str], dropped: range | None, owner: str
+) -> list[list[Path]]:
     cases: dict[Words, dict[str, Path]] = collections.defaultdict(dict)
     for name in images:
         splits = ((key[:n], "".join(_plain(key[n:]))) for key in name.keys(dropped) for n in range(len(key), -1, -1))
-        # A channel without a word of its own fits any name, so it is tried last.
+        # A channel whose files have no suffix fits any name, so it is tried last.
         case, channel = max(
             (split for split in splits if split[1] in channel_files),
             key=lambda split: len(split[1]),
@@ -90,11 +92,11 @@ def _group_channels(images: list["_Name"], channel_files: Sequence[str], dropped
         )
         if channel is None or cases[case].setdefault(channel, name.file) != name.file:
             raise ValueError(
-                f"{OWNER}: {name.file} is not one of the channels {list(channel_files)}; name it as in training"
+                f"{owner}: {name.file} is not one of the channels {list(channel_files)}; name it as in training"
             )
     for found in cases.values():
         if lacking := [channel for channel in channel_files if channel not in found]:
-            raise ValueError(f"{OWNER}: {min(found.values())} has no file for the channel {lacking[0]!r}; add it")
+            raise ValueError(f"{owner}: {min(found.values())} has no file for the channel {lacking[0]!r}; add it")
     return [[found[channel] for channel in channel_files] for found in cases.values()]
 
 
@@ -120,7 +122,7 @@ class _Name(NamedTuple):
     #: Where in `words` each folder and, last, the file's own name lie.
     parts: list[range]
     label_words: collections.Counter[str]
-    #: The folders, such as labelsTr, whose names tell nothing but what they hold.
+    #: The folders, such as labelsTr, whose names only say whether they hold images or labels.
     role_folders: list[range]
 
     @classmethod
@@ -133,9 +135,9 @@ class _Name(NamedTuple):
         return cls(file, words, places, collections.Counter(filter(_means_label, words)), role_folders)
 
     def keys(self, dropped: range | None) -> tuple[Words, Words]:
-        """What an image has in common with its label, and the same with the top folder last.
+        """The words that an image shares with its label, and the same with the top folder moved to the end.
 
-        Words such as "label" and "image" go: all of them, or only those in `dropped` and in `role_folders`. In that
+        Words such as "label" and "image" are removed: all, or only those in `dropped` and in `role_folders`. In that
         case imagesTr and imagesVa leave their split behind, so that both may hold a case of one name.
         """
         kept = list(self.words)
@@ -193,8 +195,8 @@ def _innermost_role_folder(name: _Name) -> range:
 class _Match:
     """The pairs under one convention.
 
-    An image belongs to the label whose key starts its own, so that a_t1 and a_t2 both go with a_seg. Failing that, its
-    top folder counts as its last words, so that t1/a and t2/a do too.
+    An image belongs to the label whose key is a prefix of the image's, so that a_t1 and a_t2 both go with a_seg.
+    Failing that, its top folder counts as its last words, so that t1/a and t2/a do too.
     """
 
     def __init__(self, names: list[_Name], convention: _Convention) -> None:
@@ -220,7 +222,7 @@ class _Match:
             elif (twin := self.channels.setdefault(match[0].file, {}).setdefault(match[1], name.file)) != name.file:
                 self.clashes.append(f"{twin} and {name.file} look like the same image; keep one")
 
-    def fault(self) -> str | None:
+    def problem(self) -> str | None:
         """Why these pairs cannot be trained on."""
         if self.clashes:
             return self.clashes[0]
@@ -244,10 +246,10 @@ def _advice(file: Path) -> str:
 
 
 def _best_match(folder: Path, files: list[Path]) -> _Match:
-    """The first convention that fits all files. If none does, the one that pairs most, whose fault is the true one."""
+    """The first convention that fits all files. Failing that, the one with most pairs, whose error is the likeliest."""
     names, tried = [_Name.of(folder, file) for file in files], []
     for convention in _conventions(names) if any(name.label_words for name in names) else ():
-        if not (match := _Match(names, convention)).fault():
+        if not (match := _Match(names, convention)).problem():
             return match
         if match.channels:
             tried.append(match)

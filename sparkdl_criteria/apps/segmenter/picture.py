@@ -29,14 +29,13 @@ def draw(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> Image.Ima
 
     def strips(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         for case in itertools.islice(reader(batches, segmenter._scaling), wanted):
-            for image, truth, guess in _slices(case, segmenter._labels(case.image)):
-                _strip(image, truth, guess, colours).save(data := io.BytesIO(), "png")
+            for image, truth, predicted in _slices(case, segmenter._labels(case.image)):
+                _strip(image, truth, predicted, colours).save(data := io.BytesIO(), "png")
                 yield data.getvalue()
 
     rows = [Image.open(io.BytesIO(data)) for data in tasks.collect(OWNER, cases.first(wanted).rows, strips)[:_ROWS]]
-    legend = [(_drawable(label, name), colours[label]) for label, name in names.items()] + [
-        ("no label", _UNLABELLED_COLOUR)
-    ]
+    legend = [(_drawable(label, name), colours[label]) for label, name in names.items()]
+    legend.append(("no label", _UNLABELLED_COLOUR))
     tops = list(itertools.accumulate((row.height + _GAP for row in rows), initial=_LINE + _GAP))
     page = Image.new("RGB", (_WIDTH, tops[-1] + -(-len(legend) // 6) * _LINE + _GAP), "white")
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(16)
@@ -52,7 +51,7 @@ def draw(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> Image.Ima
 
 
 def _drawable(label: int, name: str) -> str:
-    """Pillow's own font has little but ASCII. The label stands in for what is lost."""
+    """A name for the legend. Pillow's default font has little but ASCII, so other names get the label as a prefix."""
     return (
         name if name.isascii() else f"{label} {unicodedata.normalize('NFKD', name).encode('ascii', 'ignore').decode()}"
     )
@@ -65,28 +64,28 @@ def _colour(number: int) -> tuple[int, ...]:
     )
 
 
-def _slices(case: Case, guess: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+def _slices(case: Case, predicted: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
     """A volume is cut across its shortest axis, among the slices that hold more than one class."""
-    arrays = case.image[0], case.label, guess
-    if guess.ndim == 2:
+    arrays = case.image[0], case.label, predicted
+    if predicted.ndim == 2:
         yield arrays
         return
-    axis = 2 - int(np.argmin(guess.shape[::-1]))
-    image, truth, guess = (np.moveaxis(own, axis, 0) for own in arrays)
+    axis = 2 - int(np.argmin(predicted.shape[::-1]))
+    image, truth, predicted = (np.moveaxis(array, axis, 0) for array in arrays)
     mixed = np.flatnonzero(truth.min(axis=(1, 2)) < truth.max(axis=(1, 2)))
     choice = mixed if len(mixed) else np.arange(len(truth))
     for index in np.unique(choice[(2 * np.arange(_ROWS) + 1) * len(choice) // (2 * _ROWS)]):
         # Scans run left to right and then back to front, and are shown with the front at the top.
-        yield tuple(np.rot90(own[index]) for own in (image, truth, guess))
+        yield tuple(np.rot90(array[index]) for array in (image, truth, predicted))
 
 
-def _strip(image: np.ndarray, truth: np.ndarray, guess: np.ndarray, colours: _Colours) -> Image.Image:
+def _strip(image: np.ndarray, truth: np.ndarray, predicted: np.ndarray, colours: _Colours) -> Image.Image:
     labels, palette = [UNLABELLED, *colours], np.array([_UNLABELLED_COLOUR, *colours.values()], np.uint8)
     low, high = np.percentile(image, [0.5, 99.5])
     grey = np.clip((image - low) * 255 / (high - low or 1), 0, 255).astype(np.uint8)
     height, width = (max(size * _PANEL // max(image.shape), 1) for size in image.shape)
     strip = Image.new("RGB", (_WIDTH, height), "white")
-    for k, pixels in enumerate([grey, *(palette[np.searchsorted(labels, own)] for own in (truth, guess))]):
+    for k, pixels in enumerate([grey, *(palette[np.searchsorted(labels, mask)] for mask in (truth, predicted))]):
         panel = Image.fromarray(np.ascontiguousarray(pixels)).resize((width, height), Image.Resampling.NEAREST)
         strip.paste(panel, (_GAP + k * (_PANEL + _GAP) + (_PANEL - width) // 2, 0))
     return strip

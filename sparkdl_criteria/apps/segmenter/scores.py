@@ -15,26 +15,28 @@ from sparkdl_criteria.spark.predictions import ClassCounts
 
 
 def score(cases: Cases, segmenter: Segmenter, names: dict[int, str]) -> dict[str, Any]:
-    """Over the labelled cells of all cases as one set. A class that is neither present nor predicted has no score."""
+    """Scores over the labelled pixels of all cases together. A class neither present nor predicted has no score."""
     reader = cases.reader
 
     def count(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
-        tallies: list[collections.Counter[str]] = [collections.Counter() for _ in range(3)]
+        counters: list[collections.Counter[str]] = [collections.Counter() for _ in range(3)]
         for case in reader(batches, segmenter._scaling):
             labelled = case.label != UNLABELLED
-            truth, guess = case.label[labelled], segmenter._labels(case.image)[labelled]
-            for tally, labels in zip(tallies, (truth, guess, truth[truth == guess]), strict=True):
-                tally.update(
+            truth, predicted = case.label[labelled], segmenter._labels(case.image)[labelled]
+            for counter, labels in zip(counters, (truth, predicted, truth[truth == predicted]), strict=True):
+                counter.update(
                     {names[label]: int(n) for label, n in zip(*np.unique(labels, return_counts=True), strict=True)}
                 )
-        yield json.dumps(tallies).encode()
+        yield json.dumps(counters).encode()
 
     parts = zip(*map(json.loads, tasks.collect(OWNER, cases.rows, count)), strict=True)
-    true, guessed, right = (sum(map(collections.Counter, part), collections.Counter[str]()) for part in parts)
-    dice = {name: 2 * right[name] / both for name in names.values() if (both := true[name] + guessed[name])}
+    true, predicted, correct = (sum(map(collections.Counter, part), collections.Counter[str]()) for part in parts)
+    dice = {name: 2 * correct[name] / both for name in names.values() if (both := true[name] + predicted[name])}
     return {
         "dice": dice,
-        "accuracy": right.total() / true.total(),
+        "accuracy": correct.total() / true.total(),
         "valid_cells": {name: true[name] for name in dice},
-        "classes": [{"class": name, **ClassCounts(true[name], guessed[name], right[name]).figures()} for name in dice],
+        "classes": [
+            {"class": name, **ClassCounts(true[name], predicted[name], correct[name]).figures()} for name in dice
+        ],
     }

@@ -1,4 +1,4 @@
-"""A tagging task that every Python can set itself: restore capitals and punctuation in its own documentation."""
+"""Example data that needs no download: Python's documentation, in which a tagger restores case and punctuation."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 _WORD = re.compile(r"(\w+(?:['\u2019.-]\w+)*)(\W*)")
 _NOT_PROSE = re.compile(r">>>|::=|[-=*]{4}|^\s*\||^ {3,}\S.*[=(:]\s*$", re.MULTILINE)
-_SHORTEST = 5
+_MIN_WORDS = 5
 
 
 def prose() -> list[str]:
@@ -19,7 +19,7 @@ def paragraphs() -> Iterator[tuple[list[str], list[str]]]:
     """The `prose` as lower-case words, and tags such as "lower", "Capital" or "lower,"."""
     for text in prose():
         found = _WORD.findall(text)
-        if len(found) >= _SHORTEST:
+        if len(found) >= _MIN_WORDS:
             yield [word.lower() for word, _ in found], [_tag(word, gap) for word, gap in found]
 
 
