@@ -10,7 +10,7 @@ x-spark: &spark
   # Reaps the Python workers that an executor leaves behind.
   init: true
 
-x-patience: &patience
+x-health-timing: &health-timing
   interval: 2s
   timeout: 10s
   retries: 3
@@ -23,7 +23,7 @@ x-worker: &worker
   depends_on:
     master: {condition: service_healthy}
   healthcheck:
-    <<: *patience
+    <<: *health-timing
     # A worker shows the master's address only once the master has accepted it.
     test: curl -fsS http://localhost:8081/json/ | grep -q 'spark://master:7077'
 
@@ -38,7 +38,7 @@ services:
     command: spark-class org.apache.spark.deploy.master.Master --host master
     ports: ["127.0.0.1:${DEMO_UI_PORT:-8080}:8080"]
     healthcheck:
-      <<: *patience
+      <<: *health-timing
       test: curl -fsS http://localhost:8080/json/ | grep -q '"status" *:.*"ALIVE"'
 
   worker-1:

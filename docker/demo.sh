@@ -2,6 +2,7 @@
 # demo.sh OUT [COMMAND...]: starts the cluster, trains the tagger into OUT, runs COMMAND, and takes the cluster down.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
+manual=docs/how-to/run-on-a-cluster.md
 
 fail() {
     echo "error: $*" >&2
@@ -47,11 +48,11 @@ if docker compose version &>/dev/null; then
 elif docker-compose ls --help &>/dev/null; then
     export DEMO_COMPOSE=docker-compose
 else
-    fail "install Docker with Compose 2.20 or later, or use make cluster-demo-podman (see docs/docker.md)"
+    fail "install Docker with Compose 2.20 or later, or use make cluster-demo-podman (see $manual)"
 fi
 read -ra compose <<<"$DEMO_COMPOSE"
 "${compose[@]}" ls &>/dev/null ||
-    fail "no Docker engine answers; start one that you may use, or use make cluster-demo-podman (see docs/docker.md)"
+    fail "no Docker engine answers; start one that you may use, or use make cluster-demo-podman (see $manual)"
 
 mkdir -p -- "$out" || fail "cannot make $out; choose another OUT"
 [[ -w $out && -z $(ls -A -- "$out") ]] || fail "$out is not an empty folder that you can write to; choose another OUT"
