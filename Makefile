@@ -25,7 +25,9 @@ cluster-demo-podman:
 
 zip:
 	mkdir -p dist
-	$(PYTHON) -m zipfile --create dist/sparkdl_criteria.zip sparkdl_criteria
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; cp -R sparkdl_criteria "$$work"; \
+	cp conf/log4j2.properties conf/spark-defaults.conf "$$work/sparkdl_criteria/apps/conf"; \
+	$(PYTHON) -m zipfile --create dist/sparkdl_criteria.zip "$$work/sparkdl_criteria"
 
 test: install .venv/installed-test .venv/spark-3.5
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
