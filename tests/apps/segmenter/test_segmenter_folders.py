@@ -6,7 +6,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
-from test_segmenter import IMAGE, LABEL, decoded, read, save
+from segmenter_data import IMAGE, LABEL, decoded, read, save
 
 from sparkdl_criteria.apps.segmenter import dataset_json, job, nifti, pairing
 

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageFilter
-from test_segmenter import IMAGE, LABEL, read, write_parquet
+from segmenter_data import IMAGE, LABEL, read, write_parquet
 
 from sparkdl_criteria.apps.segmenter import Segmenter, job, masks, network, png
 

@@ -5,43 +5,12 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from segmenter_data import IMAGE, LABEL, decoded, read, save, write_parquet
 
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.apps.segmenter import Segmenter, cases, job, network, nifti, patches
-
-LABEL = np.arange(60).reshape(3, 4, 5) % 3
-IMAGE = LABEL + 0.5
-
-
-def save(path, array, affine=None):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    array = np.asarray(array)
-    affine = np.diag([2, 2, 2, 1]) if affine is None else affine
-    nibabel.save(nibabel.Nifti1Image(array.astype(np.int16 if array.dtype.kind == "i" else np.float32), affine), path)
-
-
-def write_parquet(path, **columns):
-    pq.write_table(
-        pa.table(
-            {
-                name: [own.tolist() if isinstance(own, np.ndarray) else own for own in rows]
-                for name, rows in columns.items()
-            }
-        ),
-        path,
-    )
-
-
-def decoded(source):
-    return list(source.reader(source.rows._collect_as_arrow()))  # Spark 3.5 has no toArrow.
-
-
-def read(spark, path, **settings):
-    return decoded(job.read(spark, str(path), job.Settings(**settings)))
 
 
 def run(spark, tmp_path, train, valid=None, **settings):
@@ -289,7 +258,7 @@ def test_images_of_many_sizes_with_unlabelled_and_unseen_classes(spark, tmp_path
 
 
 def test_a_segmenter_of_format_1_opens():
-    stored = Segmenter.load(Path(__file__).parents[1] / "fixtures" / "segmenter-1")
+    stored = Segmenter.load(Path(__file__).parents[2] / "fixtures" / "segmenter-1")
     label = np.pad(np.full((8, 8), 9), 6)
     assert stored.classes == {0: "air", 9: "box"}
     np.testing.assert_array_equal(stored.segment(100 + 10 * label), label)
