@@ -48,7 +48,7 @@ def test_a_fault_in_a_worker_ends_with_one_line_and_blocks_no_second_try(command
     (tmp_path / "a.csv").write_text("a,b\n1,2\n3,\n")
     arguments = "predict", "--model", tmp_path / "model", "--input", tmp_path / "a.csv", "--input-col", "a,b"
     result = installed(*arguments, "--out", tmp_path / "out")
-    (line,) = [own for own in result.stderr.splitlines() if "incubator" not in own]
+    (line,) = [item for item in result.stderr.splitlines() if "incubator" not in item]
     assert (result.returncode, line[:7], line.endswith(f"(row 2 of {tmp_path / 'a.csv'})")) == (1, "error: ", True)
     (tmp_path / "a.csv").write_text("a,b\n1,2\n")
     command(*arguments, "--out", tmp_path / "out")
@@ -132,11 +132,11 @@ def test_train_predict_and_evaluate_agree(command, tmp_path):
     command("predict", "--model", tmp_path / "m", "--input", data, "--scores", "--out", tmp_path / "p")
     flags = "--criterion", "cross-entropy", "--per-step", "--label-col", "tags", "--out", tmp_path / "e"
     command("evaluate", "--input", tmp_path / "p", *flags)
-    trained, scored = (json.loads((tmp_path / own / "metrics.json").read_text()) for own in "me")
+    trained, scored = (json.loads((tmp_path / item / "metrics.json").read_text()) for item in "me")
     assert (scored["loss"], scored["classes"]) == (pytest.approx(trained["loss"], rel=1e-5), trained["classes"])
     logged = EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("epoch/validation_loss")
-    expected = [(own["step"], own["validation_loss"]) for own in trained["history"]]
-    np.testing.assert_allclose([(own.step, own.value) for own in logged], expected, 1e-6)
+    expected = [(item["step"], item["validation_loss"]) for item in trained["history"]]
+    np.testing.assert_allclose([(item.step, item.value) for item in logged], expected, 1e-6)
 
 
 def test_tagging_text_and_untagged_conllu(command, tmp_path):
@@ -171,7 +171,7 @@ def test_scoring_text(command, tmp_path):
 
 def test_segmenting_files_and_rows(command, tmp_path, rng):
     layers, scaling = network.new_model(3, 2, 3, 4, 1), network.Scaling(None, None)
-    layers.set_weights(rng.standard_normal(own.shape, np.float32) * (own.ndim > 1) for own in layers.get_weights())
+    layers.set_weights(rng.standard_normal(item.shape, np.float32) * (item.ndim > 1) for item in layers.get_weights())
     segmenter = Segmenter(layers, {0: "a", 2: "b", 300: "c"}, 3, 2, scaling, ["t2", "t1"])
     segmenter._save(tmp_path)
     image, affine = rng.standard_normal((2, 4, 5, 6), np.float32), np.diag([2.0, 3, 4, 1])

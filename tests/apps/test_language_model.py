@@ -45,7 +45,7 @@ def test_windows_hold_each_word_and_each_end_once(lengths):
     assert all(0 < length <= WINDOW for length in labels.lengths)
     for number, line in enumerate(lines):
         ids = [(3, 4, 2)[k] for k in line]
-        found = [[own for k in np.flatnonzero(owners == number) for own in side[k]] for side in (features, labels)]
+        found = [[item for k in np.flatnonzero(owners == number) for item in side[k]] for side in (features, labels)]
         assert found == ([[1, *ids], [*ids, 1]] if line else [[], []])
 
 
@@ -107,10 +107,10 @@ def test_the_reported_perplexities_are_those_of_the_stored_model_and_of_counting
     assert metrics["perplexity"] == pytest.approx(math.sqrt(scores[0].perplexity * scores[1].perplexity), rel=1e-5)
     assert (metrics["perplexity"] < 2, metrics["valid_tokens"], metrics["valid_unknown_tokens"]) == (True, 10, 1)
     for records in (metrics["per_step"], metrics["commonest_words"]):
-        assert sum(own["loss"] * own["count"] for own in records) == pytest.approx(
+        assert sum(item["loss"] * item["count"] for item in records) == pytest.approx(
             10 * math.log(metrics["perplexity"]), rel=1e-4
         )
-    assert [(own["word"], own["count"]) for own in metrics["commonest_words"][:2]] == [
+    assert [(item["word"], item["count"]) for item in metrics["commonest_words"][:2]] == [
         ("(end of line)", 2),
         ("(unknown word)", 1),
     ]

@@ -128,9 +128,9 @@ class Page(html.parser.HTMLParser):
 def test_sequences_are_scored_as_pytorch_scores_them(command, tmp_path, rng, name):
     names, hostile = ["cat", "<b>dog</b>", "eel"], "<script>alert(1)</script>"
     scores = [rng.standard_normal((n, 3)).round(3) for n in (3, 1, 2, 3)]
-    labels = [np.array(own) for own in ([0, 1, 2], [1], [2, 2], [0, 0, 1])]
-    table = pd.DataFrame({"my.scores": [own.tolist() for own in scores], "id": [hostile] * 4, "set": list("abab")})
-    table["label"] = [[names[k] for k in own] for own in labels]
+    labels = [np.array(item) for item in ([0, 1, 2], [1], [2, 2], [0, 0, 1])]
+    table = pd.DataFrame({"my.scores": [item.tolist() for item in scores], "id": [hostile] * 4, "set": list("abab")})
+    table["label"] = [[names[k] for k in item] for item in labels]
     if name == "a.csv":
         table.assign(**{"my.scores": list(map(str, scores))}).to_csv(tmp_path / name)
     else:
@@ -148,15 +148,15 @@ def test_sequences_are_scored_as_pytorch_scores_them(command, tmp_path, rng, nam
     assert metrics["per_step"][2] == pytest.approx(
         {"step": 3, "loss": (losses[0][2] + losses[3][2]).item() / 2, "count": 2}
     )
-    by_set = {own["group"]: own["loss"] for own in metrics["groups"]}
+    by_set = {item["group"]: item["loss"] for item in metrics["groups"]}
     assert by_set == pytest.approx({key: torch.cat(losses[k::2]).mean().item() for k, key in enumerate("ab")})
-    means = [own.mean().item() for own in losses]
-    assert [own["loss"] for own in metrics["worst_rows"]] == pytest.approx(sorted(means, reverse=True))
+    means = [item.mean().item() for item in losses]
+    assert [item["loss"] for item in metrics["worst_rows"]] == pytest.approx(sorted(means, reverse=True))
     number = np.argmax(means) if name == "a.csv" else np.argmax(means) // 2
     assert metrics["worst_rows"][0]["place"].startswith(f"row {number + 1} of {tmp_path / name}")
     truth, guess = np.concatenate(labels), np.concatenate(scores).argmax(1)
     assert metrics["accuracy"] == np.mean(truth == guess)
-    assert [own["recall"] for own in metrics["classes"]] == [np.mean(guess[truth == k] == k) for k in range(3)]
+    assert [item["recall"] for item in metrics["classes"]] == [np.mean(guess[truth == k] == k) for k in range(3)]
 
     page = Page(tmp_path / "out" / "report.html")
     assert {hostile, names[1], "Loss by time step"} <= set(page.texts)

@@ -105,7 +105,7 @@ def test_sentences_in_json_lines_and_csv(spark, tmp_path):
         *(sentences := [(["l'été", '"', "[", "猫\xad"], ["A", "B", "B", "C"]), (["[", "1", "]"], ["B"] * 3)]),
         strict=True,
     )
-    spellings = {"python": str, "json": json.dumps, "numpy": lambda own: str(np.array(own)), "spaces": " ".join}
+    spellings = {"python": str, "json": json.dumps, "numpy": lambda item: str(np.array(item)), "spaces": " ".join}
     for name, spell in spellings.items():
         table = pd.DataFrame({"my.words": map(spell, words), "POS tag": map(spell, tags)})
         table.to_csv(tmp_path / f"{name}.csv", sep=";")
@@ -125,9 +125,9 @@ def test_context_decides_a_tag_and_an_unseen_tag_counts_as_wrong(spark, tmp_path
     tagger.run(spark, str(tmp_path / "train"), str(tmp_path / "valid"), folder, tagger.Settings(4, 1, 8, 0, network))
     metrics = json.loads((folder.path / "metrics.json").read_text())
     assert (metrics["accuracy"], metrics["baseline_accuracy"], metrics["unseen_tag_tokens"]) == (5 / 6, 3 / 6, 1)
-    figures = {own.pop("class"): own for own in metrics["classes"]}
+    figures = {item.pop("class"): item for item in metrics["classes"]}
     assert figures["ADV"] == {"count": 1, "precision": 1, "recall": 1, "f1": 1}
-    assert [(own["step"], own["count"]) for own in metrics["per_step"]] == [(1, 3), (2, 2)]
+    assert [(item["step"], item["count"]) for item in metrics["per_step"]] == [(1, 3), (2, 2)]
     assert metrics["history"][-1]["validation_loss"] == pytest.approx(metrics["loss"], rel=1e-5)
     assert sorted(path.name for path in folder.path.iterdir()) == [
         "metrics.json",

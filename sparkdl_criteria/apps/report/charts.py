@@ -49,7 +49,7 @@ def _series(records: list[dict[str, float]], *keys: str) -> list[np.ndarray]:
     return [np.array([record[key] for record in records], float) for key in keys]
 
 
-def _axes(label: str) -> Axes:
+def _axes(label: str) -> "Axes":
     from matplotlib.figure import Figure  # It takes half a second, and executors need not have it.
 
     axes = Figure((8, 3.2), layout="constrained").subplots()
@@ -59,6 +59,6 @@ def _axes(label: str) -> Axes:
     return axes
 
 
-def _svg(axes: Axes) -> bytes:
+def _svg(axes: "Axes") -> bytes:
     axes.figure.figure.savefig(data := io.BytesIO(), format="svg", metadata={"Date": None})
     return data.getvalue()

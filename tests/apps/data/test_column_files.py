@@ -26,9 +26,9 @@ def written(line, before="", between="\n", sentences=SENTENCES):
     blocks = (
         before
         + "".join(
-            line.format(k=k, word=word, tag=tag) + "\n" for k, (word, tag) in enumerate(zip(*own, strict=True), 1)
+            line.format(k=k, word=word, tag=tag) + "\n" for k, (word, tag) in enumerate(zip(*item, strict=True), 1)
         )
-        for own in sentences
+        for item in sentences
     )
     return between.join(blocks)
 
@@ -72,14 +72,14 @@ def test_layouts(name):
     st.sampled_from(["{word}\t{tag}", "{word} NN I-NP {tag}", "{k}\t{word}\t{tag}\t-\t-"]),
 )
 def test_any_words_come_back(pairs, line):
-    sentences = [(["A", *(word for word, _ in own)], ["O", *(tag for _, tag in own)]) for own in pairs]
+    sentences = [(["A", *(word for word, _ in item)], ["O", *(tag for _, tag in item)]) for item in pairs]
     assert parsed(written(line, sentences=sentences)) == sentences
 
 
 def test_columns_by_number_and_files_without_tags():
-    words = [own for own, _ in SENTENCES]
-    assert parsed(LAYOUTS["conll-2003"], tags="2") == [(own, ["NNP"] * len(own)) for own in words]
-    assert parsed(LAYOUTS["conll-u"], "a.conllu", words="4", tags="2") == [own[::-1] for own in SENTENCES]
+    words = [item for item, _ in SENTENCES]
+    assert parsed(LAYOUTS["conll-2003"], tags="2") == [(item, ["NNP"] * len(item)) for item in words]
+    assert parsed(LAYOUTS["conll-u"], "a.conllu", words="4", tags="2") == [item[::-1] for item in SENTENCES]
     assert parsed("# sentence\nwe PRP\n# #\n\n#a NN\nb NN") == [
         (["we", "#"], ["PRP", "#"]),
         (["#a", "b"], ["NN", "NN"]),
@@ -162,7 +162,9 @@ def test_a_table_with_tabs_is_no_column_file_for_an_empty_row(text):
 
 
 def test_tables_with_a_word_to_a_row(spark, tmp_path):
-    rows = [(number, k, *pair) for number, own in enumerate(SENTENCES) for k, pair in enumerate(zip(*own, strict=True))]
+    rows = [
+        (number, k, *pair) for number, item in enumerate(SENTENCES) for k, pair in enumerate(zip(*item, strict=True))
+    ]
     table = pd.DataFrame(rows, columns=["s", "k", "Word", "Tag"])
     sparse = table.assign(s=("Sentence: " + table.s.astype(str)).where(table.k == 0))
     sparse.rename(columns={"s": "Sentence #"}).to_csv(tmp_path / "kaggle.csv", index=False)

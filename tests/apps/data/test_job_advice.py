@@ -165,7 +165,7 @@ def test_spark_reads_each_spelling(spark):
         NumberFormat(True, True, True): {"1.200,5": 1200.5, "1\u00a0200": 1200, "12,5 %": 0.125, "0.5": None},
     }
     read = [spelling.read(sql.lit(text)) for spelling, texts in cases.items() for text in texts]
-    assert list(spark.range(1).select(*read).first()) == [value for own in cases.values() for value in own.values()]
+    assert list(spark.range(1).select(*read).first()) == [value for item in cases.values() for value in item.values()]
 
 
 @given(st.integers(1000, 10**12), st.integers(0, 99), st.booleans())

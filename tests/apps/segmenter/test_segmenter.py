@@ -36,7 +36,9 @@ def run(spark, tmp_path, train, valid=None, **settings):
 )
 def test_names_are_paired_as_people_give_them(images, label):
     expected = {Path(label.format(k)): [Path(image.format(k)) for image in images] for k in (1, 10, 11)}
-    assert nifti.pair(Path(), sorted([*expected, *(file for own in expected.values() for file in own)]))[0] == expected
+    assert (
+        nifti.pair(Path(), sorted([*expected, *(file for item in expected.values() for file in item)]))[0] == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,7 @@ def test_images_of_many_sizes_with_unlabelled_and_unseen_classes(spark, tmp_path
     (images, labels), valid = zip(*discs(rng, 8), strict=True), list(discs(rng, 2))
     valid[0][1][-1], valid[1][1][-1] = -1, 7
     write_parquet(tmp_path / "train", image=images, label=labels)
-    write_parquet(tmp_path / "valid", image=[own[0] for own in valid], label=[own[1] for own in valid])
+    write_parquet(tmp_path / "valid", image=[item[0] for item in valid], label=[item[1] for item in valid])
     metrics = run(
         spark,
         tmp_path,

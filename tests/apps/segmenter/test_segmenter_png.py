@@ -189,7 +189,7 @@ def test_a_palette_survives_training_and_prediction(command, spark, tmp_path):
 @pytest.mark.parametrize("label", [255, 300])
 def test_predicted_masks_are_training_labels(command, spark, tmp_path, rng, label):
     model = network.new_model(2, 3, 2, 4, 0)
-    model.set_weights(rng.standard_normal(own.shape, np.float32) * (own.ndim > 1) for own in model.get_weights())
+    model.set_weights(rng.standard_normal(item.shape, np.float32) * (item.ndim > 1) for item in model.get_weights())
     (segmenter := Segmenter(model, {0: "a", label: "b"}, 2, 3, network.Scaling(None, None)))._save(tmp_path)
     image = rng.integers(256, size=(9, 14, 3), dtype=np.uint8)
     file = save(tmp_path / "data/images/Seg_1.png", image)
