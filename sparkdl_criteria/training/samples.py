@@ -1,6 +1,7 @@
 """Rows of a table as arrays: what `evaluate`, `predict` and `fit` hand to models and criteria."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -128,6 +129,14 @@ class Samples(NamedTuple):
 def describe_origin(origin: int) -> str:
     """Where a row was, both numbers counted from 0 as Spark does."""
     return f"row {int(origin) & ((1 << ROW_BITS) - 1)} of partition {int(origin) >> ROW_BITS}"
+
+
+def replace_origins(message: str, describe: Callable[[int], str]) -> str:
+    """`message` with `describe(origin)` in place of each text from `describe_origin`.
+
+    It works on text, because an error in a lazily computed column reaches the driver only as a printed traceback.
+    """
+    return re.sub(r"row (\d+) of partition (\d+)", lambda m: describe((int(m[2]) << ROW_BITS) + int(m[1])), message)
 
 
 def _places(word: str, role: Any) -> list[tuple[str, str]]:
