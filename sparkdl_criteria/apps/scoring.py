@@ -24,10 +24,6 @@ _OWNER = "evaluate"
 _PRINTED_ROWS = 10
 _CLASS_NAMES = "for names pass --classes, in the order of the scores, as in --classes no,yes"
 _TWO_NAMES = "for two names pass --classes with the negative one first, as in --classes no,yes"
-_SIGNED = (
-    sdc.MarginCriterion, sdc.SoftMarginCriterion, sdc.MarginRankingCriterion, sdc.HingeEmbeddingCriterion,
-    sdc.L1HingeEmbeddingCriterion, sdc.CosineEmbeddingCriterion,
-)  # fmt: skip
 
 
 class Settings(NamedTuple):
@@ -166,7 +162,7 @@ def _class_numbers(classes: list[str], criterion: sdc.Criterion, reading: Readin
         return {name: label for label, name in enumerate(classes, reading.index_base)}
     if len(classes) != 2 or any(re.match(NumberFormat().pattern, name) for name in classes):
         return {}
-    return {classes[0]: -1 if any(isinstance(member, _SIGNED) for member in criterion._members()) else 0, classes[1]: 1}
+    return {classes[0]: -1 if any(member._signed_labels for member in criterion._members()) else 0, classes[1]: 1}
 
 
 def _stored_classes(dataset: datasets.Dataset, scores: str) -> list[str] | None:

@@ -74,8 +74,8 @@ class Tagger:
 
     >>> from sparkdl_criteria.apps.tagger import Tagger
     >>> tagger = Tagger.load("demo")  # doctest: +SKIP
-    >>> tagger.tag(["if", "it", "is", "true", "the", "loop", "ends"])  # doctest: +SKIP
-    TAGGER_OUTPUT
+    >>> len(tagger.tag(["if", "it", "is", "true", "the", "loop", "ends"]))  # doctest: +SKIP
+    7
     """
 
     def __init__(self, model: sdc.Layer, vocabulary: Vocabulary) -> None:

@@ -1,7 +1,6 @@
 """A user's files as one DataFrame, whose rows can be traced back to their file and their number in it."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +12,11 @@ from sparkdl_criteria.apps.data.messages import HIDDEN, display_path
 from sparkdl_criteria.apps.data.sources import FileFormat, Source, set_unless_set
 from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.spark.data import columns
-from sparkdl_criteria.training.samples import ROW_BITS
+from sparkdl_criteria.training.samples import describe_origin, replace_origins
 
 #: The column of `Dataset.located` that has a row's `file`, and its number there from 1 as `row`.
 LOCATION = "_place_in_file"
-_CORRUPT, _ORIGIN = "_corrupt_record", re.compile(r"row (\d+) of partition (\d+)")
+_CORRUPT = "_corrupt_record"
 _UNITS = {FileFormat.TEXT: "line", FileFormat.CONLLU: "sentence"}
 
 
@@ -74,16 +73,16 @@ class Dataset(NamedTuple):
     def naming_files(self) -> Iterator[None]:
         """Make the errors of a job on `rows` name a row of a file, and not a row of a partition."""
 
-        def in_file(match: re.Match[str]) -> str:
-            origin = (int(match[2]) << ROW_BITS) + int(match[1])
+        def in_file(origin: int) -> str:
             numbered = self.located.select(LOCATION, sql.monotonically_increasing_id().alias("origin"))
-            return next((self.describe(row[0]) for row in numbered.where(f"origin = {origin}").take(1)), match[0])
+            found = numbered.where(f"origin = {origin}").take(1)
+            return self.describe(found[0][0]) if found else describe_origin(origin)
 
         try:
             with reading(self.source.owner, self.source.path):
                 yield
         except ValueError as error:
-            raise ValueError(_ORIGIN.sub(in_file, str(error))) from None
+            raise ValueError(replace_origins(str(error), in_file)) from None
 
 
 def read(
