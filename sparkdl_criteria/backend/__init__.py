@@ -1,1 +1,1 @@
-"""Compiling, caching and running kernels. This is the only package that imports numba's internals."""
+"""Compiling, caching and running kernels. This is the only package that imports numba or llvmlite."""

@@ -2,7 +2,7 @@
 
 numba's own cache is not used: it keeps a shared index without a lock, misses edits to a kernel's helpers, fails in
 archives and read-only folders, and is made of pickles. Here an entry is one checksummed safetensors file that appears
-by rename. The cache is a bonus: whatever goes wrong with it, the kernel is compiled instead.
+by rename. The cache is optional: whatever goes wrong with it, the kernel is compiled instead.
 """
 
 import contextlib
@@ -72,11 +72,11 @@ def _file_name(key: str) -> str:
 def _source_digest() -> bytes:
     """A digest of all source that can end up inside a kernel, wherever the package lies (a zip included)."""
     digest = hashlib.sha256()
-    waiting = [resources.files("sparkdl_criteria") / package for package in _PACKAGES_WITH_KERNELS]
-    while waiting:
-        entry = waiting.pop()
+    pending = [resources.files("sparkdl_criteria") / package for package in _PACKAGES_WITH_KERNELS]
+    while pending:
+        entry = pending.pop()
         if entry.is_dir() and entry.name != "__pycache__":
-            waiting += sorted(entry.iterdir(), key=lambda member: member.name)
+            pending += sorted(entry.iterdir(), key=lambda member: member.name)
         elif entry.name.endswith((".py", ".pyc")):
             digest.update(entry.read_bytes())
     return digest.digest()

@@ -1,67 +1,101 @@
-"""numba's compiler, with hints for the vectoriser and without the machine code that nobody runs.
+"""What the intrinsics share to generate LLVM code: numba's classes, access to arrays, and loops with hints.
 
-numba optimises every function together with all it calls, and makes machine code of it. A helper three calls deep would
-go through that four times. Here only the kernel does, once it holds its helpers.
+An `@intrinsic` is called with the types of its arguments, and returns its signature and a function that generates code.
 """
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from llvmlite import ir
-from numba.core import cgutils, codegen, compiler, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-_INTERLEAVED = 4
+if TYPE_CHECKING:
+    from numba.core.base import BaseContext
+    from numba.core.cgutils import Structure
+    from numba.core.datamodel import DataModelManager
+    from numba.core.typing import Context as TypingContext
+    from numba.core.typing import Signature
+else:  # Only annotations name these, so the package still imports if numba moves them.
+    BaseContext = DataModelManager = Signature = Structure = TypingContext = object
+
+Values = Sequence[ir.Value]
+#: What an intrinsic returns. None refuses the argument types.
+Lowering = tuple[Signature, Callable[..., ir.Value]] | None
+
+CACHE_LINE = 64
+_INTERLEAVE_COUNT = 4
+
+
+def array_struct(context: BaseContext, builder: ir.IRBuilder, array: types.Array, value: ir.Value) -> Structure:
+    """The fields of an array, such as `data`, `nitems` and `itemsize`."""
+    return context.make_array(array)(context, builder, value)
+
+
+def array_view(
+    context: BaseContext, builder: ir.IRBuilder, array: types.Array, data: ir.Value, length: ir.Value
+) -> ir.Value:
+    """A contiguous array of one axis over memory that belongs to something else."""
+    view = context.make_array(array)(context, builder)
+    itemsize = cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(array.dtype)))
+    view.data, view.nitems, view.itemsize = data, length, itemsize
+    view.shape, view.strides = cgutils.pack_array(builder, [length]), cgutils.pack_array(builder, [itemsize])
+    return view._getvalue()
+
+
+def check_bounds(
+    context: BaseContext, builder: ir.IRBuilder, array: Structure, first: ir.Value, count: ir.Value
+) -> None:
+    """Check both ends of `array[first : first + count]`, if `NUMBA_BOUNDSCHECK` is set."""
+    if context.enable_boundscheck:
+        for index in (first, builder.add(first, builder.sub(count, cgutils.intp_t(1)))):
+            cgutils.do_boundscheck(context, builder, index, array.nitems)
+
+
+def hide_from_optimizer(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same value, passed through empty inline assembly, so that LLVM knows nothing about it."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+
+@contextlib.contextmanager
+def counted_loop(builder: ir.IRBuilder, count: ir.Value, unroll: int) -> Iterator[ir.Value]:
+    """A loop over `range(count)`, for a count of at least 1. It yields the index."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(count.type)
+    yield index
+    following = builder.add(index, count.type(1))
+    index.add_incoming(count.type(0), before)
+    index.add_incoming(following, builder.block)
+    branch = builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    _add_loop_hint(branch, "llvm.loop.unroll.count", unroll)
+    builder.position_at_end(after)
 
 
 @intrinsic
-def interleave(_: Any) -> Any:
+def interleave(_: TypingContext) -> Lowering:
     """As a loop's last statement: work on several vectors at once, since each step of a formula waits for the last."""
 
-    def generate(context: Any, builder: Any, *_: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, *_: object) -> ir.Value:
+        # The branch that takes the hint does not exist yet.
         vars(builder.module).setdefault("interleaved", []).append(builder.block)
         return context.get_dummy_value()
 
     return types.none(), generate
 
 
-class _KernelLibrary(codegen.JITCodeLibrary):
-    def add_ir_module(self, ir_module: Any) -> None:
-        for function in ir_module.functions:
-            # On Intel, LLVM stops at 256 bits unless told. llvmlite's own add() knows few names.
-            set.add(function.attributes, '"prefer-vector-width"="512"')
-        for block in getattr(ir_module, "interleaved", ()):
-            hint = ir_module.add_metadata(["llvm.loop.interleave.count", cgutils.int32_t(_INTERLEAVED)])
-            loop = ir.MDValue(ir_module, [], str(len(ir_module.metadata)))
-            loop.operands = loop, hint
-            block.terminator.set_metadata("llvm.loop", loop)
-        super().add_ir_module(ir_module)
+def add_interleave_hints(module: ir.Module) -> None:
+    """Mark the loops of a finished module that end in `interleave()`."""
+    for block in getattr(module, "interleaved", ()):
+        _add_loop_hint(block.terminator, "llvm.loop.interleave.count", _INTERLEAVE_COUNT)
 
 
-class _HelperLibrary(_KernelLibrary):
-    def _optimize_final_module(self) -> None:
-        """Each function has been simplified on its own, which is enough until a kernel takes it in."""
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-        self._get_module_for_linking()  # The library keeps this copy for its callers.
-        for function in self.get_defined_functions():
-            function.linkage = "available_externally"
-        super()._finalize_final_module()
-
-
-class KernelCompiler(compiler.Compiler):
-    """For functions that Python calls."""
-
-    _library: type = _KernelLibrary
-
-    def compile_extra(self, func: Any) -> Any:
-        """Compile `func` into a library of our kind."""
-        self.state.library = self._library(self.state.targetctx.codegen(), func.__qualname__)
-        self.state.library.enable_object_caching()
-        return super().compile_extra(func)
-
-
-class HelperCompiler(KernelCompiler):
-    """For functions that only compiled code calls."""
-
-    _library = _HelperLibrary
+def _add_loop_hint(branch: ir.Instruction, name: str, count: int) -> None:
+    """LLVM finds a loop's hints in a metadata node that refers to itself."""
+    hint = branch.module.add_metadata([name, cgutils.int32_t(count)])
+    loop = ir.MDValue(branch.module, [], str(len(branch.module.metadata)))
+    loop.operands = loop, hint
+    branch.set_metadata("llvm.loop", loop)

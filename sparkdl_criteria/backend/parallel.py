@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import threadpoolctl
 
-from sparkdl_criteria.backend import thread_pool
+from sparkdl_criteria.backend import jit, thread_pool
 from sparkdl_criteria.backend.thread_pool import MAX_CHUNKS, NO_THREADS, ParallelKernel
 from sparkdl_criteria.core.checks import whole_number
 
@@ -20,7 +20,7 @@ _KERNEL_GRAIN = 1 << 15
 PYTHON_GRAIN = 1 << 17
 
 
-def _default_count() -> int:
+def _default_num_threads() -> int:
     """Spark sets OMP_NUM_THREADS to the task's cores in every Python worker."""
     setting = os.environ.get("OMP_NUM_THREADS", "")
     if setting.isdecimal() and int(setting) > 0:
@@ -28,32 +28,52 @@ def _default_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-_count = _default_count()
-_limiting_blas = threading.Lock()
+_num_threads = _default_num_threads()
+_blas_limit_lock = threading.Lock()
 
 
 def get_num_threads() -> int:
-    """The number of threads that one call may use."""
-    return _count
+    """The number of threads that one call may use.
+
+    It starts as `OMP_NUM_THREADS`, which Spark sets to the cores of a task, or else as the cores of this process.
+
+    Examples
+    --------
+    >>> sdc.get_num_threads() >= 1
+    True
+    """
+    return _num_threads
 
 
 def set_num_threads(count: int) -> None:
-    """Let each call use up to `count` threads, in kernels and in BLAS. The setting holds for the whole process."""
-    global _count
-    _count = whole_number("set_num_threads", "count", count)
-    _blas().limit(limits=_count)
+    """Let each call use up to `count` threads, in kernels and in BLAS. The setting holds for the whole process.
+
+    Parameters
+    ----------
+    count : int
+        At least 1. The calling thread is one of them.
+
+    Examples
+    --------
+    >>> sdc.set_num_threads(2)
+    >>> sdc.get_num_threads()
+    2
+    """
+    global _num_threads
+    _num_threads = whole_number("set_num_threads", "count", count)
+    _blas().limit(limits=_num_threads)
 
 
 @contextlib.contextmanager
 def limited_to(count: int) -> Iterator[None]:
-    """`set_num_threads` for a while. Spark reuses its workers for other people's code."""
-    global _count
-    before, _count = _count, count
+    """`set_num_threads` inside a `with` block. Spark reuses its workers for other people's code."""
+    global _num_threads
+    before, _num_threads = _num_threads, count
     try:
         with _blas().limit(limits=count):
             yield
     finally:
-        _count = before
+        _num_threads = before
 
 
 @functools.cache
@@ -62,29 +82,29 @@ def _blas() -> threadpoolctl.ThreadpoolController:
 
 
 class _Pool(ThreadPoolExecutor):
-    """Its threads run tasks of Python, or watch the board for those of `team`."""
+    """Its workers run chunks written in Python, or poll the job slot for those of a `ParallelKernel`."""
 
-    def __init__(self, helpers: int) -> None:
-        super().__init__(helpers, thread_name_prefix="sparkdl_criteria")
-        self._board, self._ranks = np.zeros(thread_pool.FIELDS, np.int64), helpers + 1
-        self._asleep = list(range(helpers, 0, -1))
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers, thread_name_prefix="sparkdl_criteria")
+        self._slot, self._size = np.zeros(thread_pool.SLOT_SIZE, np.int64), workers + 1
+        self._idle_ranks = list(range(workers, 0, -1))
 
-    def watched_board(self, threads: int) -> np.ndarray:
-        """Wake helpers until they and the caller are so many. Nobody waits for them."""
+    def start_polling(self, threads: int) -> np.ndarray:
+        """Wake workers until they and the caller number `threads`, without waiting for them. Returns the job slot."""
         with contextlib.suppress(IndexError, RuntimeError):  # Another caller was quicker, or Python is shutting down.
-            while len(self._asleep) > max(self._ranks - threads, 0):
+            while len(self._idle_ranks) > max(self._size - threads, 0):
                 # Compile here: on another thread, a fork could happen while that thread holds numba's lock.
-                thread_pool.serve(self._board, 0, 1, -1)
-                self.submit(self._serve, self._asleep.pop(), self._board.item(thread_pool.DISMISSALS))
-        return self._board
+                thread_pool.poll(self._slot, 0, 1, -1)
+                self.submit(self._poll, self._idle_ranks.pop(), self._slot.item(thread_pool.GENERATION))
+        return self._slot
 
-    def dismiss(self) -> None:
-        """Free the threads that watch the board."""
-        self._board[thread_pool.DISMISSALS] += 1
+    def stop_polling(self) -> None:
+        """Free the workers for chunks written in Python."""
+        self._slot[thread_pool.GENERATION] += 1
 
-    def _serve(self, rank: int, dismissals: int) -> None:
-        thread_pool.serve(self._board, rank, self._ranks, dismissals)
-        self._asleep.append(rank)
+    def _poll(self, rank: int, generation: int) -> None:
+        thread_pool.poll(self._slot, rank, self._size, generation)
+        self._idle_ranks.append(rank)
 
 
 _pool = functools.lru_cache(maxsize=1)(_Pool)
@@ -98,8 +118,10 @@ def parallel_for(body: ParallelKernel | Callable[..., None], size: int, chunks: 
     error of the first such chunk is passed on. Returns the first error code that a kernel returned, or 0.
     """
     if type(body) is ParallelKernel:
-        job = _pool(_count - 1).watched_board(chunks) if chunks > 1 and _count > 1 else NO_THREADS
-        return body.run(job, 0, size, chunks, args)
+        threaded = chunks > 1 and _num_threads > 1 and jit.uses_internals()
+        return body.run(
+            _pool(_num_threads - 1).start_polling(chunks) if threaded else NO_THREADS, 0, size, chunks, args
+        )
     assert callable(body)
     _run_in_python(lambda k: body(k, size * k // chunks, size * (k + 1) // chunks, *args), chunks)
     return 0
@@ -121,16 +143,16 @@ def blas_chunks(size: int, cost: int) -> Iterator[int]:
 
     With too few items to keep the threads busy there is one chunk, and BLAS keeps its threads.
     """
-    chunks = min(_count, size * cost // PYTHON_GRAIN)
+    chunks = min(_num_threads, size * cost // PYTHON_GRAIN)
     # The limit is one for the process, so a second caller must not save and restore it too.
-    if chunks < 2 or size < _count or not _limiting_blas.acquire(blocking=False):
+    if chunks < 2 or size < _num_threads or not _blas_limit_lock.acquire(blocking=False):
         yield 1
         return
     try:
         with _blas().limit(limits=1):
             yield chunks
     finally:
-        _limiting_blas.release()
+        _blas_limit_lock.release()
 
 
 def _run_in_python(run_chunk: Callable[[int], None], chunks: int) -> None:
@@ -148,9 +170,9 @@ def _run_in_python(run_chunk: Callable[[int], None], chunks: int) -> None:
 
     # The caller works too and never waits for a thread that has not started, so nested calls cannot deadlock.
     futures: list[Future[None]] = []
-    if (extra_threads := min(_count, chunks) - 1) > 0:
-        pool = _pool(_count - 1)
-        pool.dismiss()
+    if (extra_threads := min(_num_threads, chunks) - 1) > 0:
+        pool = _pool(_num_threads - 1)
+        pool.stop_polling()
         with contextlib.suppress(RuntimeError):  # Once the main thread has ended, the pool takes no more work.
             futures.extend(pool.submit(take_chunks) for _ in range(extra_threads))
     take_chunks()

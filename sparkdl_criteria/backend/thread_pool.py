@@ -1,147 +1,154 @@
-"""Kernels whose pieces several threads take without returning to Python.
+"""The compiled side of the thread pool: several threads run the chunks of a kernel without returning to Python.
 
-Waking a thread and passing the GIL back and forth take longer than a kernel on a megabyte. So after a job the helpers
-stay in `serve` for a while and watch a board, on which the next caller pins its job. The caller takes pieces too, and
-waits only for helpers that have joined, so a helper that is late or busy elsewhere holds nobody up.
+Waking a thread and passing the GIL back and forth take longer than a kernel on a megabyte. So after a job the workers
+stay in `poll` for a while and watch the job slot, a shared array in which the next caller posts its job. The caller
+runs chunks too, and waits only for workers that have joined, so a worker that is late or busy delays nobody.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sparkdl_criteria.backend import jit
+from sparkdl_criteria.backend.compiler import BaseContext, Lowering, Signature, TypingContext, Values, array_struct
 from sparkdl_criteria.backend.jit import helper, kernel, large_helper, named_after
 
-#: A piece is one bit of `_TAKEN`.
+#: Each chunk is one bit of `_CLAIMED`.
 MAX_CHUNKS = 64
-#: The fields of a board. Raising `DISMISSALS` sends the helpers back to Python.
-_STATE, _JOINED, DISMISSALS, _TAKEN, _FAILED, _CODE, _ARGUMENTS, _START, _STOP, _PIECES, FIELDS = range(11)
-#: In place of a board, for a kernel that runs on the caller's thread alone.
+#: The fields of a job slot. Raising `GENERATION` sends the workers back to Python.
+_STATE, _JOINED, GENERATION, _CLAIMED, _FAILED, _FUNCTION, _ARGUMENTS, _START, _STOP, _CHUNKS, SLOT_SIZE = range(11)
+#: In place of a job slot, for a kernel that runs on the caller's thread alone.
 NO_THREADS = np.zeros(0, np.int64)
 _FREE, _RESERVED, _OPEN = range(3)
-# How often a helper offers its core to others before it leaves. That takes about a millisecond.
-_PATIENCE = 2000
-# It also leaves after so many jobs, or a caller that never rests would keep Python from shutting down.
-_MOST_JOBS = 256
-_PIECE_TYPE = ir.FunctionType(cgutils.intp_t, [cgutils.intp_t] * 4)
+# How often an idle worker yields its core before it leaves `poll`. That takes about a millisecond.
+_MAX_YIELDS = 2000
+# It also leaves after so many jobs, or a caller that never pauses would keep Python from shutting down.
+_MAX_JOBS = 256
 
 
-def _field(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.gep(context.make_array(signature.args[0])(context, builder, args[0]).data, [args[1]])
+def _field_address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+    return builder.gep(array_struct(context, builder, signature.args[0], args[0]).data, [args[1]])
 
 
 @intrinsic
-def _read(_: Any, board: Any, field: Any) -> Any:
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load_atomic(_field(context, builder, *call), "seq_cst", 8)
+def _atomic_load(_: TypingContext, slot: types.Array, field: types.Integer) -> Lowering:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        return builder.load_atomic(_field_address(context, builder, signature, args), "seq_cst", 8)
 
-    return types.int64(board, types.intp), generate
+    return types.int64(slot, types.intp), generate
 
 
-def _atomic(operation: str) -> Any:
+def _atomic_update(operation: str) -> Callable[[np.ndarray, int, int], int]:
     @intrinsic
-    def change(_: Any, board: Any, field: Any, value: Any) -> Any:
-        """Gives what the field held before."""
+    def update(_: TypingContext, slot: types.Array, field: types.Integer, value: types.Integer) -> Lowering:
+        """Returns what the field held before."""
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.atomic_rmw(operation, _field(context, builder, signature, args), args[2], "seq_cst")
+        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+            return builder.atomic_rmw(operation, _field_address(context, builder, signature, args), args[2], "seq_cst")
 
-        return types.int64(board, types.intp, types.int64), generate
+        return types.int64(slot, types.intp, types.int64), generate
 
-    return change
-
-
-_write, _add, _set_bits = map(_atomic, ("xchg", "add", "or"))
-_give_way = types.ExternalFunction("sched_yield", types.intc())
+    return update
 
 
-@intrinsic
-def _call(_: Any, code: Any, arguments: Any, piece: Any, start: Any, stop: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.call(builder.inttoptr(args[0], _PIECE_TYPE.as_pointer()), args[1:])
-
-    return types.intp(*[types.intp] * 5), generate
+_atomic_store, _atomic_add, _atomic_or = map(_atomic_update, ("xchg", "add", "or"))
+_sched_yield = types.ExternalFunction("sched_yield", types.intc())
 
 
 @intrinsic
-def _closure(typing: Any, body: Any, arguments: Any) -> Any:
-    """Two addresses for `_call`: of code that says whether `body` raised or gave a result, and of its arguments."""
-    own = body.get_call_type(typing, (types.intp,) * 3 + tuple(arguments), {})
+def _closure(typing_context: TypingContext, body: types.Dispatcher, arguments: types.BaseTuple) -> Lowering:
+    """The addresses of a C function that runs `body` on a chunk, and of its arguments. Both are 0 under `njit`."""
+    body_signature = body.get_call_type(typing_context, (types.intp,) * 3 + tuple(arguments), {})
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        compiled, kept = body.dispatcher.overloads[own.args], cgutils.alloca_once(builder, args[1].type)
-        context.add_linking_libs([compiled.library])
-        builder.store(args[1], kept)
-        code = ir.Function(builder.module, _PIECE_TYPE, builder.module.get_unique_name("piece"))
-        code.linkage, inner = "internal", ir.IRBuilder(code.append_basic_block())
-        values = [*code.args[1:], *cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(code.args[0], kept.type)))]
-        status, result = context.call_internal_no_propagate(inner, compiled.fndesc, own, values)
-        result = cgutils.intp_t(0) if own.return_type == types.none else result
-        inner.ret(inner.select(status.is_error, cgutils.intp_t(1), result))
-        addresses = [builder.ptrtoint(pointer, cgutils.intp_t) for pointer in (code, kept)]
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+        addresses = [cgutils.intp_t(0)] * 2
+        if jit.uses_internals():
+            stored = cgutils.alloca_once(builder, args[1].type)
+            builder.store(args[1], stored)
+            function = jit.internals.chunk_function(context, builder.module, body, body_signature, args[1].type)
+            addresses = [builder.ptrtoint(pointer, cgutils.intp_t) for pointer in (function, stored)]
         return context.make_tuple(builder, signature.return_type, addresses)
 
     return types.UniTuple(types.intp, 2)(body, arguments), generate
 
 
 @intrinsic
-def _number(_: Any, result: Any) -> Any:
+def _call(
+    _: TypingContext,
+    function: types.Integer,
+    arguments: types.Integer,
+    chunk: types.Integer,
+    start: types.Integer,
+    stop: types.Integer,
+) -> Lowering:
+    """Run one chunk of a `_closure`. The result is 0 unless the body raised or returned an error code."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
+        function_type = ir.FunctionType(cgutils.intp_t, [cgutils.intp_t] * 4)
+        return builder.call(builder.inttoptr(args[0], function_type.as_pointer()), args[1:])
+
+    return types.intp(*[types.intp] * 5), generate
+
+
+@intrinsic
+def _error_code(_: TypingContext, result: types.Type) -> Lowering:
     """`result or 0`"""
-    return types.intp(result), lambda *call: cgutils.intp_t(0) if result == types.none else call[3][0]
+    return types.intp(result), lambda context, builder, _, args: cgutils.intp_t(0) if result == types.none else args[0]
 
 
 @helper
-def _cut(start: int, stop: int, piece: int, pieces: int) -> int:
-    return start + (stop - start) * piece // pieces
+def _chunk_start(start: int, stop: int, chunk: int, chunks: int) -> int:
+    return start + (stop - start) * chunk // chunks
 
 
 @large_helper
-def _take_pieces(board: np.ndarray, rank: int, ranks: int) -> None:
-    """Each thread begins at a place of its own, so it tends to get the memory that it had in the last job."""
-    start, stop, pieces = board[_START], board[_STOP], board[_PIECES]
-    for turn in range(pieces):
-        piece = (rank * pieces // ranks + turn) % pieces
-        if not (_read(board, _TAKEN) >> piece & 1 or _set_bits(board, _TAKEN, 1 << piece) >> piece & 1):
-            first, last = _cut(start, stop, piece, pieces), _cut(start, stop, piece + 1, pieces)
-            if _call(board[_CODE], board[_ARGUMENTS], piece, first, last):
-                _write(board, _FAILED, 1)
-    _write(board, _STATE, _RESERVED)
+def _run_chunks(slot: np.ndarray, rank: int, threads: int) -> None:
+    """Each thread begins at a different chunk, so it tends to get the memory that it had in the last job."""
+    start, stop, chunks = slot[_START], slot[_STOP], slot[_CHUNKS]
+    for offset in range(chunks):
+        chunk = (rank * chunks // threads + offset) % chunks
+        if not (_atomic_load(slot, _CLAIMED) >> chunk & 1 or _atomic_or(slot, _CLAIMED, 1 << chunk) >> chunk & 1):
+            first, last = _chunk_start(start, stop, chunk, chunks), _chunk_start(start, stop, chunk + 1, chunks)
+            if _call(slot[_FUNCTION], slot[_ARGUMENTS], chunk, first, last):
+                _atomic_store(slot, _FAILED, 1)
+    _atomic_store(slot, _STATE, _RESERVED)
 
 
 @large_helper
-def _lead(board: np.ndarray, closure: tuple[int, int], start: int, stop: int, pieces: int) -> bool:
-    """Whether all pieces were done and none failed. Nothing is done if another caller has the board."""
-    if _set_bits(board, _STATE, _RESERVED) != _FREE:
+def _run_job(slot: np.ndarray, closure: tuple[int, int], start: int, stop: int, chunks: int) -> bool:
+    """Whether all chunks ran and none failed. None runs if there is no closure or another caller has the slot."""
+    if not closure[0] or _atomic_or(slot, _STATE, _RESERVED) != _FREE:
         return False
-    board[_CODE], board[_ARGUMENTS] = closure
-    board[_START], board[_STOP], board[_PIECES], board[_TAKEN], board[_FAILED] = start, stop, pieces, 0, 0
-    _set_bits(board, _STATE, _OPEN)
-    _take_pieces(board, 0, 1)
-    while _read(board, _JOINED):
-        _give_way()
-    failed = board[_FAILED]
-    _write(board, _STATE, _FREE)
+    slot[_FUNCTION], slot[_ARGUMENTS] = closure
+    slot[_START], slot[_STOP], slot[_CHUNKS], slot[_CLAIMED], slot[_FAILED] = start, stop, chunks, 0, 0
+    _atomic_or(slot, _STATE, _OPEN)
+    _run_chunks(slot, 0, 1)
+    while _atomic_load(slot, _JOINED):
+        _sched_yield()
+    failed = slot[_FAILED]
+    _atomic_store(slot, _STATE, _FREE)
     return not failed
 
 
 @kernel
-def serve(board: np.ndarray, rank: int, ranks: int, dismissals: int) -> None:
-    """Help with jobs until none comes, or until the board has another number of `dismissals`."""
-    waited, jobs = 0, 0
-    while waited < _PATIENCE and jobs < _MOST_JOBS and _read(board, DISMISSALS) == dismissals:
-        if _read(board, _STATE) & _OPEN:
-            _add(board, _JOINED, 1)
-            if _read(board, _STATE) & _OPEN:  # Only now is it certain that the caller will wait.
-                _take_pieces(board, rank, ranks)
-            _add(board, _JOINED, -1)
-            waited, jobs = 0, jobs + 1
+def poll(slot: np.ndarray, rank: int, threads: int, generation: int) -> None:
+    """A worker's loop: join the jobs that are posted, until none comes or the slot's `GENERATION` changes."""
+    yields, jobs = 0, 0
+    while yields < _MAX_YIELDS and jobs < _MAX_JOBS and _atomic_load(slot, GENERATION) == generation:
+        if _atomic_load(slot, _STATE) & _OPEN:
+            _atomic_add(slot, _JOINED, 1)
+            if _atomic_load(slot, _STATE) & _OPEN:  # Only now is it certain that the caller will wait.
+                _run_chunks(slot, rank, threads)
+            _atomic_add(slot, _JOINED, -1)
+            yields, jobs = 0, jobs + 1
         else:
-            _give_way()
-            waited += 1
+            _sched_yield()
+            yields += 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,14 +172,14 @@ def parallel_kernel(function: Callable[..., int | None]) -> ParallelKernel:
 
     @kernel
     @named_after(function)
-    def run(board: np.ndarray, start: int, stop: int, pieces: int, arguments: Any) -> int:
-        if len(board) and _lead(board, _closure(body, arguments), start, stop, pieces):
+    def run(slot: np.ndarray, start: int, stop: int, chunks: int, arguments: tuple[object, ...]) -> int:
+        if len(slot) and _run_job(slot, _closure(body, arguments), start, stop, chunks):
             return 0
-        for piece in range(pieces):
-            first, last = _cut(start, stop, piece, pieces), _cut(start, stop, piece + 1, pieces)
-            refusal = _number(body(piece, first, last, *arguments))
-            if refusal:
-                return refusal
+        for chunk in range(chunks):
+            first, last = _chunk_start(start, stop, chunk, chunks), _chunk_start(start, stop, chunk + 1, chunks)
+            error = _error_code(body(chunk, first, last, *arguments))
+            if error:
+                return error
         return 0
 
     return ParallelKernel(run)

@@ -1,34 +1,43 @@
 """One index into each of a tuple of flat arrays, so that one loop serves formulas with any number of operands."""
 
-from typing import Any
-
-from numba.core import cgutils, types
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np import arrayobj
 
+from sparkdl_criteria.backend.compiler import (
+    BaseContext,
+    Lowering,
+    Signature,
+    Structure,
+    TypingContext,
+    Values,
+    array_struct,
+    array_view,
+    check_bounds,
+)
 from sparkdl_criteria.backend.simd.vectors import element_type
 
 
-def _members(context: Any, builder: Any, kinds: Any, value: Any) -> list[Any]:
-    values = cgutils.unpack_tuple(builder, value, len(kinds))
-    return [context.make_array(kind)(context, builder, member) for kind, member in zip(kinds, values, strict=True)]
+def _members(context: BaseContext, builder: ir.IRBuilder, arrays: types.BaseTuple, value: ir.Value) -> list[Structure]:
+    values = cgutils.unpack_tuple(builder, value, len(arrays))
+    return [array_struct(context, builder, *member) for member in zip(arrays, values, strict=True)]
 
 
-def _address(context: Any, builder: Any, array: Any, index: Any) -> Any:
-    if context.enable_boundscheck:
-        cgutils.do_boundscheck(context, builder, index, array.nitems)
+def _address(context: BaseContext, builder: ir.IRBuilder, array: Structure, index: ir.Value) -> ir.Value:
+    check_bounds(context, builder, array, index, cgutils.intp_t(1))
     return builder.gep(array.data, [index], inbounds=True)
 
 
 @intrinsic
-def elements(_: Any, arrays: Any, index: Any, like: Any) -> Any:
+def elements(_: TypingContext, arrays: types.BaseTuple, index: types.Integer, like: types.Array) -> Lowering:
     """`tuple(array[index] for array in arrays)`, in the type of the array `like`."""
     result = types.Tuple([element_type(like)] * len(arrays))
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         values = [
-            context.cast(builder, builder.load(_address(context, builder, array, args[1])), kind.dtype, like.dtype)
-            for kind, array in zip(arrays, _members(context, builder, arrays, args[0]), strict=True)
+            context.cast(builder, builder.load(_address(context, builder, struct, args[1])), array.dtype, like.dtype)
+            for array, struct in zip(arrays, _members(context, builder, arrays, args[0]), strict=True)
         ]
         return context.make_tuple(builder, result, values)
 
@@ -36,37 +45,38 @@ def elements(_: Any, arrays: Any, index: Any, like: Any) -> Any:
 
 
 @intrinsic
-def store_scaled(_: Any, arrays: Any, index: Any, values: Any, scale: Any, skipped: Any) -> Any:
+def store_scaled(
+    _: TypingContext,
+    arrays: types.BaseTuple,
+    index: types.Integer,
+    values: types.BaseTuple,
+    scale: types.Number,
+    skipped: types.Boolean,
+) -> Lowering:
     """`array[index] = 0 if skipped else value * scale`, for each array and its value."""
     if len(values) != len(arrays):
         return None
-    real = arrays[0].dtype
+    dtype = arrays[0].dtype
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         numbers = cgutils.unpack_tuple(builder, args[2], len(values))
-        for array, number, kind in zip(_members(context, builder, arrays, args[0]), numbers, values, strict=True):
-            product = builder.fmul(context.cast(builder, number, kind, real), args[3])
+        for array, number, given in zip(_members(context, builder, arrays, args[0]), numbers, values, strict=True):
+            product = builder.fmul(context.cast(builder, number, given, dtype), args[3])
             builder.store(builder.select(args[4], product.type(0), product), _address(context, builder, array, args[1]))
         return context.get_dummy_value()
 
-    return types.none(arrays, types.intp, values, real, types.boolean), generate
+    return types.none(arrays, types.intp, values, dtype, types.boolean), generate
 
 
 @intrinsic
-def rows_of(_: Any, arrays: Any, row: Any, size: Any) -> Any:
+def rows_of(_: TypingContext, arrays: types.BaseTuple, row: types.Integer, size: types.Integer) -> Lowering:
     """`tuple(array[row * size : (row + 1) * size] for array in arrays)`, for arrays that have that row or are empty."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         views, start, zero = [], builder.mul(args[1], args[2]), cgutils.intp_t(0)
-        for kind, array in zip(arrays, _members(context, builder, arrays, args[0]), strict=True):
-            length = builder.select(builder.icmp_signed("==", array.nitems, zero), zero, args[2])
-            view, data, step = (
-                context.make_array(kind)(context, builder),
-                builder.gep(array.data, [start]),
-                array.itemsize,
-            )
-            arrayobj.populate_array(view, data=data, shape=[length], strides=[step], itemsize=step, meminfo=None)
-            views.append(view._getvalue())
+        for array, struct in zip(arrays, _members(context, builder, arrays, args[0]), strict=True):
+            length = builder.select(builder.icmp_signed("==", struct.nitems, zero), zero, args[2])
+            views.append(array_view(context, builder, array, builder.gep(struct.data, [start]), length))
         return context.make_tuple(builder, arrays, views)
 
     return arrays(arrays, types.intp, types.intp), generate

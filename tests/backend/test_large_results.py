@@ -1,7 +1,10 @@
 """Results of 16 MB or more are written another way. They must equal those of small parts of the same batch."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from processes import run
 
 import sparkdl_criteria as sdc
 
@@ -29,7 +32,7 @@ def signs(rng, shape):
 
 
 def taken(arrays, rows):
-    return [own[rows] for own in arrays] if isinstance(arrays, list) else arrays[rows]
+    return [array[rows] for array in arrays] if isinstance(arrays, list) else arrays[rows]
 
 
 @pytest.mark.parametrize("sample", [(3,), (1031,), (9001,), (20_011,)])
@@ -44,25 +47,25 @@ def taken(arrays, rows):
         (sdc.MultiMarginCriterion(size_average=False), normal, labels, ()),
         (sdc.CosineEmbeddingCriterion(0.0, False), pair, signs, ()),
     ],
-    ids=lambda own: type(own).__name__ if isinstance(own, sdc.Criterion) else "",
+    ids=lambda value: type(value).__name__ if isinstance(value, sdc.Criterion) else "",
 )
 def test_gradients(rng, criterion, inputs, targets, axes, sample):
     shape = (NUMBERS // int(np.prod(axes + sample)) + 1, *axes, *sample)
     x, y = inputs(rng, shape), targets(rng, shape)
     # The gradient starts off a cache line, between numbers that must stay.
-    rooms = [np.full(np.prod(shape) + 40, 7, np.float32) for _ in range(1 + isinstance(x, list))]
-    out = [room[3:-37].reshape(shape) for room in rooms]
+    buffers = [np.full(np.prod(shape) + 40, 7, np.float32) for _ in range(1 + isinstance(x, list))]
+    out = [buffer[3:-37].reshape(shape) for buffer in buffers]
     loss, gradient = criterion.forward_backward(x, y, out if isinstance(x, list) else out[0])
     assert loss == criterion.forward(x, y)
-    assert all((room[:3] == 7).all() and (room[-37:] == 7).all() for room in rooms)
+    assert all((buffer[:3] == 7).all() and (buffer[-37:] == 7).all() for buffer in buffers)
     for rows in np.array_split(np.arange(shape[0]), PARTS):
         assert np.array_equal(taken(gradient, rows), criterion.backward(taken(x, rows), y[rows]))
 
 
 def test_activations(rng):
-    x, slopes, layer = normal(rng, NUMBERS), normal(rng, NUMBERS), sdc.ReLU()
+    x, grad_output, layer = normal(rng, NUMBERS), normal(rng, NUMBERS), sdc.ReLU()
     assert np.array_equal(layer.forward(x), np.maximum(x, 0))
-    assert np.array_equal(layer.backward(x, slopes), slopes * (x > 0))
+    assert np.array_equal(layer.backward(x, grad_output), grad_output * (x > 0))
 
 
 @pytest.mark.parametrize("plane", [(5, 5), (17, 19), (45, 47), (257, 259)])
@@ -81,11 +84,11 @@ def test_activations(rng):
 def test_pooling(rng, layer, plane):
     sample = (*plane, 19) if layer.format == "NHWC" else (3, *plane)
     x = normal(rng, (NUMBERS // int(np.prod(sample)) + 1, *sample))
-    slopes = normal(rng, layer.forward(x).shape)
-    gradient = layer.backward(x, slopes)
+    grad_output = normal(rng, layer.forward(x).shape)
+    gradient = layer.backward(x, grad_output)
     for rows in np.array_split(np.arange(len(x)), PARTS):
         layer.forward(x[rows])
-        assert np.array_equal(gradient[rows], layer.backward(x[rows], slopes[rows]))
+        assert np.array_equal(gradient[rows], layer.backward(x[rows], grad_output[rows]))
 
 
 def test_pooling_of_sequences_of_many_lengths(rng):
@@ -95,11 +98,55 @@ def test_pooling_of_sequences_of_many_lengths(rng):
     y = layer.forward(x)
     gradient = layer.backward(x, y)
     for row in range(len(x)):
-        own = sdc.Sequences(x[row], [lengths[row]])
-        assert np.array_equal(gradient[row], layer.backward(own, layer.forward(own)).values)
+        alone = sdc.Sequences(x[row], [lengths[row]])
+        assert np.array_equal(gradient[row], layer.backward(alone, layer.forward(alone)).values)
 
 
 @pytest.mark.parametrize("size", [1, 37, 1031, 20_011])
 def test_lookups(rng, size):
-    table, ids = sdc.LookupTable(50, size), rng.integers(1, 51, NUMBERS // size + 1)
-    assert np.array_equal(table.forward(ids), table.weight[ids - 1])
+    layer, ids = sdc.LookupTable(50, size), rng.integers(1, 51, NUMBERS // size + 1)
+    assert np.array_equal(layer.forward(ids), layer.weight[ids - 1])
+
+
+#: Runs the tests above with streaming switched on, and prints those in which a non-temporal store was executed.
+STREAMING_FORCED = """
+import os, numpy as np, pytest
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd import streaming
+
+streamed, store_line = np.zeros(1, np.int64), streaming._store_line
+
+@intrinsic
+def note(_):
+    def generate(context, builder, *_):
+        builder.store(cgutils.intp_t(1), cgutils.intp_t(streamed.ctypes.data).inttoptr(cgutils.intp_t.as_pointer()))
+        return context.get_dummy_value()
+    return types.none(), generate
+
+@helper
+def noting_store_line(array, at, lanes):
+    note()
+    store_line(array, at, lanes)
+
+streaming._STREAMING_HELPS, streaming._store_line = True, noting_store_line
+
+class Report:
+    def pytest_runtest_teardown(self, item):
+        if streamed[0]:
+            names.append(item.name)
+        streamed[0] = 0
+
+names = []
+status = pytest.main([os.environ["TESTS"], "-k", "not on_any_processor", "-p", "no:cacheprovider"], [Report()])
+print(*names, sep="\\n")
+raise SystemExit(status)
+"""
+
+
+def test_these_results_are_streamed_on_any_processor(tmp_path):
+    """Some processors never stream, and a result that is not streamed passes the tests above too."""
+    streamed = run(tmp_path, STREAMING_FORCED, TESTS=Path(__file__).resolve())
+    print(streamed)

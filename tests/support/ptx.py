@@ -19,13 +19,13 @@ def kernels():
     found = {name: getattr(losses, name) for name in ("count_unpadded", "count_labels", "find_bad_label", "add_losses")}
     for name in ("likelihood", "cross_entropy"):
         found[f"{name} alone"], found[f"{name} in groups"] = getattr(losses, name)
-    for kind in (sdc.MSECriterion, sdc.AbsCriterion, sdc.SmoothL1Criterion):
-        found[kind.__name__] = losses.pointwise(kind.formula)
+    for criterion in (sdc.MSECriterion, sdc.AbsCriterion, sdc.SmoothL1Criterion):
+        found[criterion.__name__] = losses.pointwise(criterion.formula)
     return found | {"copy": arrays.copy, "add_columns": tiles.add_columns}
 
 
 def name_of(kernel):
-    return next(name for name, own in kernels().items() if own is kernel)
+    return next(name for name, candidate in kernels().items() if candidate is kernel)
 
 
 def describe(value):
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     for name, arguments in json.load(sys.stdin):
         for capability in ((8, 0), (9, 0)):
             # For the functions that a kernel calls, numba-cuda asks the current device which code to make.
-            cuda.dispatcher.get_current_device = lambda own=capability: types.SimpleNamespace(compute_capability=own)
+            cuda.dispatcher.get_current_device = lambda cc=capability: types.SimpleNamespace(compute_capability=cc)
             code, _ = cuda.compile_ptx(kernels()[name].py_func, tuple(map(type_of, arguments)), cc=capability)
             assert ".entry" in code
             assert not re.search(r"\b(atom|red)\.[\w.]*f(32|64)", code), f"{name} adds floats in no fixed order"

@@ -1,15 +1,21 @@
-"""The numba policy for the GPU, and the way by which a formula of the CPU's kernels gets there."""
+"""The numba policy for the GPU, and how a formula written for the CPU is compiled for it."""
 
 import functools
 import math
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba import config, cuda
 
 from sparkdl_criteria.backend.simd import intrinsics, vector_math
+
+if TYPE_CHECKING:
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+    from numba.cuda.dispatcher import CUDADispatcher
+else:  # Only annotations name these, and the simulator has other classes.
+    CUDADispatcher = DeviceNDArray = object
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 #: The most threads of a block.
@@ -19,30 +25,30 @@ exp: Any = np.exp if SIMULATED else math.exp
 log: Any = np.log if SIMULATED else math.log
 
 
-def device_function(function: Callable[..., Any]) -> Any:
+def device_function(function: Callable[..., object]) -> Any:
     """For code that kernels call."""
     return cuda.jit(device=True)(function)
 
 
-def device_kernel(function: Callable[..., Any]) -> Any:
+def device_kernel(function: Callable[..., object]) -> Any:
     """A block of `MOST_THREADS` can start only if they fit the 65,536 registers of a multiprocessor."""
     return cuda.jit(**{} if SIMULATED else {"max_registers": 65_536 // MOST_THREADS})(function)
 
 
-_specialized: dict[tuple[Any, ...], Any] = {}
+_specialized: dict[tuple[object, ...], CUDADispatcher] = {}
 
 
-def specialized(kernel: Any, gpu: int | None, arguments: tuple[Any, ...]) -> Any:
+def specialized(kernel: CUDADispatcher, gpu: int | None, arguments: tuple[object, ...]) -> CUDADispatcher:
     """`kernel` for arguments of these types, which numba would take longer to find than the launch takes."""
     if SIMULATED:
         return kernel
-    if (key := (kernel, gpu, _kind(arguments))) not in _specialized:
+    if (key := (kernel, gpu, _type_key(arguments))) not in _specialized:
         _specialized[key] = kernel.specialize(*arguments)
     return _specialized[key]
 
 
-def _kind(value: Any) -> Any:
-    return tuple(map(_kind, value)) if type(value) is tuple else getattr(value, "_numba_type_", type(value))
+def _type_key(value: object) -> object:
+    return tuple(map(_type_key, value)) if type(value) is tuple else getattr(value, "_numba_type_", type(value))
 
 
 @device_function
@@ -50,15 +56,15 @@ def _is_whole(number: float) -> bool:
     return number % 1 == 0
 
 
-# What is written in the CPU's own instructions, and its counterpart.
+# The GPU's versions of functions that are written with the CPU's intrinsics.
 _COUNTERPARTS = {id(vector_math.log): log, id(intrinsics.is_whole): _is_whole}
 
 
 @functools.cache
-def ported(helper: Any) -> Any:
+def ported(helper: Callable[..., object]) -> Any:
     """A formula or `helper` as a device function. The helpers that it calls are ported with it."""
     function = getattr(helper, "py_func", helper)
     names = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
     for name, value in names.items():
-        names[name] = ported(value) if hasattr(value, "py_func") else _COUNTERPARTS.get(id(value), value)
+        names[name] = _COUNTERPARTS.get(id(value)) or (ported(value) if hasattr(value, "py_func") else value)
     return device_function(types.FunctionType(function.__code__, {**names, "__name__": function.__module__}))

@@ -1,27 +1,36 @@
-"""The few things kernels need from LLVM that numba has no words for."""
-
-from typing import Any
+"""The few things kernels need from LLVM that numba does not offer."""
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
-from numba.np import arrayobj
 
+from sparkdl_criteria.backend.compiler import (
+    CACHE_LINE,
+    BaseContext,
+    Lowering,
+    Signature,
+    TypingContext,
+    Values,
+    array_struct,
+    array_view,
+    hide_from_optimizer,
+)
 from sparkdl_criteria.backend.simd.vectors import Vector, element_type, shaped_like
 
 
 @intrinsic
-def to_bits(_: Any, value: Any) -> Any:
+def to_bits(_: TypingContext, value: types.Type) -> Lowering:
     """The signed integer that has the bits of a float."""
-    kind = shaped_like(value, types.Integer.from_bitwidth(element_type(value).bitwidth))
-    return kind(value), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(kind))
+    result = shaped_like(value, types.Integer.from_bitwidth(element_type(value).bitwidth))
+    return result(value), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
 
 
 @intrinsic
-def from_bits(_: Any, bits: Any, like: Any) -> Any:
+def from_bits(_: TypingContext, bits: types.Type, like: types.Type) -> Lowering:
     """The float of the type of `like` that has the low bits of an integer."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         value = args[0]
         if not isinstance(like, Vector):
             value = context.cast(builder, value, bits, types.Integer.from_bitwidth(like.bitwidth))
@@ -31,80 +40,73 @@ def from_bits(_: Any, bits: Any, like: Any) -> Any:
 
 
 @intrinsic
-def as_type_of(_: Any, value: Any, like: Any) -> Any:
+def as_type_of(_: TypingContext, value: types.Type, like: types.Type) -> Lowering:
     """`value` in the type of `like`, a number or an array. Python's literals would widen float32 to float64."""
-    kind = element_type(like)
-    return kind(value, like), lambda context, builder, _, args: context.cast(builder, args[0], value, kind)
+    result = element_type(like)
+    return result(value, like), lambda context, builder, _, args: context.cast(builder, args[0], value, result)
 
 
 @intrinsic
-def is_whole(_: Any, number: Any) -> Any:
+def is_whole(_: TypingContext, number: types.Number) -> Lowering:
     """Whether it has no fraction. An integer is not converted to find out."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         if isinstance(number, types.Integer):
             return cgutils.true_bit
-        real = args[0].type
-        floor = builder.module.declare_intrinsic("llvm.floor", [real], ir.FunctionType(real, [real]))
+        float_type = args[0].type
+        floor = builder.module.declare_intrinsic("llvm.floor", [float_type], ir.FunctionType(float_type, [float_type]))
         return builder.fcmp_ordered("==", builder.call(floor, args), args[0])
 
     return types.boolean(number), generate
 
 
 @intrinsic
-def accumulate(_: Any, total: Any, value: Any) -> Any:
+def accumulate(_: TypingContext, total: types.Float, value: types.Type) -> Lowering:
     """`total + value` in float64, in a sum that LLVM may reorder and so vectorise. No other addition is reordered."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         return builder.fadd(args[0], args[1], flags=("reassoc", "nsz"))
 
     return types.float64(types.float64, types.float64), generate
 
 
 @intrinsic(prefer_literal=True)
-def scratch(_: Any, size: Any, like: Any) -> Any:
-    """An uninitialised vector on the stack, of a constant `size` and the type of `like`, a number or an array."""
+def scratch(_: TypingContext, size: types.Integer, like: types.Type) -> Lowering:
+    """An uninitialised array on the stack, of a constant `size` and the type of `like`, a number or an array."""
     if not isinstance(size, types.IntegerLiteral):
         return None
-    kind = types.Array(element_type(like), 1, "C")
+    array = types.Array(element_type(like), 1, "C")
 
-    def generate(context: Any, builder: Any, *_: Any) -> Any:
-        item = context.get_data_type(kind.dtype)
+    def generate(context: BaseContext, builder: ir.IRBuilder, *_: object) -> ir.Value:
+        item = context.get_data_type(array.dtype)
         with builder.goto_entry_block():
             memory = builder.alloca(ir.ArrayType(item, size.literal_value))
-        memory.align = 64
-        item_size = cgutils.intp_t(context.get_abi_sizeof(item))
-        vector = context.make_array(kind)(context, builder)
-        data, shape = builder.bitcast(memory, item.as_pointer()), [cgutils.intp_t(size.literal_value)]
-        arrayobj.populate_array(vector, data=data, shape=shape, strides=[item_size], itemsize=item_size, meminfo=None)
-        return vector._getvalue()
+        memory.align = CACHE_LINE
+        data = builder.bitcast(memory, item.as_pointer())
+        return array_view(context, builder, array, data, cgutils.intp_t(size.literal_value))
 
-    return kind(size, like), generate
+    return array(size, like), generate
 
 
 @intrinsic
-def prefetch(_: Any, vectors: Any, index: Any) -> Any:
-    """Ask for the cache line at `index` of a vector, or of each in a tuple. It reads nothing, so any index will do."""
+def prefetch(_: TypingContext, arrays: types.Array | types.BaseTuple, index: types.Integer) -> Lowering:
+    """Ask for the cache line at `index` of an array, or of each in a tuple. It reads nothing, so any index will do."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Values) -> ir.Value:
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        several = isinstance(vectors, types.BaseTuple)
-        members = zip(vectors, cgutils.unpack_tuple(builder, args[0]), strict=True) if several else [(vectors, args[0])]
-        for kind, vector in members:
-            data = context.make_array(kind)(context, builder, vector).data
+        several = isinstance(arrays, types.BaseTuple)
+        members = zip(arrays, cgutils.unpack_tuple(builder, args[0]), strict=True) if several else [(arrays, args[0])]
+        for array, value in members:
+            data = array_struct(context, builder, array, value).data
             address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
             builder.call(function, [address, cgutils.int32_t(0), cgutils.int32_t(2), cgutils.int32_t(1)])
         return context.get_dummy_value()
 
-    return types.none(vectors, types.intp), generate
+    return types.none(arrays, types.intp), generate
 
 
 @intrinsic
-def opaque(_: Any, index: Any) -> Any:
+def opaque(_: TypingContext, index: types.Integer) -> Lowering:
     """The same index. It keeps LLVM from using gathers and scatters, which are slower than a number at a time."""
-
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.asm(ir.FunctionType(cgutils.intp_t, [cgutils.intp_t]), "", "=r,0", [args[0]], False)
-
-    return types.intp(types.intp), generate
+    return types.intp(types.intp), lambda context, builder, _, args: hide_from_optimizer(builder, args[0])

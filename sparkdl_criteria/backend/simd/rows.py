@@ -1,7 +1,5 @@
 """The passes of a softmax along one row, `array[at : at + size]` with a size of at least 1."""
 
-from typing import Any
-
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
@@ -19,20 +17,20 @@ from sparkdl_criteria.backend.simd.vectors import (
     width,
 )
 
-#: A lane adds up this many terms in the row's own type before they join a float64 sum.
+#: A lane adds up this many terms in the row's dtype before they join a float64 sum.
 TERMS_PER_LANE = 16
 
 
 @helper
-def _whole_lanes(array: np.ndarray, size: int) -> int:
+def _last_load(array: np.ndarray, size: int) -> int:
     """Where the row's last load starts. That one is masked, and never empty."""
     return (size - 1) & -width(array)
 
 
 @helper
-def row_max(array: np.ndarray, at: int, size: int) -> Any:
-    """The largest number. A NaN may be returned or passed over."""
-    last = _whole_lanes(array, size)
+def row_max(array: np.ndarray, at: int, size: int) -> float:
+    """The largest number. A NaN may be returned or ignored."""
+    last = _last_load(array, size)
     best = load_part(array, at + last, size - last, -np.inf)
     c = 0
     while c < last:
@@ -44,13 +42,13 @@ def row_max(array: np.ndarray, at: int, size: int) -> Any:
 
 @helper
 def row_exp_sum(
-    array: np.ndarray, at: int, size: int, peak: Any, terms: np.ndarray, terms_at: int, output: np.ndarray, ahead: int
+    array: np.ndarray, at: int, size: int, peak: float, terms: np.ndarray, terms_at: int, output: np.ndarray, ahead: int
 ) -> float:
     """The sum of exp(row - peak), whose terms also go to `terms[terms_at:]` unless that is empty.
 
     The arithmetic leaves memory idle, so the row at `ahead` is fetched meanwhile, of `array` and of `output`.
     """
-    last, total, c = _whole_lanes(array, size), 0.0, 0
+    last, total, c = _last_load(array, size), 0.0, 0
     part = splat(0, array)
     while c < last:
         prefetch(array, ahead + c)
@@ -71,9 +69,9 @@ def row_exp_sum(
 
 
 @helper
-def row_scale(array: np.ndarray, at: int, size: int, factor: Any, out: np.ndarray, out_at: int) -> None:
+def row_scale(array: np.ndarray, at: int, size: int, factor: float, out: np.ndarray, out_at: int) -> None:
     """Write `row * factor` to `out[out_at:]`, which may be the row itself."""
-    last, c = _whole_lanes(array, size), 0
+    last, c = _last_load(array, size), 0
     while c < last:
         store(out, out_at + c, load(array, at + c) * factor)
         c += width(array)

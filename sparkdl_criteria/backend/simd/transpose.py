@@ -1,69 +1,77 @@
-"""Turning short rows on their side, so that one vector holds the same number of many rows.
+"""Transposing short rows, so that one vector holds the same column of many rows.
 
-Shuffles are cheap only within 128 bits. So rows move in chunks of that size, and each quarter of a vector turns a
-square of chunks by itself. A row's last chunk overlaps the one before it, which saves masks.
+Shuffles are cheap only within 128 bits. So rows move in segments of that size, and each quarter of a vector transposes
+one square of segments. A row's last segment overlaps the one before it, which saves masks.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sparkdl_criteria.backend.compiler import (
+    BaseContext,
+    Lowering,
+    Signature,
+    Structure,
+    TypingContext,
+    Values,
+    array_struct,
+    check_bounds,
+)
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import opaque, prefetch, scratch
-from sparkdl_criteria.backend.simd.vectors import shuffle, vector_type, width
+from sparkdl_criteria.backend.simd.vectors import int32_vector, shuffle, vector_type, width
 
-_QUARTERS, _AHEAD = 4, 4096
-
-
-def _mixed(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.VectorType(cgutils.int32_t, len(picks))(picks))
+_QUARTERS, _PREFETCH_DISTANCE = 4, 4096
 
 
-def _turned(builder: Any, vectors: list[Any]) -> list[Any]:
+def _transposed(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
     """Interleaving the two halves of a square log2(side) times transposes it."""
     side, count = len(vectors), vectors[0].type.count
     half = side // 2
     orders = [[k - k % side + start + k % side // 2 + k % 2 * count for k in range(count)] for start in (0, half)]
     for _ in range(half.bit_length()):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [_mixed(builder, a, b, order) for a, b in pairs for order in orders]
+        vectors = [builder.shuffle_vector(a, b, int32_vector(order)) for a, b in pairs for order in orders]
     return vectors
 
 
-def _moving_chunks(inwards: bool) -> Any:
+def _segment_mover(to_tile: bool) -> Callable[..., None]:
     @intrinsic
-    def move(_: Any, x: Any, starts: Any, tile: Any, pitch: Any) -> Any:
-        """Between `x[starts[k] + c]` and `tile[c * pitch + k]`, for each lane k and each c of a chunk."""
-        kind = vector_type(x)
-        side = kind.count // _QUARTERS
+    def move(
+        _: TypingContext, x: types.Array, starts: types.Array, tile: types.Array, pitch: types.Integer
+    ) -> Lowering:
+        """Between `x[starts[k] + c]` and `tile[c * pitch + k]`, for each lane k and each c of a segment."""
+        lanes = vector_type(x).count
+        side = lanes // _QUARTERS
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            arrays = [context.make_array(own)(context, builder, args[k]) for k, own in enumerate((x, starts, tile))]
+        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Values) -> ir.Value:
+            arrays = [array_struct(context, builder, array, args[k]) for k, array in enumerate((x, starts, tile))]
 
-            def place(array: Any, at: Any, count: int) -> Any:
-                if context.enable_boundscheck:
-                    cgutils.do_boundscheck(context, builder, builder.add(at, at.type(count - 1)), array.nitems)
+            def address(array: Structure, at: ir.Value, count: int) -> ir.Value:
+                check_bounds(context, builder, array, at, at.type(count))
                 vector = ir.VectorType(context.get_value_type(x.dtype), count)
                 return builder.bitcast(builder.gep(array.data, [at]), vector.as_pointer())
 
-            firsts = [builder.load(builder.gep(arrays[1].data, [cgutils.intp_t(k)])) for k in range(kind.count)]
-            chunks = [place(arrays[0], at, side) for at in firsts]
-            columns = [place(arrays[2], builder.mul(args[3], cgutils.intp_t(c)), kind.count) for c in range(side)]
-            if inwards:
-                parts = [builder.load(chunk, align=1) for k in range(side) for chunk in chunks[k::side]]
+            firsts = [builder.load(builder.gep(arrays[1].data, [cgutils.intp_t(k)])) for k in range(lanes)]
+            segments = [address(arrays[0], at, side) for at in firsts]
+            columns = [address(arrays[2], builder.mul(args[3], cgutils.intp_t(c)), lanes) for c in range(side)]
+            if to_tile:
+                parts = [builder.load(segment, align=1) for k in range(side) for segment in segments[k::side]]
                 while len(parts) > side:
-                    joined = list(range(2 * parts[0].type.count))
-                    parts = [_mixed(builder, a, b, joined) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-                for vector, column in zip(_turned(builder, parts), columns, strict=True):
+                    joined = int32_vector(range(2 * parts[0].type.count))
+                    parts = [builder.shuffle_vector(a, b, joined) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+                for vector, column in zip(_transposed(builder, parts), columns, strict=True):
                     builder.store(vector, column, 1)
             else:
-                vectors = _turned(builder, [builder.load(column, align=1) for column in columns])
-                for k in reversed(range(kind.count)):  # Of lanes that share a row, the first must stay.
+                vectors = _transposed(builder, [builder.load(column, align=1) for column in columns])
+                for k in reversed(range(lanes)):  # Of lanes that share a row, the first must stay.
                     quarter = list(range(k - k % side, k - k % side + side))
-                    builder.store(shuffle(builder, vectors[k % side], quarter), chunks[k], 1)
+                    builder.store(shuffle(builder, vectors[k % side], quarter), segments[k], 1)
             return context.get_dummy_value()
 
         return types.none(x, starts, tile, types.intp), generate
@@ -71,35 +79,41 @@ def _moving_chunks(inwards: bool) -> Any:
     return move
 
 
-_turn_in, _turn_out = _moving_chunks(True), _moving_chunks(False)
+_rows_to_tile, _tile_to_rows = _segment_mover(True), _segment_mover(False)
 
 
 @helper
 def transpose_rows(
-    x: np.ndarray, rows: np.ndarray, size: int, tile: np.ndarray, pitch: int, inwards: bool, later: Any
+    x: np.ndarray,
+    rows: np.ndarray,
+    size: int,
+    tile: np.ndarray,
+    pitch: int,
+    to_tile: bool,
+    prefetched: np.ndarray | tuple[np.ndarray, ...],
 ) -> None:
     """Copy between `x[rows[k] * size + c]` and `tile[c * pitch + k]`, whose columns are filled up to whole vectors.
 
-    On the way in, those rows of `later` are fetched.
+    The copy goes to the tile if `to_tile`. Meanwhile the same rows of `prefetched` are prefetched.
     """
     starts, lanes, side = scratch(16, 0), width(x), width(x) // _QUARTERS
     for k in range(0, len(rows) if size >= side else 0, lanes):
         for i in range(lanes):
             starts[i] = rows[np.uintp(min(k + i, len(rows) - 1))] * size
-        for chunk in range(0, size, side):
-            c = min(chunk, size - side)
-            if inwards:
+        for segment in range(0, size, side):
+            c = min(segment, size - side)
+            if to_tile:
                 for line in range(side):
-                    prefetch(x, starts[0] + (c + line) * lanes + _AHEAD)
-                    prefetch(later, starts[0] + (c + line) * lanes)
-                _turn_in(x[c:], starts, tile[c * pitch + k :], pitch)
+                    prefetch(x, starts[0] + (c + line) * lanes + _PREFETCH_DISTANCE)
+                    prefetch(prefetched, starts[0] + (c + line) * lanes)
+                _rows_to_tile(x[c:], starts, tile[c * pitch + k :], pitch)
             else:
-                _turn_out(x[c:], starts, tile[c * pitch + k :], pitch)
+                _tile_to_rows(x[c:], starts, tile[c * pitch + k :], pitch)
     for c in range(size if size < side else 0):
         numbers, column = x[c:], tile[c * pitch :]
         for k in range(len(rows)):
             at = np.uintp(opaque(rows[k]) * size)
-            if inwards:
+            if to_tile:
                 column[k] = numbers[at]
             else:
                 numbers[at] = column[k]

@@ -1,4 +1,4 @@
-"""exp, log and their kin as branch-free arithmetic, so that loops over them vectorise.
+"""exp, log and related functions as branch-free arithmetic, so that loops over them vectorise.
 
 numba would call libm once per element. These work inside kernels on float32 and float64, return the type they are
 given, stay within a few ulp, and treat NaN, infinities and zeros as libm does.
@@ -6,17 +6,18 @@ given, stay within a few ulp, and treat NaN, infinities and zeros as libm does.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
-from numba.extending import overload
+from numba import types
 
-from sparkdl_criteria.backend.compiler import HelperCompiler
-from sparkdl_criteria.backend.jit import FLAGS, helper
+from sparkdl_criteria.backend.jit import helper, helper_by_type
 from sparkdl_criteria.backend.simd.intrinsics import from_bits, to_bits
 from sparkdl_criteria.backend.simd.vectors import element_type, where
 
-Real = TypeVar("Real", bound=Any)
+_Function = Callable[[float], object]
+#: `np.float32` or `np.float64`, which kernels use like `float`.
+_FloatType = type[float]
 
 # Exact in both float types, and unlike Python's literals they leave float32 arithmetic in float32.
 ZERO, HALF, ONE, TWO = (cast(float, np.float32(value)) for value in (0, 0.5, 1, 2))
@@ -25,24 +26,19 @@ ZERO, HALF, ONE, TWO = (cast(float, np.float32(value)) for value in (0, 0.5, 1, 
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
 
 
-def _per_float_type(build: Callable[[Any, np.finfo], Callable[[Any], Any]]) -> Callable[[Any], Any]:
-    """Turn `build(float type, its limits)` into a function for kernels, with constants of its argument's type."""
+def _per_float_type(build: Callable[[_FloatType, np.finfo], _Function]) -> Callable[..., Any]:
+    """Turn `build(float type, its limits)` into a helper, with constants of its argument's type."""
 
-    def outside_kernels(x: Any) -> Any:
-        raise TypeError(f"{build.__name__} works only inside compiled code; use NumPy's here")
-
-    def implement(x: Any) -> Callable[[Any], Any]:
+    def choose(x: types.Type) -> _Function:
         real = np.dtype(element_type(x).name).type
         return build(real, np.finfo(real))
 
-    outside_kernels.__name__, outside_kernels.__doc__ = build.__name__, build.__doc__
-    options = {**FLAGS, "forceinline": True, "pipeline_class": HelperCompiler}
-    overload(outside_kernels, jit_options=options, strict=False)(implement)
-    return outside_kernels
+    choose.__name__, choose.__qualname__, choose.__doc__ = build.__name__, build.__qualname__, build.__doc__
+    return helper_by_type(choose)
 
 
 @_per_float_type
-def _reduce(real: Any, info: np.finfo) -> Any:
+def _reduce(real: _FloatType, info: np.finfo) -> _Function:
     """n and q with exp(x) = 2**n * (1 + q), for x within the range of exp."""
     # Adding 1.5 * 2**mantissa rounds to a whole number and leaves that number in the low bits.
     rounder, log2_e = real(1.5 * 2.0**info.nmant), real(1 / math.log(2))
@@ -50,7 +46,7 @@ def _reduce(real: Any, info: np.finfo) -> Any:
     taylor = tuple(real(1 / math.factorial(k)) for k in range(7 if info.bits == 32 else 13, 1, -1))
     degree = len(taylor)
 
-    def implementation(x: Any) -> Any:
+    def implementation(x: float) -> tuple[int, float]:
         rounded = x * log2_e + rounder
         n = rounded - rounder
         r = (x - n * head) - n * tail
@@ -63,12 +59,12 @@ def _reduce(real: Any, info: np.finfo) -> Any:
 
 
 @_per_float_type
-def exp(real: Any, info: np.finfo) -> Any:
+def exp(real: _FloatType, info: np.finfo) -> _Function:
     """e to the x."""
     lowest, highest = real((info.minexp - info.nmant - 2) * math.log(2)), real((info.maxexp + 1) * math.log(2))
     bias, shift = info.maxexp - 1, info.nmant
 
-    def implementation(x: Any) -> Any:
+    def implementation(x: float) -> float:
         x = lowest if x < lowest else x
         n, q = _reduce(highest if x > highest else x)
         half = np.int32(n) >> 1  # Two factors reach the subnormals and overflow without special cases.
@@ -78,11 +74,11 @@ def exp(real: Any, info: np.finfo) -> Any:
 
 
 @_per_float_type
-def exp_nonpositive(real: Any, info: np.finfo) -> Any:
-    """A cheaper exp for x <= 0 or NaN, also in `Vector`. Results below the smallest normal number become 0."""
+def exp_nonpositive(real: _FloatType, info: np.finfo) -> _Function:
+    """A cheaper exp for x <= 0 or NaN, also of a `Vector`. Results below the smallest normal number become 0."""
     lowest, bias, shift = real(info.minexp * math.log(2)), info.maxexp - 1, info.nmant
 
-    def implementation(x: Any) -> Any:
+    def implementation(x: float) -> float:
         n, q = _reduce(x)
         power = from_bits((n + bias) << shift, x)
         return where(x < lowest, ZERO, power * q + power)
@@ -91,11 +87,11 @@ def exp_nonpositive(real: Any, info: np.finfo) -> Any:
 
 
 @_per_float_type
-def tanh(real: Any, info: np.finfo) -> Any:
-    """The hyperbolic tangent, also in `Vector`, through exp(-2|x|) - 1 formed without cancellation."""
+def tanh(real: _FloatType, info: np.finfo) -> _Function:
+    """The hyperbolic tangent, also of a `Vector`, through exp(-2|x|) - 1 formed without cancellation."""
     lowest, bias, shift = real(-40), info.maxexp - 1, info.nmant
 
-    def implementation(x: Any) -> Any:
+    def implementation(x: float) -> float:
         exponent = TWO * math.copysign(x, -ONE)
         n, q = _reduce(where(exponent < lowest, lowest, exponent))
         power = from_bits((n + bias) << shift, x)
@@ -106,7 +102,7 @@ def tanh(real: Any, info: np.finfo) -> Any:
 
 
 @_per_float_type
-def log(real: Any, info: np.finfo) -> Any:
+def log(real: _FloatType, info: np.finfo) -> _Function:
     """The natural logarithm."""
     root_half, smallest, shift = real(math.sqrt(0.5)), real(info.smallest_normal), info.nmant
     boost, infinity, nan = real(2.0**shift), real(math.inf), real(math.nan)
@@ -114,7 +110,7 @@ def log(real: Any, info: np.finfo) -> Any:
     atanh = tuple(real(2 / k) for k in range(9 if info.bits == 32 else 21, 1, -2))
     degree, whole = len(atanh), np.int32 if info.bits == 32 else np.int64
 
-    def implementation(x: Any) -> Any:
+    def implementation(x: float) -> float:
         subnormal = x < smallest
         bits = to_bits(x * boost if subnormal else x)
         # x = 2**n * (1 + f), with 1 + f between the square roots of a half and of two.
@@ -134,7 +130,7 @@ def log(real: Any, info: np.finfo) -> Any:
 
 
 @helper
-def log1p(x: Real) -> Real:
+def log1p(x: float) -> float:
     """log(1 + x), accurate for tiny x: what rounding took from the sum is put back to first order."""
     whole = ONE + x
     lost = (x - (whole - ONE)) / whole
@@ -142,12 +138,12 @@ def log1p(x: Real) -> Real:
 
 
 @_per_float_type
-def log1p_of_fraction(real: Any, info: np.finfo) -> Any:
+def log1p_of_fraction(real: _FloatType, info: np.finfo) -> _Function:
     """A cheaper log(1 + x) for x in [0, 1] or NaN, as 2 atanh(x / (2 + x))."""
     atanh = tuple(real(2 / k) for k in range(15 if info.bits == 32 else 33, 1, -2))
     degree = len(atanh)
 
-    def implementation(x: Any) -> Any:
+    def implementation(x: float) -> float:
         s = x / (TWO + x)
         square, series = s * s, atanh[0]
         for k in range(1, degree):
@@ -158,19 +154,19 @@ def log1p_of_fraction(real: Any, info: np.finfo) -> Any:
 
 
 @helper
-def sigmoid(x: Real) -> Real:
-    """1 / (1 + exp(-x)), without overflow, also in `Vector`."""
+def sigmoid(x: float) -> float:
+    """1 / (1 + exp(-x)), without overflow, also of a `Vector`."""
     small = exp_nonpositive(math.copysign(x, -ONE))
     return where(x > ZERO, ONE, small) / (ONE + small)
 
 
 @helper
-def sign(x: Real) -> Real:
+def sign(x: float) -> float:
     """1, 0 or -1. NaN stays NaN."""
-    return ONE if x > ZERO else (-ONE if x < ZERO else x)  # type: ignore[return-value]
+    return ONE if x > ZERO else (-ONE if x < ZERO else x)
 
 
 @helper
-def clip(x: Real, lowest: Any, highest: Any) -> Real:
+def clip(x: float, lowest: float, highest: float) -> float:
     """The nearest value in a range. NaN stays NaN."""
     return lowest if x < lowest else (highest if x > highest else x)
