@@ -63,14 +63,15 @@ from sparkdl_criteria.interop.api import as_torch_loss
 from sparkdl_criteria.io.config import register as _register
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
 from sparkdl_criteria.layers.base import Layer, load
-from sparkdl_criteria.layers.branches import CAddTable, ConcatTable, Identity, JoinTable, ParallelTable
-from sparkdl_criteria.layers.containers import Sequential, TimeDistributed
+from sparkdl_criteria.layers.branches import ConcatTable, Identity, ParallelTable
+from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.layers.convolution.spatial import SpatialConvolution, VolumetricConvolution
 from sparkdl_criteria.layers.convolution.temporal import TemporalConvolution
 from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.layers.mean import Mean
+from sparkdl_criteria.layers.merge import CAddTable, JoinTable
 from sparkdl_criteria.layers.pooling.average import (
     SpatialAdaptiveAveragePooling,
     SpatialAveragePooling,
@@ -81,16 +82,17 @@ from sparkdl_criteria.layers.pooling.maximum import (
     SpatialAdaptiveMaxPooling,
     SpatialDilatedMaxPooling,
     SpatialMaxPooling,
-    SpatialMaxUnpooling,
     TemporalMaxPooling,
     VolumetricAdaptiveMaxPooling,
     VolumetricDilatedMaxPooling,
     VolumetricMaxPooling,
-    VolumetricMaxUnpooling,
 )
-from sparkdl_criteria.layers.recurrent.layers import GRU, LSTM, BiRecurrent, Recurrent
+from sparkdl_criteria.layers.pooling.unpooling import SpatialMaxUnpooling, VolumetricMaxUnpooling
+from sparkdl_criteria.layers.recurrent.cells import GRU, LSTM
+from sparkdl_criteria.layers.recurrent.containers import BiRecurrent, Recurrent
 from sparkdl_criteria.layers.reshape import Reshape
 from sparkdl_criteria.layers.row_gradient import RowGradient
+from sparkdl_criteria.layers.time_distributed import TimeDistributed
 from sparkdl_criteria.training.optimizers import SGD, Adam, Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.schedules import Cosine, LearningRateSchedule, SequentialSchedule, Step, Warmup
 

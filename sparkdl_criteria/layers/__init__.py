@@ -1,1 +1,1 @@
-"""Layers, their parameters, and the files they are stored in."""
+"""Layers. `base.py` holds their contract; to write a new one, copy `dropout.py` (a kernel) or `mean.py` (NumPy)."""

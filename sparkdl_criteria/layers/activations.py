@@ -1,7 +1,7 @@
-"""Activations. A pointwise one is its formula; derivatives are recomputed from the input, so nothing is kept."""
+"""Activations. A pointwise one is just its formula. Derivatives are recomputed from the input, so nothing is saved."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,122 +19,154 @@ from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_
 from sparkdl_criteria.layers.base import Layer, float_values, has_features
 
 
-def _elementwise(formula: Callable[..., Any]) -> ParallelKernel:
+class _Activation(Layer):
+    """Runs `_kernel(x, grad_output, out)` on chunks of axis 0. An empty `grad_output` asks for the forward pass."""
+
+    _kernel: ClassVar[ParallelKernel]
+
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, None]:
+        values = float_values(x)
+        return like(x, self._run(values, self._flatten(values)[:0])), None
+
+    def _backward(self, x: Batch, saved: None, grad_output: Batch, needs_input_grad: bool) -> Batch | None:
+        if not needs_input_grad:
+            return None
+        grad = values_of(grad_output)
+        return like(x, self._run(values_of(x).astype(grad.dtype, copy=False), self._flatten(grad)))
+
+    def _run(self, values: np.ndarray, grad_output: np.ndarray) -> np.ndarray:
+        result = np.empty(values.shape, values.dtype)
+        x, out = self._flatten(values), self._flatten(result)
+        if x.size:
+            chunks = parallel.chunk_count(len(x), x.size // len(x))
+            parallel.parallel_for(type(self)._kernel, len(x), chunks, x, grad_output, out)
+        return result
+
+    def _flatten(self, array: np.ndarray) -> np.ndarray:
+        """A view in the shape that the kernel takes."""
+        return array.reshape(-1)
+
+
+def _pointwise_kernel(formula: Callable[[float], tuple[float, float]]) -> ParallelKernel:
     @parallel_kernel
     @named_after(formula)
-    def apply(_: int, start: int, stop: int, inputs: np.ndarray, gradients: np.ndarray, result: np.ndarray) -> None:
-        stage, stages = scratch(BUFFER_STEP, result), is_large(result)
+    def apply(_: int, start: int, stop: int, inputs: np.ndarray, grad_output: np.ndarray, result: np.ndarray) -> None:
+        buffer, buffered = scratch(BUFFER_STEP, result), is_large(result)
         for at in range(start, stop, BUFFER_STEP):
-            x, gradient = inputs[at : min(at + BUFFER_STEP, stop)], gradients[at:]
-            out = stage if stages else result[at:]
-            if len(gradient):
+            x, grad = inputs[at : min(at + BUFFER_STEP, stop)], grad_output[at:]
+            out = buffer if buffered else result[at:]
+            if len(grad):
                 for k in range(len(x)):
-                    slope = formula(x[k])[1]
-                    out[k] = ZERO if (slope == ZERO) | (gradient[k] == ZERO) else slope * gradient[k]
+                    derivative = formula(x[k])[1]
+                    out[k] = ZERO if (derivative == ZERO) | (grad[k] == ZERO) else derivative * grad[k]
                     interleave()
             else:
                 for k in range(len(x)):
                     out[k] = formula(x[k])[0]
                     interleave()
-            if stages:
-                stream(stage, result[at : at + len(x)], (x, gradient if len(gradient) else x), BUFFER_STEP)
+            if buffered:
+                stream(buffer, result[at : at + len(x)], (x, grad if len(grad) else x), BUFFER_STEP)
         finish_streams()
 
     return apply
 
 
-class _Activation(Layer):
-    """Runs `_kernel` on pieces of axis 0 of (x, gradient, out). An empty gradient asks for the forward pass."""
-
-    _kernel: ClassVar[ParallelKernel]
-
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
-        values = float_values(x)
-        return like(x, self._run(values, self._view(values)[:0])), None
-
-    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        slopes = values_of(gradient)
-        return like(x, self._run(values_of(x).astype(slopes.dtype, copy=False), self._view(slopes))) if wanted else None
-
-    def _run(self, values: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        result = np.empty(values.shape, values.dtype)
-        x, out = self._view(values), self._view(result)
-        if x.size:
-            parallel.parallel_for(
-                type(self)._kernel, len(x), parallel.chunk_count(len(x), x.size // len(x)), x, slopes, out
-            )
-        return result
-
-    def _view(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(-1)
-
-
 class _Pointwise(_Activation):
-    """A subclass gives `_formula(x)`, a static method that returns the value and the derivative."""
+    """A subclass defines `_formula(x)`, a static method that returns the value and the derivative."""
 
     def __init_subclass__(cls) -> None:
         if "_formula" in vars(cls):
-            cls._kernel = _elementwise(helper(cls._formula))  # type: ignore[attr-defined]
+            cls._kernel = _pointwise_kernel(helper(cls._formula))  # type: ignore[attr-defined]
 
 
 class ReLU(_Pointwise):
-    """max(x, 0), with derivative 0 at 0. NaN stays NaN. BigDL's `ip` is accepted, but the input is never written to."""
+    """max(x, 0) of each element, with derivative 0 at 0. NaN stays NaN.
+
+    Parameters
+    ----------
+    ip : bool
+        BigDL's "in place", accepted for its sake. The input is never written to.
+
+    Examples
+    --------
+    >>> sdc.ReLU().forward([-1.0, 2.0])
+    array([0., 2.])
+    """
 
     def __init__(self, ip: bool = False) -> None:
         self.ip = checks.flag(self._name, "ip", ip)
 
     @staticmethod
-    def _formula(x: Any) -> tuple[Any, Any]:
+    def _formula(x: float) -> tuple[float, float]:
         return (ZERO if x <= ZERO else x), (ZERO if x <= ZERO else ONE)
 
 
 class Tanh(_Pointwise):
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent of each element.
+
+    Examples
+    --------
+    >>> sdc.Tanh().forward([0.0, 1.0]).round(4)
+    array([0.    , 0.7616])
+    """
 
     @staticmethod
-    def _formula(x: Any) -> tuple[Any, Any]:
+    def _formula(x: float) -> tuple[float, float]:
         small = exp_nonpositive(-TWO * abs(x))  # 1 - tanh² would cancel to 0 long before the derivative does.
         return tanh(x), TWO * TWO * small / ((ONE + small) * (ONE + small))
 
 
 class Sigmoid(_Pointwise):
-    """1 / (1 + exp(-x))."""
+    """1 / (1 + exp(-x)) of each element.
+
+    Examples
+    --------
+    >>> sdc.Sigmoid().forward([0.0, 1.0]).round(4)
+    array([0.5   , 0.7311])
+    """
 
     @staticmethod
-    def _formula(x: Any) -> tuple[Any, Any]:
+    def _formula(x: float) -> tuple[float, float]:
         small = exp_nonpositive(-abs(x))
         return sigmoid(x), small / ((ONE + small) * (ONE + small))
 
 
 @parallel_kernel
-def _log_softmax(_: int, start: int, stop: int, x: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
+def _log_softmax(_: int, start: int, stop: int, x: np.ndarray, grad_output: np.ndarray, out: np.ndarray) -> None:
     size = x.shape[1]
     for k in range(start, stop):
         row, result = x[k], out[k]
-        peak = row_max(row, 0, size)
-        total = row_exp_sum(row, 0, size, peak, result[: size if len(gradient) else 0], 0, result, size)
-        if len(gradient):
-            slopes, slope_sum = gradient[k], 0.0
+        maximum = row_max(row, 0, size)
+        # In the backward pass this also leaves the exponentials in `result`.
+        total = row_exp_sum(row, 0, size, maximum, result[: size if len(grad_output) else 0], 0, result, size)
+        if len(grad_output):
+            grad, grad_sum = grad_output[k], 0.0
             for c in range(size):
-                slope_sum = accumulate(slope_sum, slopes[c])
-            factor = as_type_of(slope_sum / total, row)
+                grad_sum = accumulate(grad_sum, grad[c])
+            factor = as_type_of(grad_sum / total, row)
             for c in range(size):
-                result[c] = slopes[c] - (ZERO if slope_sum == 0 else factor * result[c])
+                result[c] = grad[c] - (ZERO if grad_sum == 0 else factor * result[c])
         else:
             shift = as_type_of(log(total), row)
             for c in range(size):
-                result[c] = (row[c] - peak) - shift
+                result[c] = (row[c] - maximum) - shift
 
 
 class LogSoftMax(_Activation):
-    """x - log(sum(exp(x))) along the last axis."""
+    """x - log(sum(exp(x))) along the last axis of [..., classes].
+
+    Examples
+    --------
+    >>> np.exp(sdc.LogSoftMax().forward([[0.0, np.log(3)]]))
+    array([[0.25, 0.75]])
+    """
 
     _kernel = _log_softmax
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, None]:
         if not has_features(x, context) or values_of(x).shape[-1] == 0:
             raise checks.BadShape(self._name, describe_shape(x), "a last axis of classes")
         return super()._forward(x, context)
 
-    def _view(self, array: np.ndarray) -> np.ndarray:
+    def _flatten(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, array.shape[-1])

@@ -1,32 +1,30 @@
-"""Where windows lie. Pooling and convolution of every rank check and place theirs here, one axis at a time."""
+"""Where the windows of pooling and convolution lie, one axis at a time. A cell is one position along the axis."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape
 
-#: As padding: as much as makes ceil(size / stride) windows, with the odd cell last.
+#: As padding: as much as makes ceil(size / stride) windows. If that is odd, the extra cell goes at the end.
 SAME = -1
-_LARGEST_SETTING = 1 << 26
-_AXIS_NAMES = ("depth", "height", "width")
+_MAX_SETTING = 1 << 26
 
 
-class Misfit(ValueError):
-    """What an input was expected to be. The layer adds its own name and the input's shape."""
+class ShapeMismatch(ValueError):
+    """Says what the input was expected to be. The layer adds its name and the input's shape."""
 
 
 class Windows(NamedTuple):
-    """The windows along one axis, cut to the input. Window k has `counts[k]` cells, from `firsts[k]` on."""
+    """The windows along one axis, clipped to the input. Window k has `counts[k]` cells, from `starts[k]` on."""
 
-    firsts: np.ndarray
+    starts: np.ndarray
     counts: np.ndarray
     #: The number of cells if padding counts.
     padded_counts: np.ndarray
-    #: The usual distance between two windows, and that between two cells of one.
+    #: The usual distance between two windows.
     stride: int
+    #: The distance between two cells of one window.
     dilation: int
 
 
@@ -41,7 +39,7 @@ class Sliding(NamedTuple):
 
     @property
     def span(self) -> int:
-        """From the first cell of a window to its last."""
+        """The length from the first cell of a window to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
     def padding(self, size: int) -> tuple[int, int]:
@@ -51,7 +49,7 @@ class Sliding(NamedTuple):
         total = max((size - 1) // self.stride * self.stride + self.span - size, 0)
         return total // 2, total - total // 2
 
-    def outputs(self, size: int, axis: str) -> int:
+    def output_size(self, size: int, axis_name: str) -> int:
         """The number of windows. One that would start beyond the input is dropped in ceil mode, as in PyTorch."""
         before, after = self.padding(size)
         rounding = self.stride - 1 if self.ceil and self.pad != SAME else 0
@@ -59,21 +57,21 @@ class Sliding(NamedTuple):
         if rounding and (count - 1) * self.stride >= size + before:
             count -= 1
         if size < 1 or count < 1:
-            least = 1 if self.pad == SAME else max(self.span - before - after - rounding, 1)
-            raise Misfit(f"a {axis} of at least {least}, not {size}, for {self._described()}")
+            min_size = 1 if self.pad == SAME else max(self.span - before - after - rounding, 1)
+            raise ShapeMismatch(f"a {axis_name} of at least {min_size}, not {size}, for {self._describe()}")
         return count
 
-    def windows(self, size: int, axis: str) -> Windows:
-        """Each window must hold a cell of the input."""
+    def windows(self, size: int, axis_name: str) -> Windows:
+        """The windows on an axis of `size`. Each must hold a cell of the input."""
         before, after = self.padding(size)
-        starts = np.arange(self.outputs(size, axis)) * self.stride - before
+        starts = np.arange(self.output_size(size, axis_name)) * self.stride - before
         skipped = -(np.minimum(starts, 0) // self.dilation)
         reached, padded = (np.minimum(-((starts - end) // self.dilation), self.kernel) for end in (size, size + after))
         if (reached <= skipped).any():
-            raise Misfit(f"a {axis} above {size}, at which {self._described()} covers only padding")
+            raise ShapeMismatch(f"a {axis_name} above {size}, at which {self._describe()} covers only padding")
         return Windows(starts + skipped * self.dilation, reached - skipped, padded, self.stride, self.dilation)
 
-    def _described(self) -> str:
+    def _describe(self) -> str:
         dilation = f", dilation {self.dilation}" if self.dilation > 1 else ""
         return f"a window of {self.kernel}{dilation} and padding {'SAME' if self.pad == SAME else self.pad}"
 
@@ -83,39 +81,19 @@ class Adaptive(NamedTuple):
 
     outputs: int
 
-    def windows(self, size: int, axis: str) -> Windows:
-        """They overlap unless `outputs` divides `size`."""
+    def windows(self, size: int, axis_name: str) -> Windows:
+        """The windows on an axis of `size`. They overlap unless `outputs` divides `size`."""
         if size < 1:
-            raise Misfit(f"a {axis} of at least 1")
+            raise ShapeMismatch(f"a {axis_name} of at least 1")
         edges = np.arange(self.outputs + 1) * size
-        firsts = edges[:-1] // self.outputs
-        counts = -(-edges[1:] // self.outputs) - firsts
-        return Windows(firsts, counts, counts, max(size // self.outputs, 1), 1)
+        starts = edges[:-1] // self.outputs
+        counts = -(-edges[1:] // self.outputs) - starts
+        return Windows(starts, counts, counts, max(size // self.outputs, 1), 1)
 
 
-def checked_sizes(owner: str, **settings: Any) -> tuple[int, ...]:
-    """Sizes, strides, dilations and pads, in the order given."""
+def checked_sizes(owner: str, **settings: int) -> tuple[int, ...]:
+    """Sizes, strides, dilations and pads, in the order given. A pad may also be 0 or `SAME`."""
     return tuple(
-        checks.whole_number(owner, name, value, SAME if name.startswith("pad_") else 1, _LARGEST_SETTING)
+        checks.whole_number(owner, name, value, SAME if name.startswith("pad_") else 1, _MAX_SETTING)
         for name, value in settings.items()
     )
-
-
-def checked_format(owner: str, name: str, value: Any) -> str:
-    """BigDL's name for the order of an image's axes."""
-    if not (isinstance(value, str) and value.upper() in ("NCHW", "NHWC")):
-        raise ValueError(f"{owner}: {name} is {value!r:.60}, expected 'NCHW' or 'NHWC'")
-    return value.upper()
-
-
-def axis_names(rank: int) -> tuple[str, ...]:
-    """For messages, in the order of an array's axes."""
-    return ("length",) if rank == 1 else _AXIS_NAMES[-rank:]
-
-
-def checked_planes(owner: str, x: Batch, context: Context, rank: int, channels_last: bool) -> np.ndarray:
-    """`x`, if it is a batch or one sample with channels and `rank` more axes."""
-    if isinstance(x, Sequences) or x.ndim not in (rank + 2, rank + 1 + context.batched):
-        axes = ", ".join((*axis_names(rank), "channels") if channels_last else ("channels", *axis_names(rank)))
-        raise checks.BadShape(owner, describe_shape(x), f"[batch, {axes}]{'' if context.batched else f' or [{axes}]'}")
-    return x

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,20 @@ from sparkdl_criteria.layers.base import ArraySpec, Layer
 
 
 class Reshape(Layer):
-    """Gives each sample the shape `size`, keeping the order of its numbers.
+    """Gives each sample another shape, keeping the order of its elements: [batch, ...] to [batch, *size].
 
-    `batch_mode` says whether axis 0 counts samples. With None it does, unless the whole input has as many numbers as
-    `size` and its first axis is longer than 1. On Spark and inside `TimeDistributed` it always does.
+    Parameters
+    ----------
+    size : list of int
+        The new shape of one sample.
+    batch_mode : bool, optional
+        Whether axis 0 counts samples. By default it does, unless the whole input has as many elements as `size` and
+        its first axis is longer than 1. On Spark and inside `TimeDistributed` it always does.
+
+    Examples
+    --------
+    >>> sdc.Reshape([2, 3]).forward(np.ones((4, 6))).shape
+    (4, 2, 3)
     """
 
     _keeps_steps = False
@@ -27,10 +36,10 @@ class Reshape(Layer):
         self.size = [checks.whole_number(self._name, f"size[{k}]", length) for k, length in enumerate(size)]
         self.batch_mode = None if batch_mode is None else checks.flag(self._name, "batch_mode", batch_mode)
 
-    def _infer_output(self, kind: ArraySpec) -> ArraySpec:
-        return ArraySpec(1 + len(self.size), kind.dtype)
+    def _infer_output(self, spec: ArraySpec) -> ArraySpec:
+        return ArraySpec(1 + len(self.size), spec.dtype)
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+    def _forward(self, x: Batch, context: Context) -> tuple[np.ndarray, None]:
         count = math.prod(self.size)
         if isinstance(x, Sequences):
             expected = f"samples of {count} numbers each; to reshape each step, put the layer in a TimeDistributed"
@@ -40,10 +49,10 @@ class Reshape(Layer):
         batched = self.batch_mode
         if batched is None:
             batched = context.batched or x.size != count or x.shape[:1] == (1,)
-        samples = x.shape[: int(batched)]
-        if math.prod(x.shape[len(samples) :]) != count:
+        batch_shape = x.shape[:1] if batched else ()
+        if math.prod(x.shape[len(batch_shape) :]) != count:
             raise checks.BadShape(self._name, x.shape, f"{count} numbers{' per sample' * batched} for size {self.size}")
-        return x.reshape((*samples, *self.size)), None
+        return x.reshape((*batch_shape, *self.size)), None
 
-    def _backward(self, x: np.ndarray, saved: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray:
-        return gradient.reshape(x.shape)
+    def _backward(self, x: np.ndarray, saved: None, grad_output: np.ndarray, needs_input_grad: bool) -> np.ndarray:
+        return grad_output.reshape(x.shape)

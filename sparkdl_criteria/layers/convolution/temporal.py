@@ -1,28 +1,42 @@
-"""Convolution along time, as matrix products over blocks of unfolded windows."""
+"""Convolution along time, as matrix products over blocks of unfolded windows (im2col)."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.regularizers import Regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, describe_shape, like, offsets_of, values_of
+from sparkdl_criteria.layers.affine import Affine, InitialValues
 from sparkdl_criteria.layers.base import float_values
-from sparkdl_criteria.layers.linear import Affine
+from sparkdl_criteria.layers.shapes import check_sequence_input
 
-# Windows are unfolded in blocks of about this many numbers, but in enough rows for BLAS to reach its speed.
-_BLOCK, _FEWEST_ROWS = 1 << 18, 256
+# Windows are unfolded in blocks of about this many elements, but in enough rows for BLAS to reach its speed.
+_BLOCK_SIZE, _MIN_BLOCK_ROWS = 1 << 18, 256
+
+
+class _Bounds(NamedTuple):
+    """For each window, where it starts in the flat input, and where its sequence starts and ends."""
+
+    starts: np.ndarray
+    sequence_starts: np.ndarray
+    sequence_ends: np.ndarray
+
+    def select(self, rows: slice) -> "_Bounds":
+        return _Bounds(self.starts[rows], self.sequence_starts[rows], self.sequence_ends[rows])
 
 
 @kernel
-def _unfold(x: np.ndarray, starts: np.ndarray, firsts: np.ndarray, ends: np.ndarray, windows: np.ndarray) -> None:
-    """Copy window k from flat `x[starts[k]:]`, with zeros outside its sequence `x[firsts[k] : ends[k]]`."""
+def _unfold(x: np.ndarray, bounds: _Bounds, windows: np.ndarray) -> None:
+    """Copy each window from the flat `x`, with zeros where it lies outside its sequence."""
+    starts, sequence_starts, sequence_ends = bounds
     for k in range(len(windows)):
-        window, low = windows[k], max(starts[k], firsts[k])
-        inside = x[low : min(starts[k] + len(window), ends[k])]
+        window, low = windows[k], max(starts[k], sequence_starts[k])
+        inside = x[low : min(starts[k] + len(window), sequence_ends[k])]
         if len(inside) < len(window):
             for c in range(len(window)):
                 window[c] = 0
@@ -32,24 +46,46 @@ def _unfold(x: np.ndarray, starts: np.ndarray, firsts: np.ndarray, ends: np.ndar
 
 
 @kernel
-def _fold(x: np.ndarray, starts: np.ndarray, firsts: np.ndarray, ends: np.ndarray, windows: np.ndarray) -> None:
+def _fold(x: np.ndarray, bounds: _Bounds, windows: np.ndarray) -> None:
     """The transpose of `_unfold`: add each window to where it came from."""
+    starts, sequence_starts, sequence_ends = bounds
     for k in range(len(windows)):
-        low = max(starts[k], firsts[k])
-        window, inside = windows[k][low - starts[k] :], x[low : min(starts[k] + windows.shape[1], ends[k])]
+        low = max(starts[k], sequence_starts[k])
+        window, inside = windows[k][low - starts[k] :], x[low : min(starts[k] + windows.shape[1], sequence_ends[k])]
         for c in range(len(inside)):
             inside[c] += window[c]
 
 
 class TemporalConvolution(Affine):
-    """A linear layer on each window of `kernel_w` steps, taken every `stride_w` steps.
+    """A linear layer on each window of time steps of [batch, time, input_frame_size].
 
-    Input is [batch, time, input_frame_size], `Sequences`, or one sequence of [time, input_frame_size]. A sequence of
-    n steps gives (n - kernel_w) // stride_w + 1. With `same_length` it gives n, as if it lay between zeros (one more
-    after it than before, for an even window). No window reaches into another sequence.
+    The input may also be `Sequences` or one sequence. A sequence of n steps gives (n - kernel_w) // stride_w + 1, and
+    no window reaches into another sequence.
 
-    The weight is (output_frame_size, kernel_w * input_frame_size), earliest step first. With `propagate_back` false
-    the gradient of the input is 0.
+    Parameters
+    ----------
+    input_frame_size, output_frame_size : int
+        The number of features of a step before and after.
+    kernel_w, stride_w : int
+        The number of steps in a window, and from one window to the next.
+    propagate_back : bool
+        If false, the gradient of the input is 0.
+    weight_regularizer, bias_regularizer : L1L2Regularizer, optional
+        The regularisers of the weight and of the bias.
+    init_weight, init_bias : array-like, optional
+        The first weight, (output_frame_size, kernel_w * input_frame_size) with the earliest step first, and bias. By
+        default both are drawn uniformly from ±1 / sqrt(kernel_w * input_frame_size).
+    init_grad_weight, init_grad_bias : array-like, optional
+        The first values of their gradients, by default 0.
+    same_length : bool
+        Whether n steps give n, as if the sequence lay between zeros (one more after it than before, for an even
+        window). It needs a stride of 1.
+
+    Examples
+    --------
+    >>> layer = sdc.TemporalConvolution(1, 1, 2, init_weight=[[-1, 1]], init_bias=[0])
+    >>> layer.forward([[[1.0], [4.0], [9.0]]]).tolist()
+    [[[3.0], [5.0]]]
     """
 
     def __init__(
@@ -61,10 +97,10 @@ class TemporalConvolution(Affine):
         propagate_back: bool = True,
         weight_regularizer: Regularizer = None,
         bias_regularizer: Regularizer = None,
-        init_weight: Any = None,
-        init_bias: Any = None,
-        init_grad_weight: Any = None,
-        init_grad_bias: Any = None,
+        init_weight: ArrayLike | None = None,
+        init_bias: ArrayLike | None = None,
+        init_grad_weight: ArrayLike | None = None,
+        init_grad_bias: ArrayLike | None = None,
         *,
         same_length: bool = False,
     ) -> None:
@@ -81,54 +117,56 @@ class TemporalConvolution(Affine):
         self._mixes_steps = self.kernel_w > 1
         shape = self.output_frame_size, self.kernel_w * self.input_frame_size
         regularizers = {"weight_regularizer": weight_regularizer, "bias_regularizer": bias_regularizer}
-        super().__init__(shape, shape[0], True, regularizers, init_weight, init_bias, init_grad_weight, init_grad_bias)
+        initial = InitialValues(init_weight, init_bias, init_grad_weight, init_grad_bias)
+        super().__init__(shape, self.output_frame_size, True, initial, **regularizers)
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, _Bounds]:
+        check_sequence_input(self._name, x, context, self.input_frame_size)
         values = float_values(x, self.weight.dtype)
-        ranks = (2,) if isinstance(x, Sequences) else (3,) if context.batched else (2, 3)
-        if values.ndim not in ranks or values.shape[-1] != self.input_frame_size:
-            raise checks.BadShape(self._name, describe_shape(x), f"[batch, time, {self.input_frame_size}]")
         sequences = as_sequences(x if isinstance(x, Sequences) or x.ndim == 3 else x[None])
-        offsets = offsets_of(self._output_length(sequences.lengths))
+        offsets = offsets_of(self._output_lengths(sequences.lengths))
         bounds = self._bounds(sequences, offsets)
         y = np.empty((offsets[-1], self.output_frame_size), values.dtype)
-        for block, windows in self._blocks(values, bounds):
-            self._project(windows, y[block])
+        for rows, windows in self._unfolded_blocks(values, bounds):
+            self._linear_forward(windows, y[rows])
         if isinstance(x, Sequences):
             return Sequences._trusted(y, offsets), bounds
-        steps = int(self._output_length(x.shape[-2]))
-        # On Spark a batch is rectangular only by chance, and a short sequence must fare as it does in `Sequences`.
+        steps = int(self._output_lengths(x.shape[-2]))
+        # On Spark a batch is rectangular only by chance, and a short sequence must be treated as in `Sequences`.
         if steps == 0 and not (self.same_length or context.replicated):
             expected = f"at least {self.kernel_w} time steps; or pass same_length=True"
             raise checks.BadShape(self._name, describe_shape(x), expected)
         return y.reshape(*x.shape[:-2], steps, self.output_frame_size), bounds
 
-    def _backward(self, x: Batch, saved: Any, gradient: Batch, wanted: bool) -> Batch | None:
-        slopes = values_of(gradient).reshape(-1, self.output_frame_size)
-        values, wanted = values_of(x).astype(slopes.dtype, copy=False), wanted and self.propagate_back
-        result = np.zeros(values.shape if wanted else 0, slopes.dtype)
-        for block, windows in self._blocks(values, saved):
-            back = self._project_back(windows, slopes[block], wanted)
-            if back is not None:
-                _fold(result.ravel(), saved[0][block], saved[1][block], saved[2][block], back)
-        return like(x, result) if wanted else None
+    def _backward(self, x: Batch, saved: _Bounds, grad_output: Batch, needs_input_grad: bool) -> Batch | None:
+        needs_input_grad = needs_input_grad and self.propagate_back
+        grad = values_of(grad_output).reshape(-1, self.output_frame_size)
+        values = values_of(x).astype(grad.dtype, copy=False)
+        grad_input = np.zeros(values.shape if needs_input_grad else 0, grad.dtype)
+        for rows, windows in self._unfolded_blocks(values, saved):
+            grad_windows = self._linear_backward(windows, grad[rows], needs_input_grad)
+            if grad_windows is not None:
+                _fold(grad_input.ravel(), saved.select(rows), grad_windows)
+        return like(x, grad_input) if needs_input_grad else None
 
-    def _output_length(self, length: Any) -> Any:
-        return length if self.same_length else np.maximum((length - self.kernel_w) // self.stride_w + 1, 0)
+    def _output_lengths(self, lengths: np.ndarray | int) -> np.ndarray:
+        if self.same_length:
+            return np.asarray(lengths)
+        return np.maximum((lengths - self.kernel_w) // self.stride_w + 1, 0)
 
-    def _bounds(self, sequences: Sequences, output_offsets: np.ndarray) -> list[np.ndarray]:
-        """For each window, where it starts in the flat input, and where its sequence starts and ends."""
+    def _bounds(self, sequences: Sequences, output_offsets: np.ndarray) -> _Bounds:
         counts, size = np.diff(output_offsets), self.input_frame_size
-        firsts, ends = (np.repeat(side * size, counts) for side in (sequences._offsets[:-1], sequences._offsets[1:]))
+        starts, ends = (np.repeat(edge * size, counts) for edge in (sequences._offsets[:-1], sequences._offsets[1:]))
         steps = np.arange(output_offsets[-1]) - np.repeat(output_offsets[:-1], counts)
-        before = (self.kernel_w - 1) // 2 if self.same_length else 0
-        return [firsts + (steps * self.stride_w - before) * size, firsts, ends]
+        pad = (self.kernel_w - 1) // 2 if self.same_length else 0
+        return _Bounds(starts + (steps * self.stride_w - pad) * size, starts, ends)
 
-    def _blocks(self, values: np.ndarray, bounds: list[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
-        (starts, firsts, ends), size = bounds, self.weight.shape[1]
-        rows = max(_BLOCK // size, _FEWEST_ROWS)
-        room = np.empty((min(rows, len(starts)), size), values.dtype)
-        for first in range(0, len(starts), rows):
-            block, windows = slice(first, first + rows), room[: len(starts) - first]
-            _unfold(values.ravel(), starts[block], firsts[block], ends[block], windows)
-            yield block, windows
+    def _unfolded_blocks(self, values: np.ndarray, bounds: _Bounds) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some rows of the output and their windows at a time. The blocks share one buffer."""
+        count, window_size = len(bounds.starts), self.weight.shape[1]
+        block_rows = max(_BLOCK_SIZE // window_size, _MIN_BLOCK_ROWS)
+        buffer = np.empty((min(block_rows, count), window_size), values.dtype)
+        for first in range(0, count, block_rows):
+            rows, windows = slice(first, first + block_rows), buffer[: count - first]
+            _unfold(values.ravel(), bounds.select(rows), windows)
+            yield rows, windows

@@ -1,6 +1,4 @@
-"""Average pooling. Arguments run (width, height) and (depth, width, height), and arrays (depth, height, width)."""
-
-from typing import Any
+"""The average pooling layers."""
 
 import numpy as np
 
@@ -8,9 +6,11 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch
 from sparkdl_criteria.layers.base import float_values
-from sparkdl_criteria.layers.geometry import Sliding, checked_format
+from sparkdl_criteria.layers.geometry import Sliding
 from sparkdl_criteria.layers.pooling import global_kernels, kernels
 from sparkdl_criteria.layers.pooling.base import Pooling, SlidingPooling, SpatialAdaptive, VolumetricAdaptive
+from sparkdl_criteria.layers.pooling.layout import Layout
+from sparkdl_criteria.layers.shapes import checked_format
 
 
 class _AveragePooling(Pooling):
@@ -18,32 +18,56 @@ class _AveragePooling(Pooling):
         """What the averages in a plane of `cells` are multiplied by."""
         return 1.0
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+    def _forward(self, x: Batch, context: Context) -> tuple[np.ndarray, tuple[Layout, float]]:
         layout, values = self._layout(x, context), float_values(x)
-        y, factor = np.empty(layout.small.shape, values.dtype), self._factor(layout.planes.cells)
+        y, factor = np.empty(layout.output.shape, values.dtype), self._factor(layout.planes.cells)
         if layout.is_global:
-            layout.over_planes(global_kernels.average_forward, values, y, factor)
+            layout.run_global(global_kernels.average_forward, values, y, factor)
         else:
-            kernels.pool(kernels.average_pool_forward, layout.grid, layout.planes, values, y, factor)
+            layout.run_strips(kernels.average_pool_forward, values, y, factor)
         return y, (layout, factor)
 
-    def _backward(self, x: np.ndarray, saved: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
-        if not wanted:
+    def _backward(
+        self, x: np.ndarray, saved: tuple[Layout, float], grad_output: np.ndarray, needs_input_grad: bool
+    ) -> np.ndarray | None:
+        if not needs_input_grad:
             return None
-        (layout, factor), result = saved, np.empty(x.shape, gradient.dtype)
+        (layout, factor), grad_input = saved, np.empty(x.shape, grad_output.dtype)
         if layout.is_global:
-            layout.over_planes(global_kernels.average_backward, result, gradient, factor)
+            layout.run_global(global_kernels.average_backward, grad_input, grad_output, factor)
         else:
-            kernels.pool(kernels.average_pool_backward, layout.grid, layout.planes, result, gradient, factor, True)
-        return result
+            layout.run_strips(kernels.average_pool_backward, grad_input, grad_output, factor, zero_first=True)
+        return grad_input
 
 
 class SpatialAveragePooling(_AveragePooling, SlidingPooling):
-    """The mean of each `kh` × `kw` window of [batch, channels, height, width], taken every `dh` and `dw` cells.
+    """The mean of each window of [batch, channels, height, width], or of one image.
 
-    The divisor is the size of the window cut to the padded input, or without `count_include_pad` to the input itself.
-    With `global_pooling` the window is the whole plane. Without `divide` the mean is multiplied by the window's full
-    size. A pad of -1 means SAME, and with `format="NHWC"` the channels come last.
+    An axis of n cells gives (n + 2 * pad - window) / stride + 1 outputs.
+
+    Parameters
+    ----------
+    kw, kh : int
+        The width and the height of a window.
+    dw, dh : int
+        The strides along the width and the height.
+    pad_w, pad_h : int
+        The padding on each side, at most half the window. -1 means SAME: ceil(size / stride) outputs.
+    global_pooling : bool
+        Whether the window is the whole plane, whatever `kw` and `kh` are.
+    ceil_mode : bool
+        Whether the number of outputs is rounded up instead of down, as after `ceil()`.
+    count_include_pad : bool
+        Whether the divisor is the window's size clipped to the padded input, or clipped to the input itself.
+    divide : bool
+        If false, the mean is multiplied by the window's full size.
+    format : {"NCHW", "NHWC"}
+        With "NHWC" the channels come last.
+
+    Examples
+    --------
+    >>> sdc.SpatialAveragePooling(2, 2, 2, 2).forward(np.arange(8.0).reshape(1, 1, 2, 4))
+    array([[[[2.5, 4.5]]]])
     """
 
     _ceil_name = "ceil_mode"
@@ -79,9 +103,27 @@ class SpatialAveragePooling(_AveragePooling, SlidingPooling):
 
 
 class VolumetricAveragePooling(_AveragePooling, SlidingPooling):
-    """The mean of each `k_t` × `k_h` × `k_w` window of [batch, channels, depth, height, width].
+    """The mean of each window of [batch, channels, depth, height, width], or of one volume.
 
-    The divisor is the size of the window cut to the padded input, or without `count_include_pad` to the input itself.
+    An axis of n cells gives (n + 2 * pad - window) / stride + 1 outputs.
+
+    Parameters
+    ----------
+    k_t, k_w, k_h : int
+        The depth, the width and the height of a window.
+    d_t, d_w, d_h : int
+        The strides along those axes.
+    pad_t, pad_w, pad_h : int
+        The padding on each side, at most half the window. -1 means SAME: ceil(size / stride) outputs.
+    count_include_pad : bool
+        Whether the divisor is the window's size clipped to the padded input, or clipped to the input itself.
+    ceil_mode : bool
+        Whether the number of outputs is rounded up instead of down, as after `ceil()`.
+
+    Examples
+    --------
+    >>> sdc.VolumetricAveragePooling(2, 2, 2, 2, 2, 2).forward(np.arange(16.0).reshape(1, 1, 2, 2, 4))
+    array([[[[[6.5, 8.5]]]]])
     """
 
     _ceil_name = "ceil_mode"
@@ -110,8 +152,34 @@ class VolumetricAveragePooling(_AveragePooling, SlidingPooling):
 
 
 class SpatialAdaptiveAveragePooling(_AveragePooling, SpatialAdaptive):
-    """Average pooling of [batch, channels, height, width] to `out_h` × `out_w`, whatever the size of the input."""
+    """Average pooling of [batch, channels, height, width] to [batch, channels, out_h, out_w].
+
+    Along an axis of n cells and m outputs, window i runs from floor(i * n / m) to ceil((i + 1) * n / m).
+
+    Parameters
+    ----------
+    out_w, out_h : int
+        The width and the height of the output.
+
+    Examples
+    --------
+    >>> sdc.SpatialAdaptiveAveragePooling(2, 1).forward(np.arange(8.0).reshape(1, 1, 2, 4))
+    array([[[[2.5, 4.5]]]])
+    """
 
 
 class VolumetricAdaptiveAveragePooling(_AveragePooling, VolumetricAdaptive):
-    """Average pooling of [batch, channels, depth, height, width] to `out_t` × `out_h` × `out_w`."""
+    """Average pooling of [batch, channels, depth, height, width] to [batch, channels, out_t, out_h, out_w].
+
+    Along an axis of n cells and m outputs, window i runs from floor(i * n / m) to ceil((i + 1) * n / m).
+
+    Parameters
+    ----------
+    out_t, out_w, out_h : int
+        The depth, the width and the height of the output.
+
+    Examples
+    --------
+    >>> sdc.VolumetricAdaptiveAveragePooling(1, 2, 1).forward(np.arange(16.0).reshape(1, 1, 2, 2, 4))
+    array([[[[[6.5, 8.5]]]]])
+    """

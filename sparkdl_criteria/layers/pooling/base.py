@@ -1,109 +1,57 @@
 """What all pooling layers share: placing their windows on an input."""
 
 import abc
-import functools
-import math
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
-from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
+from sparkdl_criteria.core.sequences import Batch
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.layers.geometry import Adaptive, Misfit, Sliding, checked_planes, checked_sizes
-from sparkdl_criteria.layers.pooling.global_kernels import LARGEST_PLANE
-from sparkdl_criteria.layers.pooling.kernels import Grid, Planes, grid_of
+from sparkdl_criteria.layers.geometry import Adaptive, ShapeMismatch, Sliding, checked_sizes
+from sparkdl_criteria.layers.pooling.layout import Layout, layout_of
+from sparkdl_criteria.layers.shapes import checked_planes
 
 AnyPooling = TypeVar("AnyPooling", bound="SlidingPooling")
-
-
-class Side(NamedTuple):
-    """The form of a batch before or after pooling."""
-
-    shape: tuple[int, ...]
-    #: Those of `Sequences`.
-    offsets: np.ndarray | None = None
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Side":
-        """The form of `batch`."""
-        return cls(values_of(batch).shape, batch._offsets if isinstance(batch, Sequences) else None)
-
-    def around(self, values: np.ndarray) -> Batch:
-        """`values` as a batch of this form."""
-        return values if self.offsets is None else Sequences._trusted(values, self.offsets)
-
-
-class Layout(NamedTuple):
-    """A pooling layer's windows on one input."""
-
-    grid: Grid
-    planes: Planes
-    large: Side
-    small: Side
-
-    @property
-    def is_global(self) -> bool:
-        """Whether each plane is one contiguous window that fills a vector, and no padding counts."""
-        planes, grid = self.planes, self.grid
-        whole = planes.channels == 1 and 16 <= grid.largest == planes.cells <= LARGEST_PLANE
-        single = whole and math.prod(grid.shape) == 1 and planes.are_alike
-        return single and grid.depths.item(2) * grid.rows.item(2) * grid.runs.item(2) == planes.cells
-
-    def over_planes(self, kernel: ParallelKernel, large: np.ndarray, small: np.ndarray, extra: Any) -> None:
-        """Run a kernel of `global_pooling`."""
-        self.planes.share(kernel, self.planes.cells, large.reshape(-1), small.reshape(-1), extra)
 
 
 class Pooling(Layer):
     """Input is a batch or one sample. A subclass states the windows along each of its axes."""
 
     _keeps_steps = False
+    #: The number of axes that are pooled.
     _rank: int
     format = "NCHW"
     count_include_pad = False
 
     @abc.abstractmethod
     def _axes(self, sizes: tuple[int, ...]) -> tuple[Sliding | Adaptive, ...]:
-        """In the order of the array's axes."""
+        """The windows along each pooled axis, in the order of the array's axes, whose lengths are `sizes`."""
 
     def _layout(self, x: Batch, context: Context) -> Layout:
-        last, rank = self.format == "NHWC", self._rank
-        shape = checked_planes(self._name, x, context, rank, last).shape
-        sizes = shape[len(shape) - rank - last :][:rank]
+        channels_last, rank = self.format == "NHWC", self._rank
+        shape = checked_planes(self._name, x, context, rank, channels_last).shape
+        sizes = shape[len(shape) - rank - channels_last :][:rank]
         try:
-            return _layout_of(shape, last, self._axes(sizes), self.count_include_pad)
-        except Misfit as error:
+            return layout_of(shape, channels_last, self._axes(sizes), self.count_include_pad)
+        except ShapeMismatch as error:
             raise checks.BadShape(self._name, shape, error) from None
-
-
-@functools.lru_cache(maxsize=32)
-def _layout_of(shape: tuple[int, ...], last: bool, axes: tuple[Sliding | Adaptive, ...], counts_pad: bool) -> Layout:
-    cut = len(shape) - len(axes) - last
-    before, sizes, after = shape[:cut], shape[cut : cut + len(axes)], shape[cut + len(axes) :]
-    grid, channels, cells = grid_of(axes, sizes, counts_pad), math.prod(after), math.prod(sizes)
-    starts = np.arange(math.prod(before) + 1) * channels
-    planes = Planes(starts * cells, starts * math.prod(grid.shape), channels, cells)
-    return Layout(grid, planes, Side(shape), Side((*before, *grid.shape, *after)))
 
 
 class SlidingPooling(Pooling):
     """Windows of a fixed size, whose number is rounded down or up."""
 
-    #: The attribute that says which.
+    #: The name of the argument that chooses the rounding, which differs between BigDL's layers.
     _ceil_name: str
     #: In the order of the array's axes.
     _windows: tuple[Sliding, ...]
 
     def ceil(self: AnyPooling) -> AnyPooling:
-        """Keep a last window that reaches beyond the padded input, if it starts inside the input."""
+        """Keep a last window that reaches beyond the padded input, if it starts inside the input. Returns the layer."""
         setattr(self, self._ceil_name, True)
         return self
 
     def floor(self: AnyPooling) -> AnyPooling:
-        """Keep only windows that lie wholly inside the padded input."""
+        """Keep only windows that lie wholly inside the padded input. Returns the layer."""
         setattr(self, self._ceil_name, False)
         return self
 

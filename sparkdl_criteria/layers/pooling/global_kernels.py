@@ -1,7 +1,5 @@
 """Pooling whose one window is the whole plane, with channels first. Each plane is then a contiguous row."""
 
-from typing import Any
-
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
@@ -22,26 +20,27 @@ from sparkdl_criteria.backend.simd.vectors import (
 )
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 
-LARGEST_PLANE = 1 << 24
-# In numbers: how far ahead memory is asked for, and the smallest plane that is mostly whole cache lines.
-_AHEAD, _STREAMED_PLANE = 1024, 256
+# In elements.
+_PREFETCH_DISTANCE = 1024
+# The smallest plane that is mostly whole cache lines.
+_MIN_STREAMED_CELLS = 256
 
 
 @parallel_kernel
-def average_forward(_: int, start: int, stop: int, size: int, x: Any, y: Any, factor: float) -> None:
-    """Sums in float64."""
+def average_forward(_: int, start: int, stop: int, size: int, x: np.ndarray, y: np.ndarray, factor: float) -> None:
+    """The mean times `factor`, summed in float64."""
     last = (size - 1) & -width(x)
     for plane in range(start, stop):
         total = cast_vector(load_part(x, plane * size + last, size - last, 0), factor)
         for at in range(plane * size, plane * size + last, width(x)):
-            prefetch(x, at + _AHEAD)
+            prefetch(x, at + _PREFETCH_DISTANCE)
             total = total + cast_vector(load(x, at), factor)
         y[plane] = sum_of(total) * (factor / size)
 
 
 @helper
-def _fill(result: np.ndarray, plane: int, size: int, value: Any) -> None:
-    if size >= _STREAMED_PLANE and is_large(result):
+def _fill(result: np.ndarray, plane: int, size: int, value: float) -> None:
+    if size >= _MIN_STREAMED_CELLS and is_large(result):
         stream_value(value, result[plane * size : (plane + 1) * size])
         return
     last, values = (size - 1) & -width(result), splat(value, result)
@@ -51,16 +50,20 @@ def _fill(result: np.ndarray, plane: int, size: int, value: Any) -> None:
 
 
 @parallel_kernel
-def average_backward(_: int, start: int, stop: int, size: int, result: Any, slopes: Any, factor: float) -> None:
-    """Writes all of `result`."""
-    share = as_type_of(factor / size, result)
+def average_backward(
+    _: int, start: int, stop: int, size: int, grad_input: np.ndarray, grad_output: np.ndarray, factor: float
+) -> None:
+    """Writes all of `grad_input`."""
+    scale = as_type_of(factor / size, grad_input)
     for plane in range(start, stop):
-        _fill(result, plane, size, slopes[plane] * share)
+        _fill(grad_input, plane, size, grad_output[plane] * scale)
     finish_streams()
 
 
 @parallel_kernel
-def scatter(_: int, start: int, stop: int, size: int, result: Any, values: Any, positions: Any) -> None:
+def scatter(
+    _: int, start: int, stop: int, size: int, result: np.ndarray, values: np.ndarray, positions: np.ndarray
+) -> None:
     """Each plane gets its value at its position, and 0 elsewhere."""
     for plane in range(start, stop):
         _fill(result, plane, size, ZERO)
@@ -69,26 +72,26 @@ def scatter(_: int, start: int, stop: int, size: int, result: Any, values: Any, 
 
 
 @parallel_kernel
-def max_forward(_: int, start: int, stop: int, size: int, x: Any, y: Any, positions: Any) -> None:
-    """Ties and NaN as in `max_pool_forward`. Places are counted in floats, which are exact up to `LARGEST_PLANE`."""
-    lanes, numbers = width(x), scratch(16, x)
+def max_forward(_: int, start: int, stop: int, size: int, x: np.ndarray, y: np.ndarray, positions: np.ndarray) -> None:
+    """Ties and NaN as in `max_pool_forward`. Positions are counted in floats, so `Layout.is_global` limits `size`."""
+    lanes, counting = width(x), scratch(16, x)
     for k in range(lanes):
-        numbers[k] = k
-    last, places = (size - 1) & -lanes, load(numbers, 0)
+        counting[k] = k
+    last, lane_numbers = (size - 1) & -lanes, load(counting, 0)
     for plane in range(start, stop):
         at = plane * size
-        best, chosen, faults = splat(-np.inf, x), places, splat(0, x)
+        best, best_cell, has_nan = splat(-np.inf, x), lane_numbers, splat(0, x)
         for c in range(0, size, lanes):
-            prefetch(x, at + c + _AHEAD)
+            prefetch(x, at + c + _PREFETCH_DISTANCE)
             value = load(x, at + c) if c < last else load_part(x, at + c, size - c, -np.inf)
-            wins, faults = value > best, where(value != value, 1, faults)
-            best, chosen = where(wins, value, best), where(wins, places + c, chosen)
-        peak = max_of(best)
-        place = int(-max_of(where(best < peak, -np.inf, 0 - chosen)))
-        if max_of(faults):
-            place = size - 1
-            while x[at + place] == x[at + place]:
-                place -= 1
-        y[plane] = x[at + place]
+            wins, has_nan = value > best, where(value != value, 1, has_nan)
+            best, best_cell = where(wins, value, best), where(wins, lane_numbers + c, best_cell)
+        maximum = max_of(best)
+        position = int(-max_of(where(best < maximum, -np.inf, 0 - best_cell)))
+        if max_of(has_nan):
+            position = size - 1
+            while x[at + position] == x[at + position]:
+                position -= 1
+        y[plane] = x[at + position]
         if len(positions):
-            positions[plane] = place
+            positions[plane] = position

@@ -1,87 +1,88 @@
-"""Max pooling, and the unpooling that puts values back where the maxima were.
+"""The max pooling layers."""
 
-Arguments run (width, height) and (depth, width, height), as in BigDL, but arrays run (depth, height, width).
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, offsets_of, same_layout, values_of
-from sparkdl_criteria.layers.base import Layer, float_values
-from sparkdl_criteria.layers.geometry import Sliding, checked_format, checked_sizes
-from sparkdl_criteria.layers.pooling import global_kernels, indices, kernels
-from sparkdl_criteria.layers.pooling.base import (
-    Layout,
-    Pooling,
-    Side,
-    SlidingPooling,
-    SpatialAdaptive,
-    VolumetricAdaptive,
-)
+from sparkdl_criteria.core.sequences import Batch, Sequences, offsets_of, values_of
+from sparkdl_criteria.layers.base import float_values
+from sparkdl_criteria.layers.geometry import Sliding, checked_sizes
+from sparkdl_criteria.layers.pooling import global_kernels, kernels
+from sparkdl_criteria.layers.pooling.base import Pooling, SlidingPooling, SpatialAdaptive, VolumetricAdaptive
+from sparkdl_criteria.layers.pooling.indices import scatter
+from sparkdl_criteria.layers.pooling.layout import BatchShape, Layout, Planes, grid_of
+from sparkdl_criteria.layers.shapes import checked_format
 
 
-class _Maxima(NamedTuple):
+class Maxima(NamedTuple):
+    """What max pooling saves for its backward pass and for unpooling."""
+
     layout: Layout
     #: The cell of each maximum within its plane, or None if they were not kept.
     positions: np.ndarray | None
 
 
-class _MaxPooling(Pooling):
+class MaxPooling(Pooling):
     """The first of tied maxima wins, and a NaN wins over any number. Padding never does."""
 
-    #: An unpooling layer reads the positions, so they are kept outside training too.
-    _linked = False
+    #: Whether an unpooling layer reads the positions, which are then kept outside training too.
+    _has_unpooling = False
 
     @property
-    def indices(self) -> Any:
+    def indices(self) -> Batch | None:
         """Where each maximum of the latest `forward` lies in its plane, flat and counted from 0, as in PyTorch.
 
         None before that, and outside training unless an unpooling layer needs them.
         """
         if self._note is None or self._note.positions is None:
             return None
-        return self._note.layout.small.around(self._note.positions.astype(np.int64))
+        return self._note.layout.output.wrap(self._note.positions.astype(np.int64))
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Maxima]:
         layout = self._layout(x, context)
-        y, positions = _pool(layout, float_values(x), self._linked or (self._training and context.needs_grad))
-        context.notes[self] = saved = _Maxima(layout, positions)
-        return layout.small.around(y), saved
+        keep_positions = self._has_unpooling or (self._training and context.needs_grad)
+        y, positions = _max_pool(layout, float_values(x), keep_positions)
+        context.notes[self] = saved = Maxima(layout, positions.reshape(y.shape) if keep_positions else None)
+        return layout.output.wrap(y), saved
 
-    def _backward(self, x: Batch, saved: _Maxima, gradient: Batch, wanted: bool) -> Batch | None:
-        if not wanted:
+    def _backward(self, x: Batch, saved: Maxima, grad_output: Batch, needs_input_grad: bool) -> Batch | None:
+        if not needs_input_grad:
             return None
-        positions = _pool(saved.layout, float_values(x), True)[1] if saved.positions is None else saved.positions
-        return _scattered(saved.layout, positions, values_of(gradient), adds=True)
+        layout, positions = saved
+        if positions is None:
+            _, positions = _max_pool(layout, float_values(x), keep_positions=True)
+        return scatter(layout, positions, values_of(grad_output), accumulate=True)
 
 
-def _pool(layout: Layout, x: np.ndarray, keeps_positions: bool) -> tuple[np.ndarray, Any]:
-    y = np.empty(layout.small.shape, x.dtype)
-    positions = np.empty(y.size * keeps_positions, np.int32 if layout.planes.cells < 1 << 31 else np.int64)
+def _max_pool(layout: Layout, x: np.ndarray, keep_positions: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The maxima, and a flat array of their positions, which is empty unless they are kept."""
+    y = np.empty(layout.output.shape, x.dtype)
+    positions = np.empty(y.size if keep_positions else 0, np.int32 if layout.planes.cells < 1 << 31 else np.int64)
     if layout.is_global:
-        layout.over_planes(global_kernels.max_forward, x, y, positions)
+        layout.run_global(global_kernels.max_forward, x, y, positions)
     else:
-        kernels.pool(kernels.max_pool_forward, layout.grid, layout.planes, x, y, positions)
-    return y, positions.reshape(y.shape) if keeps_positions else None
+        layout.run_strips(kernels.max_pool_forward, x, y, positions)
+    return y, positions
 
 
-def _scattered(layout: Layout, positions: np.ndarray, values: np.ndarray, adds: bool) -> Batch:
-    result = np.empty(layout.large.shape, values.dtype)
-    if layout.is_global:
-        layout.over_planes(global_kernels.scatter, result, values, positions.reshape(-1))
-    else:
-        indices.scatter(layout.grid, layout.planes, positions, values, result, adds)
-    return layout.large.around(result)
+class TemporalMaxPooling(MaxPooling):
+    """The maximum of each feature over windows of time steps.
 
+    Input is [batch, time, features], one sequence, or `Sequences`. A sequence of n steps gives (n - k_w) // d_w + 1.
+    No window reaches into another sequence. In `Sequences` and on Spark, one shorter than the window gives no step.
 
-class TemporalMaxPooling(_MaxPooling):
-    """The maximum of each feature over `k_w` steps, taken every `d_w` steps (by default `k_w`).
+    Parameters
+    ----------
+    k_w : int
+        The number of steps in a window.
+    d_w : int
+        The stride. -1 means `k_w`.
 
-    Input is [batch, time, features], one sequence, or `Sequences`. No window reaches into another sequence, and in
-    `Sequences` one that is shorter than the window gives no step.
+    Examples
+    --------
+    >>> sdc.TemporalMaxPooling(2).forward([[[1.0], [4.0], [3.0], [2.0]]]).tolist()
+    [[[4.0], [3.0]]]
     """
 
     _rank, _mixes_steps, format = 1, True, "NHWC"
@@ -96,29 +97,51 @@ class TemporalMaxPooling(_MaxPooling):
         shape = values_of(x).shape
         if isinstance(x, Sequences) and len(shape) == 2:
             lengths = x.lengths
-        # On Spark a batch is rectangular only by chance, and a short sequence must fare as it does in `Sequences`.
+        # On Spark a batch is rectangular only by chance, and a short sequence must be treated as in `Sequences`.
         elif isinstance(x, np.ndarray) and len(shape) == 3 and context.replicated:
             lengths = np.full(shape[0], shape[1])
         else:
             return super()._layout(x, context)
         longest, channels = max(int(lengths.max(initial=0)), self.k_w), shape[-1]
         offsets = offsets_of(np.maximum((lengths - self.k_w) // self.d_w + 1, 0))
-        planes = kernels.Planes(offsets_of(lengths) * channels, offsets * channels, channels, longest)
+        planes = Planes(offsets_of(lengths) * channels, offsets * channels, channels, longest)
         if isinstance(x, Sequences):
-            small = Side((int(offsets[-1]), channels), offsets)
+            output = BatchShape((int(offsets[-1]), channels), offsets)
         else:
-            small = Side((shape[0], int(offsets[-1]) // max(shape[0], 1), channels))
-        return Layout(kernels.grid_of(self._axes(()), (longest,), False), planes, Side.of(x), small)
+            output = BatchShape((shape[0], int(offsets[-1]) // max(shape[0], 1), channels))
+        return Layout.of(grid_of(self._axes(()), (longest,), False), planes, BatchShape.of(x), output)
 
 
-class _SlidingMaxPooling(_MaxPooling, SlidingPooling):
+class _SlidingMaxPooling(MaxPooling, SlidingPooling):
     _ceil_name = "to_ceil"
 
 
 class SpatialMaxPooling(_SlidingMaxPooling):
-    """The maximum of each `kh` × `kw` window of [batch, channels, height, width], taken every `dh` and `dw` cells.
+    """The maximum of each window of [batch, channels, height, width], or of one image.
 
-    A pad of -1 means SAME. With `format="NHWC"` the channels come last.
+    An axis of n cells gives (n + 2 * pad - window) / stride + 1 outputs. Of tied maxima the first wins, a NaN wins
+    over any number, and padding never wins. `indices` says where the maxima were.
+
+    Parameters
+    ----------
+    kw, kh : int
+        The width and the height of a window.
+    dw, dh : int
+        The strides along the width and the height.
+    pad_w, pad_h : int
+        The padding on each side, at most half the window. -1 means SAME: ceil(size / stride) outputs.
+    to_ceil : bool
+        Whether the number of outputs is rounded up instead of down, as after `ceil()`.
+    format : {"NCHW", "NHWC"}
+        With "NHWC" the channels come last.
+
+    Examples
+    --------
+    >>> layer = sdc.SpatialMaxPooling(2, 2, 2, 2)
+    >>> layer.forward([[[[1.0, 9.0, 4.0, 0.0], [2.0, 3.0, 5.0, 6.0]]]])
+    array([[[[9., 6.]]]])
+    >>> layer.indices
+    array([[[[1, 7]]]])
     """
 
     def __init__(
@@ -137,7 +160,28 @@ class SpatialMaxPooling(_SlidingMaxPooling):
 
 
 class SpatialDilatedMaxPooling(_SlidingMaxPooling):
-    """`SpatialMaxPooling` whose windows take every `dilation_h`-th row and every `dilation_w`-th column."""
+    """`SpatialMaxPooling` of [batch, channels, height, width] with gaps between the cells of a window.
+
+    A window of k cells spans (k - 1) * dilation + 1, and that span decides the number of outputs.
+
+    Parameters
+    ----------
+    kw, kh : int
+        The width and the height of a window.
+    dw, dh : int
+        The strides along the width and the height.
+    pad_w, pad_h : int
+        The padding on each side, at most half the span. -1 means SAME: ceil(size / stride) outputs.
+    dilation_w, dilation_h : int
+        The distance between two cells of a window.
+    to_ceil : bool
+        Whether the number of outputs is rounded up instead of down, as after `ceil()`.
+
+    Examples
+    --------
+    >>> sdc.SpatialDilatedMaxPooling(2, 1, 1, 1, dilation_w=2).forward([[[[1.0, 9.0, 4.0, 0.0]]]])
+    array([[[[4., 9.]]]])
+    """
 
     def __init__(
         self,
@@ -159,7 +203,26 @@ class SpatialDilatedMaxPooling(_SlidingMaxPooling):
 
 
 class VolumetricMaxPooling(_SlidingMaxPooling):
-    """The maximum of each `k_t` × `k_h` × `k_w` window of [batch, channels, depth, height, width]."""
+    """The maximum of each window of [batch, channels, depth, height, width], or of one volume.
+
+    Output sizes, ties, NaN and `indices` are as in `SpatialMaxPooling`.
+
+    Parameters
+    ----------
+    k_t, k_w, k_h : int
+        The depth, the width and the height of a window.
+    d_t, d_w, d_h : int
+        The strides along those axes.
+    pad_t, pad_w, pad_h : int
+        The padding on each side, at most half the window. -1 means SAME: ceil(size / stride) outputs.
+    to_ceil : bool
+        Whether the number of outputs is rounded up instead of down, as after `ceil()`.
+
+    Examples
+    --------
+    >>> sdc.VolumetricMaxPooling(2, 2, 2, 2, 2, 2).forward(np.arange(16.0).reshape(1, 1, 2, 2, 4))
+    array([[[[[13., 15.]]]]])
+    """
 
     def __init__(
         self,
@@ -184,7 +247,28 @@ class VolumetricMaxPooling(_SlidingMaxPooling):
 
 
 class VolumetricDilatedMaxPooling(_SlidingMaxPooling):
-    """`VolumetricMaxPooling` whose windows take cells that lie the dilations apart."""
+    """`VolumetricMaxPooling` of [batch, channels, depth, height, width] with gaps between the cells of a window.
+
+    A window of k cells spans (k - 1) * dilation + 1, and that span decides the number of outputs.
+
+    Parameters
+    ----------
+    k_t, k_w, k_h : int
+        The depth, the width and the height of a window.
+    d_t, d_w, d_h : int
+        The strides along those axes.
+    pad_t, pad_w, pad_h : int
+        The padding on each side, at most half the span. -1 means SAME: ceil(size / stride) outputs.
+    dilation_t, dilation_w, dilation_h : int
+        The distance between two cells of a window.
+    to_ceil : bool
+        Whether the number of outputs is rounded up instead of down, as after `ceil()`.
+
+    Examples
+    --------
+    >>> sdc.VolumetricDilatedMaxPooling(2, 2, 2, 1, 1, 1, dilation_w=2).forward(np.arange(16.0).reshape(1, 1, 2, 2, 4))
+    array([[[[[14., 15.]]]]])
+    """
 
     def __init__(
         self,
@@ -210,57 +294,35 @@ class VolumetricDilatedMaxPooling(_SlidingMaxPooling):
         )
 
 
-class SpatialAdaptiveMaxPooling(_MaxPooling, SpatialAdaptive):
-    """Max pooling of [batch, channels, height, width] to `out_h` × `out_w`, whatever the size of the input."""
+class SpatialAdaptiveMaxPooling(MaxPooling, SpatialAdaptive):
+    """Max pooling of [batch, channels, height, width] to [batch, channels, out_h, out_w].
 
+    Along an axis of n cells and m outputs, window i runs from floor(i * n / m) to ceil((i + 1) * n / m).
 
-class VolumetricAdaptiveMaxPooling(_MaxPooling, VolumetricAdaptive):
-    """Max pooling of [batch, channels, depth, height, width] to `out_t` × `out_h` × `out_w`."""
+    Parameters
+    ----------
+    out_w, out_h : int
+        The width and the height of the output.
 
-
-class _MaxUnpooling(Layer):
-    """Zeros in the shape of the latest input of `pooling_layer`, with each value where that found its maximum.
-
-    Where windows overlap and share a maximum, the last value is written, and it alone gets a gradient.
+    Examples
+    --------
+    >>> sdc.SpatialAdaptiveMaxPooling(2, 1).forward(np.arange(8.0).reshape(1, 1, 2, 4))
+    array([[[[5., 7.]]]])
     """
 
-    _keeps_steps = False
-    _rank: int
 
-    def __init__(self, pooling_layer: Layer) -> None:
-        if not (isinstance(pooling_layer, _MaxPooling) and pooling_layer._rank == self._rank):
-            expected = f"the max pooling layer to undo, such as a {self._name.replace('Unpooling', 'Pooling')}"
-            raise TypeError(f"{self._name}: pooling_layer is {pooling_layer!r:.80}, expected {expected}")
-        self.pooling_layer, pooling_layer._linked = pooling_layer, True
+class VolumetricAdaptiveMaxPooling(MaxPooling, VolumetricAdaptive):
+    """Max pooling of [batch, channels, depth, height, width] to [batch, channels, out_t, out_h, out_w].
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Any]:
-        # On Spark an earlier pass is one on other rows.
-        maxima = context.notes.get(self.pooling_layer, None if context.replicated else self.pooling_layer._note)
-        if maxima is None or maxima.positions is None:
-            raise ValueError(
-                f"{self._name}: its pooling layer has no positions yet; put that very object earlier in the same "
-                f"model{'' if context.replicated else ', or call its forward first'}"
-            )
-        if not same_layout(x, maxima.positions):
-            expected = f"{maxima.positions.shape}, that of its pooling layer's latest output"
-            raise checks.BadShape(self._name, describe_shape(x), expected)
-        return _scattered(maxima.layout, maxima.positions, float_values(x), adds=False), maxima
+    Along an axis of n cells and m outputs, window i runs from floor(i * n / m) to ceil((i + 1) * n / m).
 
-    def _backward(self, x: np.ndarray, saved: Any, gradient: np.ndarray, wanted: bool) -> np.ndarray | None:
-        if not wanted:
-            return None
-        (layout, positions), result = saved, np.empty(x.shape, gradient.dtype)
-        indices.gather(layout.planes, positions, result, gradient, layout.grid.overlaps)
-        return result
+    Parameters
+    ----------
+    out_t, out_w, out_h : int
+        The depth, the width and the height of the output.
 
-
-class SpatialMaxUnpooling(_MaxUnpooling):
-    """Undoes a spatial max pooling layer, be it plain, dilated or adaptive: values return to where the maxima were."""
-
-    _rank = 2
-
-
-class VolumetricMaxUnpooling(_MaxUnpooling):
-    """Undoes a volumetric max pooling layer, be it plain, dilated or adaptive."""
-
-    _rank = 3
+    Examples
+    --------
+    >>> sdc.VolumetricAdaptiveMaxPooling(1, 2, 1).forward(np.arange(16.0).reshape(1, 1, 2, 2, 4))
+    array([[[[[13., 15.]]]]])
+    """

@@ -1,0 +1,149 @@
+"""Layers that make one array of a table of arrays."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
+from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
+from sparkdl_criteria.core.tables import Activity, ActivityLike, converted, shapes_of
+from sparkdl_criteria.layers.arithmetic import add_activities
+from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type, in_type_of, same_form
+from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
+
+
+class TableInputLayer(Layer):
+    """A layer whose input can only be a table, so that a list of lists of numbers is one too."""
+
+    _takes_tables = True
+
+    def _checked(self, name: str, value: ActivityLike, may_be_table: bool) -> Activity:
+        if name == "input" and isinstance(value, list | tuple):
+            return [converted(self._name, name, member, checks.numeric) for member in value]
+        return super()._checked(name, value, may_be_table)
+
+
+class _Merge(TableInputLayer):
+    """The output has the widest float type among the members."""
+
+    def _check_input(self, x: "Activity | Spec") -> None:
+        if not isinstance(x, list) or not x or any(isinstance(member, list) for member in x):
+            given = "one array" if not isinstance(x, list) else "a nested table" if x else "an empty table"
+            raise TypeError(f"{self._name}: input is {given}, expected a list of arrays, as from a ConcatTable")
+
+    def _infer_output(self, spec: list[ArraySpec]) -> ArraySpec:
+        return ArraySpec(spec[0].rank, _widest_float([member.dtype for member in spec]))
+
+    def _unified(self, x: list[Batch]) -> list[Batch]:
+        """The members in one dtype, and all as `Sequences` if any is."""
+        ragged = any(isinstance(member, Sequences) for member in x)
+        if ragged and any(rank_of(member) < 2 for member in x):
+            raise checks.BadShape(self._name, shapes_of(x), "members with the same number of axes")
+        dtype = _widest_float([values_of(member).dtype for member in x])
+        members = map(as_sequences, x) if ragged else x
+        return [like(member, values_of(member).astype(dtype, copy=False)) for member in members]
+
+
+class CAddTable(_Merge):
+    """The sum of a table of arrays that all have one shape.
+
+    Parameters
+    ----------
+    inplace : bool
+        Accepted for BigDL's sake. No input is ever written to.
+
+    Examples
+    --------
+    >>> sdc.CAddTable().forward([np.array([1.0, 2.0]), np.array([10.0, 20.0])])
+    array([11., 22.])
+    """
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = checks.flag(self._name, "inplace", inplace)
+
+    def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, None]:
+        members = self._unified(x)
+        if not all(same_form(member, members[0]) for member in members):
+            raise checks.BadShape(self._name, shapes_of(x), "members of one shape; nothing is broadcast")
+        return functools.reduce(add_activities, members), None
+
+    def _backward(self, x: list[Batch], saved: None, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
+        return [_as_grad_of(member, values_of(grad_output)) for member in x] if needs_input_grad else None
+
+
+class _Join(NamedTuple):
+    """How the values of the members were concatenated."""
+
+    axis: int
+    #: Where each member but the first starts on that axis.
+    splits: np.ndarray
+    #: For `Sequences` joined along time, the permutation that then brought each sequence's steps together.
+    order: np.ndarray | None = None
+
+
+class JoinTable(_Merge):
+    """Concatenates a table of arrays along one axis. Along time, `Sequences` are joined sequence by sequence.
+
+    Parameters
+    ----------
+    dimension : int
+        The axis, counted from 1, or from the end if negative. `Sequences` have batch and time as two axes.
+    n_input_dims : int
+        The number of axes of one sample. If the members have one more, `dimension` counts from after the batch axis.
+        With 0 it always counts from the first axis.
+
+    Examples
+    --------
+    >>> sdc.JoinTable(-1).forward([np.ones((4, 2)), np.ones((4, 3))]).shape
+    (4, 5)
+    """
+
+    def __init__(self, dimension: int, n_input_dims: int = 0) -> None:
+        self.dimension, self.n_input_dims = checked_dimension(self._name, dimension, n_input_dims)
+        self._keeps_steps = self.dimension == -1 or self.dimension > 2 or self.dimension == self.n_input_dims == 2
+
+    def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, _Join]:
+        members = self._unified(x)
+        arrays = [values_of(member) for member in members]
+        lengths = [member.lengths for member in members if isinstance(member, Sequences)]
+        # The values of `Sequences` have batch and time in one axis.
+        axis = self._checked_axis(x, context) - bool(lengths)
+        other_axes = {(array.ndim, array.shape[:axis], array.shape[axis + 1 :]) for array in arrays}
+        sequence_axes = {len(steps) if axis == 0 else steps.tobytes() for steps in lengths}
+        if len(other_axes) > 1 or len(sequence_axes) > 1:
+            raise checks.BadShape(self._name, shapes_of(x), f"members that differ only in dimension {self.dimension}")
+        y = np.concatenate(arrays, axis)
+        splits = np.cumsum([array.shape[axis] for array in arrays[:-1]], dtype=np.int64)
+        if axis or not lengths:
+            return like(members[0], y), _Join(axis, splits)
+        sequence_of_step = np.concatenate([np.repeat(np.arange(len(steps)), steps) for steps in lengths])
+        order = np.argsort(sequence_of_step, kind="stable")
+        return Sequences._trusted(y[order], offsets_of(np.sum(lengths, axis=0))), _Join(axis, splits, order)
+
+    def _backward(self, x: list[Batch], saved: _Join, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
+        if not needs_input_grad:
+            return None
+        grad = values_of(grad_output)
+        parts = np.split(grad if saved.order is None else grad[np.argsort(saved.order)], saved.splits, saved.axis)
+        return [_as_grad_of(member, np.ascontiguousarray(part)) for member, part in zip(x, parts, strict=True)]
+
+    def _checked_axis(self, x: list[Batch], context: Context) -> int:
+        rank = rank_of(x[0])
+        axis = axis_of(self.dimension, self.n_input_dims, rank)
+        if not 0 <= axis < rank:
+            raise checks.BadShape(self._name, shapes_of(x), f"members that have a dimension {self.dimension}")
+        if axis == 0 and (context.batched or any(isinstance(member, Sequences) for member in x)):
+            expected = f"a dimension other than that of the samples; pass n_input_dims={rank - 1} to count after it"
+            raise checks.BadShape(self._name, shapes_of(x), expected if rank > 1 else "members that are arrays")
+        return axis
+
+
+def _widest_float(dtypes: list[np.dtype]) -> np.dtype:
+    return np.result_type(*(float_type(dtype, checks.FLOAT32) for dtype in dtypes))
+
+
+def _as_grad_of(x: Batch, grad: np.ndarray) -> Batch:
+    """`grad` in the shape and the float type of `x`."""
+    return in_type_of(like(x, grad.reshape(values_of(x).shape)), x)

@@ -1,0 +1,66 @@
+"""Checks of input shapes, and of the arguments that name axes, that several layers share."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import Context
+from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, values_of
+from sparkdl_criteria.layers.base import ArraySpec
+
+#: The spec of an `Activity`: that of one array, or a table of them.
+Spec: TypeAlias = "ArraySpec | Sequence[Spec]"
+
+_MAX_RANK = 64
+_AXIS_NAMES = ("depth", "height", "width")
+
+
+def checked_dimension(owner: str, dimension: int, n_input_dims: int) -> tuple[int, int]:
+    """The two arguments with which BigDL names an axis."""
+    dimension = checks.whole_number(owner, "dimension", dimension, -_MAX_RANK, _MAX_RANK)
+    n_input_dims = checks.whole_number(owner, "n_input_dims", n_input_dims, -1, _MAX_RANK)
+    if dimension == 0:
+        raise ValueError(f"{owner}: dimension is 0, expected an axis counted from 1, or -1 for the last")
+    return dimension, n_input_dims
+
+
+def axis_of(dimension: int, n_input_dims: int, rank: int) -> int:
+    """The axis that they name in an input of `rank` axes, counted from 0. It may be out of range."""
+    if dimension < 0:
+        return rank + dimension
+    has_batch_axis = 0 < n_input_dims == rank - 1
+    return dimension - 1 + has_batch_axis
+
+
+def rank_of(x: Batch) -> int:
+    """The number of axes. `Sequences` count as [batch, time, ...], which is one more axis than their values have."""
+    return values_of(x).ndim + isinstance(x, Sequences)
+
+
+def checked_format(owner: str, name: str, value: str) -> str:
+    """BigDL's name for the order of an image's axes."""
+    if not (isinstance(value, str) and value.upper() in ("NCHW", "NHWC")):
+        raise ValueError(f"{owner}: {name} is {value!r:.60}, expected 'NCHW' or 'NHWC'")
+    return value.upper()
+
+
+def axis_names(rank: int) -> tuple[str, ...]:
+    """The names of `rank` spatial axes for messages, in the order of an array's axes."""
+    return ("length",) if rank == 1 else _AXIS_NAMES[-rank:]
+
+
+def checked_planes(owner: str, x: Batch, context: Context, rank: int, channels_last: bool) -> np.ndarray:
+    """`x`, if it is a batch or one sample with channels and `rank` spatial axes."""
+    if isinstance(x, Sequences) or x.ndim not in (rank + 2, rank + 1 + context.batched):
+        axes = ", ".join((*axis_names(rank), "channels") if channels_last else ("channels", *axis_names(rank)))
+        raise checks.BadShape(owner, describe_shape(x), f"[batch, {axes}]{'' if context.batched else f' or [{axes}]'}")
+    return x
+
+
+def check_sequence_input(owner: str, x: Batch, context: Context, features: int) -> None:
+    """Require [batch, time, features], `Sequences` of that shape, or one sequence of [time, features]."""
+    ranks = (3,) if context.batched or isinstance(x, Sequences) else (2, 3)
+    if rank_of(x) not in ranks or values_of(x).shape[-1] != features:
+        raise checks.BadShape(owner, describe_shape(x), f"[batch, time, {features}]")
