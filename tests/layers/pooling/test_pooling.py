@@ -45,8 +45,8 @@ def assert_agrees(layer, x, peer):
     last, tensor = layer.format == "NHWC", torch.tensor(x, requires_grad=True)
     expected = peer(tensor)
     expected, indices = expected if isinstance(expected, tuple) else (expected, None)
-    slopes = torch.tensor(np.random.default_rng(0).standard_normal(expected.shape), dtype=tensor.dtype)
-    gradient = torch.autograd.grad(expected, tensor, slopes)[0]
+    grad_output = torch.tensor(np.random.default_rng(0).standard_normal(expected.shape), dtype=tensor.dtype)
+    gradient = torch.autograd.grad(expected, tensor, grad_output)[0]
 
     def ours(tensor):
         return (tensor.movedim(-3, -1) if last else tensor).detach().numpy()
@@ -55,7 +55,7 @@ def assert_agrees(layer, x, peer):
     for training in (False, True):
         y = layer.training(training).forward(ours(tensor))
         np.testing.assert_allclose(y, ours(expected), *[0 if indices is not None else tolerance] * 2, strict=True)
-        back = layer.backward(ours(tensor), ours(slopes))
+        back = layer.backward(ours(tensor), ours(grad_output))
         np.testing.assert_allclose(back, ours(gradient), tolerance, tolerance, strict=True)
         if indices is not None and training:
             np.testing.assert_array_equal(layer.indices, ours(indices), strict=True)
@@ -84,7 +84,7 @@ def every_window_holds_a_cell(x, rank, size, stride, pad, dilation, ceil):
 @given(data=st.data(), ceil=st.booleans(), dilated=st.booleans(), last=st.booleans())
 def test_max_pooling(rank, data, ceil, dilated, last):
     x, (size, stride, pad, dilation) = data.draw(inputs(rank)), data.draw(windows(rank, dilated))
-    pad = tuple(min(own, k // 2) for own, k in zip(pad, size, strict=True))  # PyTorch's limit ignores the dilation.
+    pad = tuple(min(p, k // 2) for p, k in zip(pad, size, strict=True))  # PyTorch's limit ignores the dilation.
     arguments = [n for values in (size, stride, pad, *[dilation] * dilated) for n in in_bigdl_order(values)]
     kind = getattr(sdc, f"{'Spatial' if rank == 2 else 'Volumetric'}{'Dilated' * dilated}MaxPooling")
     layer = kind(*arguments, **{"format": "NHWC"} if last and rank == 2 and not dilated else {})
@@ -153,10 +153,8 @@ def test_same_padding_puts_the_odd_cell_last(x, geometry):
         total = max((-(-n // d) - 1) * d + k - n, 0)
         pads += [total // 2, total - total // 2]
     arguments = *size[::-1], *stride[::-1], -1, -1
-    assert_agrees(sdc.SpatialAveragePooling(*arguments), x, lambda own: F.avg_pool2d(F.pad(own, pads), size, stride))
-    assert_agrees(
-        sdc.SpatialMaxPooling(*arguments), x, lambda own: F.max_pool2d(F.pad(own, pads, value=-9), size, stride)
-    )
+    assert_agrees(sdc.SpatialAveragePooling(*arguments), x, lambda t: F.avg_pool2d(F.pad(t, pads), size, stride))
+    assert_agrees(sdc.SpatialMaxPooling(*arguments), x, lambda t: F.max_pool2d(F.pad(t, pads, value=-9), size, stride))
 
 
 @given(
@@ -169,11 +167,11 @@ def test_temporal_pooling_treats_each_sequence_alone(lengths, size, stride, feat
     layer = sdc.TemporalMaxPooling(size, stride)
     x = sdc.Sequences(np.random.default_rng(0).standard_normal((sum(lengths), features)), lengths)
     y = layer.forward(x)
-    for own, output, indices, gradient in zip(x, y, layer.indices, layer.backward(x, y), strict=True):
-        if len(own) < size:
+    for sequence, output, indices, gradient in zip(x, y, layer.indices, layer.backward(x, y), strict=True):
+        if len(sequence) < size:
             assert (len(output), gradient.any()) == (0, False)
             continue
-        tensor = torch.tensor(own, requires_grad=True)
+        tensor = torch.tensor(sequence, requires_grad=True)
         expected, positions = (result.T for result in F.max_pool1d(tensor.T, size, stride, return_indices=True))
         np.testing.assert_equal([output, indices], [expected.detach().numpy(), positions.numpy()])
         np.testing.assert_allclose(gradient, torch.autograd.grad(expected, tensor, expected)[0], atol=1e-12)
@@ -186,13 +184,13 @@ def test_unpooling_is_linear_and_backward_is_its_transpose(last, x, geometry):
     x = np.resize(x, [*x.shape[:-2], *np.maximum(x.shape[-2:], size)]).astype(np.float64)
     pool = sdc.SpatialMaxPooling(*size[::-1], *stride[::-1], *pad[::-1], format="NHWC" if last else "NCHW")
     unpool, given = sdc.SpatialMaxUnpooling(pool), np.moveaxis(x, -3, -1) if last else x
-    values, slopes = rng.standard_normal(pool.forward(given).shape), rng.standard_normal(given.shape)
+    values, grad_output = rng.standard_normal(pool.forward(given).shape), rng.standard_normal(given.shape)
     y = unpool.forward(values)
-    assert np.vdot(y, slopes) == pytest.approx(np.vdot(values, unpool.backward(values, slopes)), abs=1e-9)
-    y, values, indices = (np.moveaxis(own, -1, -3) if last else own for own in (y, values, pool.indices))
+    assert np.vdot(y, grad_output) == pytest.approx(np.vdot(values, unpool.backward(values, grad_output)), abs=1e-9)
+    y, values, indices = (np.moveaxis(a, -1, -3) if last else a for a in (y, values, pool.indices))
     expected = np.zeros((x.size // x[..., 0, 0].size, x[..., 0, 0].size)).T.copy()
-    for plane, own, places in zip(expected, *(a.reshape(len(expected), -1) for a in (values, indices)), strict=True):
-        for value, place in zip(own, places, strict=True):
+    for plane, row, places in zip(expected, *(a.reshape(len(expected), -1) for a in (values, indices)), strict=True):
+        for value, place in zip(row, places, strict=True):
             plane[place] = value
     np.testing.assert_array_equal(y, expected.reshape(x.shape))
 
@@ -212,7 +210,7 @@ def test_threads_and_batch_change_no_bit(layer, rng):
     x, results = rng.standard_normal((9, 37, 50, 70), np.float32), set()
     for threads, batches in ((1, [x]), (3, [x]), (2, np.split(x, [1, 4]))):
         sdc.set_num_threads(threads)
-        passes = [(y := layer.forward(own), layer.backward(own, y)) for own in batches]
+        passes = [(y := layer.forward(batch), layer.backward(batch, y)) for batch in batches]
         results.add(tuple(np.concatenate(side).tobytes() for side in zip(*passes, strict=True)))
     assert len(results) == 1
 

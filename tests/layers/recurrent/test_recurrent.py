@@ -19,20 +19,22 @@ def both_ways(cell, inputs, hidden, dtype=np.float64, merge=None, **options):
     return layer
 
 
-def passes(layer, x, slopes):
+def passes(layer, x, grad_output):
     layer.zero_grad_parameters()
-    return [layer.forward(x).values, layer.backward(x, slopes).values, *layer.get_gradients()]
+    return [layer.forward(x).values, layer.backward(x, grad_output).values, *layer.get_gradients()]
 
 
 def assert_agrees_with_pytorch(cell, lengths, inputs, hidden, dtype, rtol):
     rng, layer = np.random.default_rng(0), both_ways(cell, inputs, hidden, dtype)
-    x, slopes = (sdc.Sequences(rng.standard_normal((sum(lengths), n), dtype), lengths) for n in (inputs, 2 * hidden))
+    x, grad_output = (
+        sdc.Sequences(rng.standard_normal((sum(lengths), n), dtype), lengths) for n in (inputs, 2 * hidden)
+    )
     peer = getattr(torch.nn, cell)(inputs, hidden, bidirectional=True, dtype=torch.float64)
     peer.load_state_dict(dict(zip(peer.state_dict(), map(torch.tensor, layer.get_weights()), strict=True)))
     values, filled = torch.tensor(x.values, dtype=torch.float64, requires_grad=True), list(filter(None, lengths))
     y = torch.cat(rnn.unpack_sequence(peer(rnn.pack_sequence(values.split(filled), enforce_sorted=False))[0]))
-    gradients = torch.autograd.grad(y, [values, *peer.parameters()], torch.tensor(slopes.values).double())
-    for mine, theirs in zip(passes(layer, x, slopes), [y.detach(), *gradients], strict=True):
+    gradients = torch.autograd.grad(y, [values, *peer.parameters()], torch.tensor(grad_output.values).double())
+    for mine, theirs in zip(passes(layer, x, grad_output), [y.detach(), *gradients], strict=True):
         assert mine.dtype == dtype
         np.testing.assert_allclose(mine, theirs, rtol, rtol * theirs.abs().max().item())
 
@@ -71,11 +73,13 @@ def test_padded_ids_start_the_backward_direction_at_their_true_end(cell):
 @CELLS
 def test_nan_after_the_end_reaches_no_gradient(cell, rng):
     layer, lengths = sdc.Recurrent().add(getattr(sdc, cell)(3, 5)), [4, 1, 0]
-    x, slopes = (sdc.Sequences(rng.standard_normal((5, size)), lengths) for size in (3, 5))
-    _, back, *expected = passes(layer, x, slopes)
+    x, grad_output = (sdc.Sequences(rng.standard_normal((5, size)), lengths) for size in (3, 5))
+    _, back, *expected = passes(layer, x, grad_output)
     layer.zero_grad_parameters()
     layer.forward(padded := x.to_padded(np.nan))
-    np.testing.assert_allclose(layer.backward(padded, slopes.to_padded()), sdc.Sequences(back, lengths).to_padded())
+    np.testing.assert_allclose(
+        layer.backward(padded, grad_output.to_padded()), sdc.Sequences(back, lengths).to_padded()
+    )
     for mine, theirs in zip(layer.get_gradients(), expected, strict=True):
         np.testing.assert_allclose(mine, theirs, 1e-6, equal_nan=False)
 
@@ -90,18 +94,18 @@ def test_saturated_gates_stay_finite_and_nan_spreads_forwards(cell):
 @CELLS
 def test_dropout_keeps_its_mask_along_a_sequence_and_has_the_right_gradient(cell, rng):
     layer, lengths = both_ways(cell, 6, 5, p=0.5), [4, 2, 3]
-    x, slopes = (sdc.Sequences(rng.standard_normal((9, size)), lengths) for size in (6, 10))
+    x, grad_output = (sdc.Sequences(rng.standard_normal((9, size)), lengths) for size in (6, 10))
 
     def loss():
         np.random.seed(3)
-        return (layer.forward(x).values * slopes.values).sum()
+        return (layer.forward(x).values * grad_output.values).sum()
 
     np.random.seed(3)
-    y, back, *gradients = passes(layer, x, slopes)
+    y, back, *gradients = passes(layer, x, grad_output)
     dropped = back[:4] == 0
     assert dropped.any()
     assert (dropped == dropped[0]).all()
-    weights, nudges = layer.get_weights(), [rng.standard_normal(own.shape) for own in gradients]
+    weights, nudges = layer.get_weights(), [rng.standard_normal(grad.shape) for grad in gradients]
     losses = []
     for size in (1e-6, -1e-6, 0):
         layer.set_weights([weight + size * nudge for weight, nudge in zip(weights, nudges, strict=True)])

@@ -25,15 +25,17 @@ def assert_agrees(layer, samples, axes, groups=1):
     x = rng.standard_normal(
         [*samples, *sizes, layer.n_input_plane] if last else [*samples, layer.n_input_plane, *sizes]
     )
-    given, weight, *bias = leaves = [torch.tensor(own, requires_grad=True) for own in (x, *layer.get_weights())]
+    given, weight, *bias = leaves = [torch.tensor(array, requires_grad=True) for array in (x, *layer.get_weights())]
     if len(axes) == 2:
         weight = weight[0].permute(3, 2, 0, 1) if last else weight.flatten(0, 1)
     padded, strides = F.pad(given.movedim(-1, -3) if last else given, pads), [axis[2] for axis in axes]
     expected = getattr(F, f"conv{len(axes)}d")(padded, weight, *bias, stride=strides, groups=groups)
     expected = expected.movedim(-3, -1) if last else expected
-    slopes = rng.standard_normal(expected.shape)
-    wanted = [expected.detach(), *torch.autograd.grad(expected, leaves, torch.tensor(slopes))]
-    for mine, theirs in zip([layer.forward(x), layer.backward(x, slopes), *layer.get_gradients()], wanted, strict=True):
+    grad_output = rng.standard_normal(expected.shape)
+    wanted = [expected.detach(), *torch.autograd.grad(expected, leaves, torch.tensor(grad_output))]
+    for mine, theirs in zip(
+        [layer.forward(x), layer.backward(x, grad_output), *layer.get_gradients()], wanted, strict=True
+    ):
         np.testing.assert_allclose(mine, theirs.numpy(), 1e-10, 1e-10, strict=True)
 
 
@@ -62,7 +64,9 @@ UNSTRIDED = st.tuples(st.integers(12, 34), st.integers(1, 3), st.just(1), st.int
 @example(2, 9, 17, [(20, 4, 1, -1), (33, 2, 1, -1)])
 def test_a_stride_of_one_with_any_channels(samples, inputs, outputs, axes):
     axes = [(3, *axes[0][1:]), *axes[1:]] if len(axes) == 3 else axes
-    window = [n for own in zip(*(axis[1:] for axis in (*axes[:-2], axes[-1], axes[-2])), strict=True) for n in own]
+    window = [
+        n for values in zip(*(axis[1:] for axis in (*axes[:-2], axes[-1], axes[-2])), strict=True) for n in values
+    ]
     kind = sdc.SpatialConvolution if len(axes) == 2 else sdc.VolumetricConvolution
     assert_agrees(kind(inputs, outputs, *window), [samples], axes)
 
@@ -82,8 +86,8 @@ def test_windows_are_never_unfolded_all_at_once(shape):
 def test_nan_in_a_padded_frame_reaches_no_gradient(side):
     layer, x = sdc.TimeDistributed(sdc.SpatialConvolution(1, 1, 2, 2)), np.ones((1, 2, 1, side, side))
     x[0, 1] = np.nan
-    slopes = np.ones(layer.forward(x).shape) * np.reshape([2, 0], (1, 2, 1, 1, 1))
-    assert np.isfinite(layer.backward(x, slopes)).all()
+    grad_output = np.ones(layer.forward(x).shape) * np.reshape([2, 0], (1, 2, 1, 1, 1))
+    assert np.isfinite(layer.backward(x, grad_output)).all()
     assert layer.model.grad_weight.ravel().tolist() == [2 * (side - 1) ** 2] * 4
 
 
