@@ -8,7 +8,7 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
-from sparkdl_criteria.core.tables import Activity, ActivityLike, converted, shapes_of
+from sparkdl_criteria.core.tables import Activity, converted, shapes_of
 from sparkdl_criteria.layers.arithmetic import add_activities
 from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type, in_type_of, same_form
 from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
@@ -19,7 +19,7 @@ class TableInputLayer(Layer):
 
     _takes_tables = True
 
-    def _checked(self, name: str, value: ActivityLike, may_be_table: bool) -> Activity:
+    def _checked(self, name: str, value: object, may_be_table: bool) -> Activity:
         if name == "input" and isinstance(value, list | tuple):
             return [converted(self._name, name, member, checks.numeric) for member in value]
         return super()._checked(name, value, may_be_table)

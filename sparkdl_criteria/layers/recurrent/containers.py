@@ -15,7 +15,7 @@ from sparkdl_criteria.layers.shapes import Spec, rank_of
 
 
 class _CellContainer(Container):
-    # Cells are called without their check for a table, so that the error names the container.
+    # Unlike other containers, it refuses a table itself.
     _check_input = Layer._check_input
 
     def _cells(self) -> list[Cell]:

@@ -16,8 +16,8 @@ def lstm_forward(ih: Gates, hh: Gates, c_previous: Vector) -> Step:
     """The carry is the cell state c, and tanh(c) is saved."""
     input_gate = sigmoid(ih[0] + hh[0])
     forget_gate = sigmoid(ih[1] + hh[1])
-    cell_gate = tanh(ih[2] + hh[2])
     output_gate = sigmoid(ih[3] + hh[3])
+    cell_gate = tanh(ih[2] + hh[2])
     c = forget_gate * c_previous + input_gate * cell_gate
     tanh_c = tanh(c)
     return Step((input_gate, forget_gate, cell_gate, output_gate), c, tanh_c, output_gate * tanh_c)

@@ -20,7 +20,8 @@ from sparkdl_criteria.backend.simd.vectors import Vector, load_part, splat, stor
 GROUP_SIZE = 48
 Kernel = Callable[..., None]
 #: A vector for each gate. A cell is always given four, so one with three gates gets its last twice.
-Gates = tuple[Vector, ...]
+#: Functions such as `sigmoid` work on vectors too, but are annotated with float.
+Gates = tuple[Vector | float, ...]
 
 
 class Step(NamedTuple):
@@ -30,7 +31,7 @@ class Step(NamedTuple):
     #: What it is given again at the next step.
     carry: Vector
     #: One more value that its derivative needs.
-    saved: Vector
+    saved: Vector | float
     output: Vector
 
 
@@ -185,7 +186,7 @@ def _load(array: np.ndarray, row: int, gate: int, units: _Units) -> Vector:
 
 
 @helper
-def _store(array: np.ndarray, row: int, gate: int, units: _Units, values: Vector) -> None:
+def _store(array: np.ndarray, row: int, gate: int, units: _Units, values: Vector | float) -> None:
     at = row * array.shape[1] + gate * units.hidden_size + units.first
     if units.lanes == width(array):  # Without AVX-512 a masked store is slow.
         store(array, at, values)
@@ -223,6 +224,6 @@ def _prefetch_gates(array: np.ndarray, row: int, units: _Units) -> None:
 
 
 @helper
-def _flushed(grad: Vector, has_grad: Vector, negligible: float, like: np.ndarray) -> Vector:
+def _flushed(grad: Vector | float, has_grad: Vector, negligible: float, like: np.ndarray) -> Vector:
     """`grad`, but 0 where it is negligible, and where no gradient arrived, since padding may have made it NaN."""
     return where(has_grad, where(math.copysign(grad, ONE) < negligible, ZERO, grad), splat(0, like))
