@@ -56,8 +56,8 @@ def test_scoring_and_predicting_a_batch_leave_no_cycles(rng):
             _Tally(None).score(samples, criterion, None, None)
             survey.of_targets(criterion).add(samples)
             survey.of_scores(criterion, roles.input).add(samples)
-        for piece in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).pieces():
-            predictions.of(piece)
+        for chunk in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).pieces():
+            predictions.of(chunk)
 
     assert cycles_left_by(run) == 0
 

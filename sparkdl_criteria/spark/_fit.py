@@ -31,21 +31,36 @@ from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.folder import checked_location
 from sparkdl_criteria.training.loop import Outcome, Plan
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
-from sparkdl_criteria.training.stopping import Stopping, best_epoch
+from sparkdl_criteria.training.stopping import History, Stopping, best_epoch
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What `fit` made."""
+    """The result of `fit`.
 
-    #: A trained copy of the model, with dropout switched off.
+    Parameters
+    ----------
+    model : Layer
+        A trained copy of the model, in evaluation mode.
+    history : list of dict
+        For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, its last learning_rate, and with
+        validation data validation_loss.
+    resumed_steps : int
+        The number of steps that came from a checkpoint.
+    criterion : Criterion
+        The criterion, or a trained copy if it has weights.
+
+    Examples
+    --------
+    >>> df = spark.range(8).selectExpr("array(id / 8) as features", "id / 4 as label")
+    >>> run = sdc.spark.fit(df, sdc.Linear(1, 1), sdc.MSECriterion(), batch_size=4, epochs=2, progress=False)
+    >>> [(record["epoch"], record["step"], record["rows"]) for record in run.history]
+    [(1, 2, 8), (2, 4, 8)]
+    """
+
     model: Layer
-    #: For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, its last learning_rate, and
-    #: perhaps validation_loss.
-    history: list[dict[str, float]]
-    #: The steps that came from a checkpoint.
+    history: History
     resumed_steps: int
-    #: The criterion, or a trained copy if it has weights.
     criterion: Criterion
 
     @property
@@ -79,21 +94,69 @@ def fit(
     heartbeat_timeout: float = 60.0,
     step_timeout: float = 1800.0,
 ) -> Run:
-    """Train a copy of `model` on `df`, a sample to a row, with `optimizer` (by default `Adam()`).
+    """Train a copy of a model on a DataFrame, data-parallel, in one Spark stage.
 
-    `batch_size` counts the rows of all workers together. The batches and dropout masks follow from the rows and
-    `seed`, and not from their order, the partitions or `num_workers`. `validation` is scored after each epoch.
-    `max_grad_norm` clips the norm of each step's whole gradient. A training or validation loss that is not finite, or
-    in which no target counts, stops the run. The weights of a `LinearCrossEntropyCriterion` are trained too, and return
-    in the result's `criterion`.
+    The batches and dropout masks follow from the rows and `seed`, and not from the rows' order, the partitions or
+    `num_workers`. A training or validation loss that is not finite, or in which no target counts, stops the run.
 
-    The run ends early after `patience` epochs in a row that did not lower the validation loss by more than `min_delta`.
-    `keep_best`, which is on if there is `patience`, returns the weights of the epoch with the lowest validation loss.
-    `tensorboard_dir`, a folder on the driver, gets TensorBoard logs.
+    Parameters
+    ----------
+    df : DataFrame
+        The training data, one sample in each row.
+    model : Layer
+        The model with its initial weights. It is not changed.
+    criterion : Criterion
+        The loss. If it has weights, as `LinearCrossEntropyCriterion` does, a copy of it is trained too.
+    input_col, target_col : str or list of str
+        Columns of numbers or arrays. A list of names gives a table. `target_col` is None for a loss without a target.
+    optimizer : Optimizer, optional
+        By default `Adam()`. Only its settings are used, not its state.
+    batch_size : int
+        The rows of one step, on all workers together.
+    epochs : int
+        The number of passes over `df`.
+    num_workers : int
+        The number of tasks that train together. Spark must be able to run all at once.
+    seed : int
+        Decides the order of the rows and the dropout masks, but not the initial weights.
+    validation : DataFrame, optional
+        Rows with the same columns, which are scored after each epoch.
+    checkpoint_dir : str or path-like, optional
+        A path or a URI that gets a checkpoint after each epoch and every `checkpoint_seconds`. The same call, also
+        with more epochs, continues from the newest. So does the automatic retry after a worker has failed.
+    weight_col : str, optional
+        A column of sample weights. A row of weight 2 counts as that row twice, and one of weight 0 is left out.
+    max_grad_norm : float, optional
+        Clips the L2 norm of each step's whole gradient.
+    patience : int, optional
+        Ends the run after this many epochs in a row that did not lower the validation loss by more than `min_delta`.
+    min_delta : float
+        See `patience`.
+    keep_best : bool, optional
+        Whether to return the weights of the epoch with the lowest validation loss. By default, if there is `patience`.
+    progress : bool
+        Whether to show the progress on standard error.
+    tensorboard_dir : str or path-like, optional
+        A folder on the driver for TensorBoard logs.
+    checkpoint_seconds : float
+        The time between two checkpoints within an epoch.
+    heartbeat_timeout : float
+        A worker has failed if it has died, or has had no heartbeat for this many seconds.
+    step_timeout : float
+        A worker has also failed if it has kept the others waiting for this many seconds.
 
-    `checkpoint_dir`, a path or a URI, gets a checkpoint after each epoch and every `checkpoint_seconds`. The same call,
-    with more epochs too, continues from the newest. So does a retry, after a worker has died, has had no heartbeat for
-    `heartbeat_timeout` seconds, or has kept the others waiting for `step_timeout`.
+    Returns
+    -------
+    Run
+        The trained model and criterion, and a record of each epoch.
+
+    Examples
+    --------
+    >>> df = spark.range(-8, 9).selectExpr("array(id / 8) as features", "2 * id / 8 + 1 as label")
+    >>> model, criterion = sdc.Linear(1, 1), sdc.MSECriterion()
+    >>> run = sdc.spark.fit(df, model, criterion, optimizer=sdc.SGD(0.5), epochs=30, progress=False)
+    >>> run.model.weight.round(2).tolist(), run.model.bias.round(2).tolist()
+    ([[2.0]], [1.0])
     """
     columns.checked_frame("fit", "df", df)
     checked_criterion("fit", criterion)._require_additive("fit")
@@ -101,9 +164,10 @@ def fit(
         raise ValueError(f"fit: this {model._name} has no weights to train; add a layer such as Linear")
     if not isinstance(optimizer := Adam() if optimizer is None else optimizer, Optimizer):
         raise TypeError(f"fit: optimizer is {optimizer!r}, expected an instance such as Adam() or SGD(0.1)")
+    trains_criterion = criterion._parameters() or criterion._buffers()
     plan = Plan(
         # In one copy, since the two may share a layer.
-        *(copy.deepcopy((model, criterion)) if criterion._parameters() else (copy.deepcopy(model), criterion)),
+        *(copy.deepcopy((model, criterion)) if trains_criterion else (copy.deepcopy(model), criterion)),
         optimizer._fresh(),
         checks.whole_number("fit", "batch_size", batch_size),
         checks.whole_number("fit", "epochs", epochs),
@@ -119,31 +183,32 @@ def fit(
         checks.real_number("fit", "step_timeout", step_timeout, "[1, inf]"),
     )
     seconds = checks.real_number("fit", "checkpoint_seconds", checkpoint_seconds, "[0, inf]")
-    spark, shown = df.sparkSession, checks.flag("fit", "progress", progress)
+    spark, progress = df.sparkSession, checks.flag("fit", "progress", progress)
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
     model._output_spec(columns.input_specs(roles, selected))  # Refuses a table that the model cannot take.
-    rows, sources = _hashed(df, selected, "training", 0), [(df, selected)]
-    if weight_col is not None:  # Absent rows must not take places in the batches.
+    rows, sources = _with_hashes(df, selected, "training", 0), [(df, selected)]
+    if weight_col is not None:  # Rows of weight 0 must not take up places in the batches.
         rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))
     if validation is not None:
         columns.checked_frame("fit", "validation", validation)
         _, selected = columns.select_roles("fit, in validation", validation, input_col, target_col, weight_col)
-        rows = rows.unionByName(_hashed(validation, selected, "validation", SHARDS), allowMissingColumns=True)
+        rows = rows.unionByName(_with_hashes(validation, selected, "validation", SHARDS), allowMissingColumns=True)
         sources.append((validation, selected))
     if checkpoint_dir is not None:
         plan = plan._replace(checkpointing=_checkpointing(spark, plan, checked_location(checkpoint_dir), seconds))
     check_slots(spark, workers)
 
     shards = rows.repartition(workers, "shard")
-    display = Display(shown, None if tensorboard_dir is None else Board(tensorboard_dir))
+    display = Display(progress, None if tensorboard_dir is None else Board(tensorboard_dir))
     with contextlib.closing(display), steady_splits(spark), by_bytes(spark, *sources):
         results = attempts.run(spark, shards, Job(plan, roles, validation is not None, workers, timeouts), display)
+        # The workers found no rows, or there were no workers: Spark runs no task for a DataFrame known to be empty.
         if not results:
             if weight_col is not None and not df.isEmpty():
                 raise ValueError(f"fit: nothing is left to train on, since {diagnosis.all_weights_zero(weight_col)}")
             raise ValueError("fit: the DataFrame has no rows; check the filters that made it")
-        run = _finished(plan, results)
+        run = _decode_results(plan, results)
         if display.board:
             display.board.add_epochs(run.history)
         if len(run.history) < plan.epochs:
@@ -154,9 +219,9 @@ def fit(
 
 
 def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: float) -> checkpoints.Checkpointing:
-    """A folder that cannot serve is refused before any job. A client of Spark Connect leaves that to the workers."""
-    decisive = ("model", "criterion", "optimizer", "batch_size", "seed", "max_grad_norm")
-    described = fingerprint.describe(**{name: getattr(plan, name) for name in decisive})
+    """An unusable folder is refused before any Spark job. A client of Spark Connect leaves that to the workers."""
+    arguments = ("model", "criterion", "optimizer", "batch_size", "seed", "max_grad_norm")
+    described = fingerprint.describe(**{name: getattr(plan, name) for name in arguments})
     described |= fingerprint.describe(keep_best=True) if plan.stopping.keep_best else {}
     settings = checkpoints.Checkpointing(location, seconds, described, prepared=not is_connect(spark))
     if settings.prepared:
@@ -164,21 +229,23 @@ def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: floa
     return settings
 
 
-def _finished(plan: Plan, results: list[bytes]) -> Run:
-    outcome, weights = Outcome(*json.loads(results[0])), io.BytesIO(b"".join(results[1:]))
+def _decode_results(plan: Plan, results: list[bytes]) -> Run:
+    """Read what the first worker has sent into the model and the criterion of `plan`."""
+    outcome, data = Outcome(*json.loads(results[0])), io.BytesIO(b"".join(results[1:]))
+    for array in plan.state():
+        data.readinto(array.value.data)
     for parameter in plan.parameters():
-        weights.readinto(parameter.value.data)
         parameter.unseeded = False
     for file in outcome.damaged:
         warnings.warn(f"fit: {file} was damaged, so the run went on from step {outcome.resumed_steps}", stacklevel=3)
     return Run(plan.model.evaluate(), outcome.history, outcome.resumed_steps, plan.criterion)
 
 
-def _hashed(df: DataFrame, selected: list[columns.Numeric], prefix: str, first_shard: int) -> DataFrame:
+def _with_hashes(df: DataFrame, selected: list[columns.Numeric], prefix: str, first_shard: int) -> DataFrame:
     """Rows with a shard and a hash that follow from their content alone, and their origin for error messages."""
-    data = [own.column for own in selected]
-    # Spark's hash runs the elements of neighbouring arrays together, so their lengths go in too.
-    content = sql.xxhash64(*data, *(sql.size(own.column) for own in selected if own.depth))
+    data = [numeric.column for numeric in selected]
+    # Spark's hash does not see where one array ends and the next begins, so the lengths are hashed too.
+    content = sql.xxhash64(*data, *(sql.size(numeric.column) for numeric in selected if numeric.depth))
     return df.select(
         (sql.shiftrightunsigned(content, 64 - SHARD_BITS) + first_shard).alias("shard"),
         sql.monotonically_increasing_id().alias("origin"),

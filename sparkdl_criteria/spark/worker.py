@@ -1,4 +1,4 @@
-"""One worker of `fit`: meet the others, store the shard, train."""
+"""One worker of `fit`: connect to the others, store its rows, train."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ import pyarrow as pa
 import zmq
 from pyspark import BarrierTaskContext
 
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.spark import survey
 from sparkdl_criteria.spark.cluster import tasks, worker_warnings
 from sparkdl_criteria.spark.data import arrow
@@ -22,8 +23,8 @@ from sparkdl_criteria.spark.transport.reports import Address, Reporter
 from sparkdl_criteria.spark.transport.sockets import Keys
 from sparkdl_criteria.training.batching import SHARDS
 from sparkdl_criteria.training.group import ProcessGroup
-from sparkdl_criteria.training.loop import NoRows, Plan, Replica
-from sparkdl_criteria.training.samples import Roles
+from sparkdl_criteria.training.loop import SCORING, NoRows, Plan, Replica
+from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store
 
 # Weights return in rows of this many bytes, far below the 2 GB that one Arrow or JVM array can hold.
@@ -40,8 +41,10 @@ class Job(NamedTuple):
     timeouts: Timeouts
 
     def attempt(self, keys: Keys, driver: Address | None) -> tasks.Task:
-        """The first worker yields the `Outcome` as JSON, then the bytes of all weights. The others yield nothing,
-        nor does the first if there are no rows.
+        """The task of one attempt at the run.
+
+        The first worker yields the `Outcome` as JSON, then the bytes of all parameters and buffers. The others yield
+        nothing, nor does the first if there are no rows.
 
         The columns are shard, origin, hash, the training data and perhaps the validation data, whose shards follow
         those of the training data.
@@ -50,27 +53,29 @@ class Job(NamedTuple):
 
     def _run(self, keys: Keys, driver: Address | None, batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         rank = tasks.context().partitionId()
+        # The driver reads the bytes in these dtypes, even if a layer assigns another to its buffer.
+        dtypes = {array: array.value.dtype for array in self.plan.state()}
         with contextlib.ExitStack() as cleanup, contextlib.suppress(Stopped, NoRows):
             context = zmq.Context()
             cleanup.callback(context.destroy)
             reporter = Reporter(context, keys, driver if rank == 0 else None, self.timeouts.heartbeat)
             cleanup.callback(reporter.close)
             cleanup.enter_context(worker_warnings.forwarding(reporter.warned, pass_on=True))
-            with self._meeting(context, keys, rank) as (group, meet), contextlib.ExitStack() as stores:
+            with self._process_group(context, keys, rank) as (group, wait_for_peers), contextlib.ExitStack() as stores:
                 checks = [survey.of_targets(self.plan.criterion) for _ in range(1 + self.validates)]
                 store, validation = self._load(batches, stores, checks)
-                meet()
+                wait_for_peers()
                 for check in checks:
                     check.warn_with(group)
                 outcome = Replica(self.plan, group, store, validation).train(reporter)
             if rank == 0:
                 yield json.dumps(outcome).encode()
-                for parameter in self.plan.parameters():
-                    data = parameter.value.reshape(-1).view(np.uint8)
+                for array, dtype in dtypes.items():
+                    data = np.ascontiguousarray(array.value, dtype).reshape(-1).view(np.uint8)
                     yield from (data[start : start + _CHUNK].tobytes() for start in range(0, len(data), _CHUNK))
 
     @contextlib.contextmanager
-    def _meeting(
+    def _process_group(
         self, context: zmq.Context, keys: Keys, rank: int
     ) -> Iterator[tuple[ProcessGroup, Callable[[], None]]]:
         """The group, and a function that waits until it can be used. An error in the block stops the others."""
@@ -79,32 +84,32 @@ class Job(NamedTuple):
             return
         barrier = BarrierTaskContext.get()
         hosts = [task.address.rpartition(":")[0] for task in barrier.getTaskInfos()]
-        peers, met = Peers(context, keys, hosts, rank, self.timeouts), threading.Event()
+        peers, gathered = Peers(context, keys, hosts, rank, self.timeouts), threading.Event()
 
         def join() -> None:
             try:
                 ports = barrier.allGather(json.dumps(peers.ports))
             finally:
-                met.set()
+                gathered.set()
             peers.join(list(map(json.loads, ports)))
 
-        def meet() -> None:
+        def wait_for_peers() -> None:
             # Spark itself would wait a year for a worker that never starts.
-            if not met.wait(min(self.timeouts.step, threading.TIMEOUT_MAX)):
+            if not gathered.wait(min(self.timeouts.step, threading.TIMEOUT_MAX)):
                 raise tasks.Fault(f"not all workers had started after {self.timeouts.step:g} seconds (step_timeout)")
             joined.result()
 
-        # allGather takes a second, in which the shard can be read. A worker that reads longer must not keep the others
+        # allGather takes a second, in which the rows can be read. A worker that reads longer must not keep the others
         # from connecting.
         background = ThreadPoolExecutor(1)
         joined = background.submit(join)
         background.shutdown(wait=False)
         try:
-            yield peers, meet
+            yield peers, wait_for_peers
         except (Stopped, tasks.Fault):
             raise
         except Exception:
-            meet()
+            wait_for_peers()
             peers.stop()
             raise
         peers.leave()
@@ -112,19 +117,24 @@ class Job(NamedTuple):
     def _load(
         self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, checks: list[survey.Check]
     ) -> tuple[Store, Store | None]:
+        """Write this worker's training and validation rows to disk."""
         folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
         folder, width = folders[tasks.context().partitionId() % len(folders)] or None, len(self.roles.names)
-        plan, owners = self.plan, ["fit", "fit, in validation"] if self.validates else ["fit"]
+        criterion, owners = self.plan.criterion, ["fit", "fit, in validation"] if self.validates else ["fit"]
         stores = [cleanup.enter_context(contextlib.closing(Store(owner, self.roles, folder))) for owner in owners]
         for batch in batches:
             for k, store in enumerate(stores):
                 part = batch.filter(batch.column(0).to_numpy() // SHARDS == k) if self.validates else batch
                 if len(part):
                     data, (origins, hashes) = part.columns[3 + k * width :][:width], map(np.asarray, part.columns[1:3])
-                    samples = arrow.to_samples(owners[k], self.roles, data, origins, plan.scoring, plan.criterion)
+                    samples = arrow.to_samples(owners[k], self.roles, data, origins, self._bind, criterion)
                     store.append(samples, hashes)
                     if not samples.is_blank:
                         checks[k].add(samples)
         for store in stores:
             store.number()
         return stores[0], stores[1] if self.validates else None
+
+    def _bind(self, samples: Samples) -> BoundLoss:
+        """Only for the error about a null label, which asks the criterion what it would have accepted."""
+        return samples.bind(self.plan.criterion, self.plan.model._call(samples.input, SCORING)[0])

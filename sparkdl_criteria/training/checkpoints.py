@@ -1,4 +1,4 @@
-"""Saving where a run stands, and going on from there. docs/model-files.md describes the format."""
+"""Saving the state of a run, and resuming from it. docs/reference/file-formats.md describes the format."""
 
 import contextlib
 import dataclasses
@@ -7,25 +7,27 @@ import re
 import time
 import uuid
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.collective import Message
+from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.io import checksums, config, model_file
 from sparkdl_criteria.io.fingerprint import Fingerprint, difference
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.training.folder import Folder
-from sparkdl_criteria.training.group import Message, ProcessGroup
-from sparkdl_criteria.training.optimizers import Optimizer
+from sparkdl_criteria.training.group import ProcessGroup
+from sparkdl_criteria.training.optimizers import Optimizer, ParameterState
+from sparkdl_criteria.training.stopping import History
 
-#: The entries of an identity that stand for the training and the validation rows.
-ROWS = ("df", "validation")
+#: The entries of a fingerprint that stand for the training and the validation rows.
+DATA_ENTRIES = ("df", "validation")
 _FILE = re.compile(r"step-(\d+)\.safetensors")
 _UNFINISHED = re.compile(r"\.step-.*\.tmp")
-_UNSTEADY_ROWS = "if the rows come from rand, randomSplit, sample or limit, store them first"
+_NONDETERMINISTIC_ROWS = "if the rows come from rand, randomSplit, sample or limit, store them first"
 _LONGEST_HEADER = 100_000_000  # As in safetensors itself.
 
 
@@ -34,7 +36,7 @@ class Checkpointing(NamedTuple):
 
     location: str
     seconds: float
-    identity: Fingerprint
+    fingerprint: Fingerprint
     #: Whether the driver has made the folder, so that a worker which lacks it is on another disk.
     prepared: bool = False
 
@@ -46,23 +48,35 @@ class Position:
     step: int = 0
     totals: Totals = dataclasses.field(default_factory=Totals)
     seconds: float = 0.0
-    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    #: The weights after the best of these epochs, if they are kept.
-    best: dict[Parameter, np.ndarray] = dataclasses.field(default_factory=dict)
+    history: History = dataclasses.field(default_factory=list)
+    #: The parameters and buffers after the best of these epochs, if they are kept.
+    best: dict[Buffer, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+class _Header(TypedDict):
+    """The keys of a checkpoint's JSON header that are read here."""
+
+    format_version: int
+    #: The fingerprint.
+    identity: Fingerprint
+    step: int
+    epoch: int
+    seconds: float
+    history: History
 
 
 def prepare(settings: Checkpointing, epochs: int) -> Folder:
-    """Make the folder. Refuse one that cannot be written or belongs to another run, as far as `identity` tells."""
+    """Make the folder. Refuse one that cannot be written or belongs to another run, as far as the fingerprint tells."""
     folder = Folder(settings.location)
     folder.create()
-    _check(folder, _files(folder).values(), settings.identity, epochs)
+    _check_files(folder, _checkpoint_files(folder).values(), settings.fingerprint, epochs)
     folder.write(probe := f".step-{uuid.uuid4().hex}.tmp", b"\0")
     folder.delete(probe)
     return folder
 
 
 class Checkpoints:
-    """A worker's side. The first worker reads and writes for all, since their replicas are alike."""
+    """Saves and restores a replica. The first worker reads and writes for all, since their replicas are equal."""
 
     def __init__(
         self,
@@ -73,42 +87,48 @@ class Checkpoints:
         group: ProcessGroup,
     ) -> None:
         self._settings, self._optimizer, self._epochs, self._group = settings, optimizer, epochs, group
-        self._layers, state = config.layer_graph(trained[0])
-        self._parameters = {name: array for name, array in state.items() if isinstance(array, Parameter)}
-        others = [own for own in trained[1]._parameters() if own not in self._parameters.values()]
-        self._parameters |= {f"criterion.{k}.{own.name}": own for k, own in enumerate(others)}
+        model, criterion = trained
+        self._layers, of_model = config.layer_graph(model)
+        others = [
+            array for array in (*criterion._parameters(), *criterion._buffers()) if array not in of_model.values()
+        ]
+        #: All parameters and buffers, by their names in the file.
+        self._arrays = of_model | {f"criterion.{k}.{array.name}": array for k, array in enumerate(others)}
         self._folder = Folder(settings.location)
         self._latest, self._saved_at = 0, time.monotonic()
-        #: The files that `restore` had to pass over.
+        #: The files that `restore` had to skip.
         self.damaged: list[str] = []
 
     def restore(self) -> Position:
-        """Set weights and optimizer to the newest whole checkpoint, if there is one."""
+        """Set weights, buffers and optimizer to the newest undamaged checkpoint, if there is one."""
         if self._settings.prepared:
             self._require_shared()
-        state = self._group.broadcast(self._newest() if self._group.rank == 0 else {})
+        state = self._group.broadcast(self._read_newest() if self._group.rank == 0 else {})
         self._require_shared()
         if not state:
             return Position()
-        for name, parameter in self._parameters.items():
-            parameter.value[...] = state[name]
-            moments = state[f"training.{name}.first"], state[f"training.{name}.second"]
-            self._optimizer._states[parameter] = int(state[f"training.{name}.steps"]), moments
-        header = json.loads(state["header"].tobytes())
+        best = {}
+        for name, array in self._arrays.items():
+            array.value[...] = state[name]
+            if isinstance(array, Parameter):
+                steps, first, second = (state[f"training.{name}.{part}"] for part in ("steps", "first", "second"))
+                self._optimizer._states[array] = ParameterState(int(steps), first, second)
+            if self._group.rank == 0 and f"training.{name}.best" in state:
+                best[array] = state[f"training.{name}.best"]
+        header: _Header = json.loads(state["header"].tobytes())
         self._latest, self._saved_at = header["step"], time.monotonic()
-        best = {own: state[key] for name, own in self._parameters.items() if (key := f"training.{name}.best") in state}
         totals = Totals._decode(state["training.totals"])
-        return Position(header["step"], totals, header["seconds"], header["history"], {} if self._group.rank else best)
+        return Position(header["step"], totals, header["seconds"], header["history"], best)
 
-    def offer(self, position: Position, epoch: int) -> bool:
+    def save_if_due(self, position: Position, epoch: int) -> bool:
         """Save if `epoch` has just ended or the interval is over, and say whether this worker did."""
         due = len(position.history) == epoch or time.monotonic() >= self._saved_at + self._settings.seconds
         if self._group.rank or not due:
             return False
-        earlier = _files(self._folder)
+        earlier = _checkpoint_files(self._folder)
         # Another run may have started on the same empty folder.
         others = [name for step, name in earlier.items() if step != self._latest]
-        _check(self._folder, others, self._settings.identity, self._epochs)
+        _check_files(self._folder, others, self._settings.fingerprint, self._epochs)
         self._folder.write(f"step-{position.step:09}.safetensors", self._encode(position, epoch))
         for step, name in earlier.items():
             if step < position.step and step != self._latest:
@@ -118,27 +138,31 @@ class Checkpoints:
 
     def _encode(self, position: Position, epoch: int) -> bytes:
         tensors = {"training.totals": position.totals._encode()}
-        for name, parameter in self._parameters.items():
-            steps, (first, second) = self._optimizer._states[parameter]
-            state = {"steps": np.array(steps, np.int64), "first": first, "second": second}
-            state |= {"best": position.best[parameter]} if position.best else {}
-            tensors |= {name: parameter.value} | {f"training.{name}.{part}": own for part, own in state.items()}
-        run = {"kind": "checkpoint", "layers": self._layers, "identity": self._settings.identity}
-        place = {"step": position.step, "epoch": epoch, "seconds": position.seconds, "history": position.history}
-        return model_file.encode({**run, **place}, tensors)
+        for name, array in self._arrays.items():
+            state = {}
+            if isinstance(array, Parameter):
+                steps, first, second = self._optimizer._states[array]
+                state = {"steps": np.array(steps, np.int64), "first": first, "second": second}
+            if position.best:
+                state["best"] = position.best[array]
+            tensors |= {name: array.value} | {f"training.{name}.{part}": value for part, value in state.items()}
+        run = {"kind": "checkpoint", "layers": self._layers, "identity": self._settings.fingerprint}
+        progress = {"step": position.step, "epoch": epoch, "seconds": position.seconds, "history": position.history}
+        return model_file.encode({**run, **progress}, tensors)
 
-    def _newest(self) -> Message:
+    def _read_newest(self) -> Message:
         folder = prepare(self._settings, self._epochs)
         for name in filter(_UNFINISHED.fullmatch, folder.names()):
             folder.delete(name)
         tried: set[str] = set()
-        # Each weight, its two moments and its best value, in float64 at most. The totals get as much as the header.
-        largest = 4 * 8 * sum(parameter.value.size for parameter in self._parameters.values()) + 2 * _LONGEST_HEADER
-        while name := next((name for name in _files(folder).values() if name not in tried), ""):
+        # Each array, two optimizer states and a best value, in float64 at most. The totals get as much as the header.
+        largest = 4 * 8 * sum(array.value.size for array in self._arrays.values()) + 2 * _LONGEST_HEADER
+        while name := next((name for name in _checkpoint_files(folder).values() if name not in tried), ""):
             tried.add(name)
             with contextlib.suppress(FileNotFoundError):
-                if (header := _header(folder, name)) and (tensors := _tensors(folder, name, header, largest)):
-                    _compare(folder, header, self._settings.identity, self._epochs)
+                header = _read_header(folder, name)
+                if header and (tensors := _read_tensors(folder, name, header, largest)):
+                    _check_header(folder, header, self._settings.fingerprint, self._epochs)
                     return tensors | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
                 self.damaged.append(f"{folder.name}/{name}")
         return {}
@@ -151,14 +175,14 @@ class Checkpoints:
             )
 
 
-def _files(folder: Folder) -> dict[int, str]:
+def _checkpoint_files(folder: Folder) -> dict[int, str]:
     """The checkpoints by their steps, the newest first."""
     found = filter(None, map(_FILE.fullmatch, folder.names()))
     return dict(sorted(((int(match[1]), match[0]) for match in found), reverse=True))
 
 
-def _header(folder: Folder, name: str) -> dict[str, Any] | None:
-    """None if it is damaged. It has a checksum of its own, so that it can be trusted without reading the rest."""
+def _read_header(folder: Folder, name: str) -> _Header | None:
+    """None if it is damaged. It has a separate checksum, so that it can be trusted without reading the rest."""
     with folder.open(name) as file:
         data = file.read(min(int.from_bytes(file.read(8), "little"), file.size(), _LONGEST_HEADER))
     try:
@@ -169,7 +193,7 @@ def _header(folder: Folder, name: str) -> dict[str, Any] | None:
         return None
 
 
-def _tensors(folder: Folder, name: str, header: dict[str, Any], largest: int) -> Message | None:
+def _read_tensors(folder: Folder, name: str, header: _Header, largest: int) -> Message | None:
     """None if they are damaged, as they are in a file of more than `largest` bytes."""
     try:
         with folder.open(name) as file:
@@ -179,27 +203,30 @@ def _tensors(folder: Folder, name: str, header: dict[str, Any], largest: int) ->
         tensors = model_file.decode(data)
     except model_file.DAMAGE:
         return None
-    return tensors if checksums.of_tensors(sorted(tensors.items())) == header[checksums.KEY] else None
+    return tensors if checksums.of_tensors(sorted(tensors.items())) == header.get(checksums.KEY) else None
 
 
-def _check(folder: Folder, names: Iterable[str], identity: Fingerprint, epochs: int) -> None:
+def _check_files(folder: Folder, names: Iterable[str], fingerprint: Fingerprint, epochs: int) -> None:
     for name in names:
         # The worker of a cancelled run saves, and deletes older files, for the seconds until Spark kills it.
         with contextlib.suppress(FileNotFoundError):
-            if header := _header(folder, name):
-                _compare(folder, header, identity, epochs)
+            if header := _read_header(folder, name):
+                _check_header(folder, header, fingerprint, epochs)
 
 
-def _compare(folder: Folder, header: dict[str, Any], identity: Fingerprint, epochs: int) -> None:
+def _check_header(folder: Folder, header: _Header, fingerprint: Fingerprint, epochs: int) -> None:
     if header["format_version"] != model_file.FORMAT_VERSION:
         raise ValueError(
             f"fit: checkpoint_dir {folder.name} has format version {header['format_version']}, "
             "which this release does not know; upgrade sparkdl_criteria"
         )
     # The rows are known only once the workers have read them.
-    stored = {name: text for name, text in header["identity"].items() if name in identity or name not in ROWS}
-    if differs := difference(stored, identity):
-        hint = f"{_UNSTEADY_ROWS}; " if differs.partition(" ")[0] in ROWS else ""
+    stored = {
+        name: text for name, text in header["identity"].items() if name in fingerprint or name not in DATA_ENTRIES
+    }
+    if differs := difference(stored, fingerprint):
+        entry = next(name for name in fingerprint | stored if stored.get(name) != fingerprint.get(name))
+        hint = f"{_NONDETERMINISTIC_ROWS}; " if entry in DATA_ENTRIES else ""
         raise ValueError(
             f"fit: checkpoint_dir {folder.name} belongs to another run: {differs}; {hint}"
             "repeat the earlier call to continue it, or choose another folder to start anew"

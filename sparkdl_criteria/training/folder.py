@@ -20,11 +20,12 @@ def checked_location(value: object) -> str:
     if not re.match(r"[a-zA-Z][\w+.-]+:/", text):
         return os.path.abspath(os.path.expanduser(text))
     if "://" not in text and not text.startswith("file:"):  # Path() has swallowed a slash, or it is dbfs:/.
-        raise ValueError(f"fit: checkpoint_dir is {_shown(text)}, expected a path, or a string like s3://bucket/run")
+        shown = _without_secrets(text)
+        raise ValueError(f"fit: checkpoint_dir is {shown}, expected a path, or a string like s3://bucket/run")
     return re.sub("^s3[an]://", "s3://", text)
 
 
-def _shown(location: str) -> str:
+def _without_secrets(location: str) -> str:
     """A URI may hold a password among its options, or before its host, where a slash in it may be unescaped."""
     if location[0] == "/":
         return location
@@ -32,56 +33,56 @@ def _shown(location: str) -> str:
 
 
 class Folder:
-    """Whole files by name. Each error names the folder and says what to do."""
+    """Reads and writes whole files by name. Each error names the folder and says what to do."""
 
     def __init__(self, location: str) -> None:
-        self._location, self.name = location, _shown(location)
-        self._system, self._path = fs.LocalFileSystem(), location
+        self._location, self.name = location, _without_secrets(location)
+        self._filesystem, self._path = fs.LocalFileSystem(), location
         if location[0] != "/":
-            with self._explained("open"):
-                self._system, path = fs.FileSystem.from_uri(location)
+            with self._explaining_errors("open"):
+                self._filesystem, path = fs.FileSystem.from_uri(location)
             self._path = path.rstrip("/")
-        self.is_mounted = isinstance(self._system, fs.LocalFileSystem)
+        self.is_mounted = isinstance(self._filesystem, fs.LocalFileSystem)
 
     def create(self) -> None:
         """Make the folder, unless it exists."""
-        with self._explained("create"):
-            self._system.create_dir(self._path)
+        with self._explaining_errors("create"):
+            self._filesystem.create_dir(self._path)
 
     def exists(self) -> bool:
         """Whether this machine sees the folder."""
-        return self._system.get_file_info(self._path).type == fs.FileType.Directory
+        return self._filesystem.get_file_info(self._path).type == fs.FileType.Directory
 
     def names(self) -> list[str]:
-        """All entries."""
-        with self._explained("list"):
-            return [entry.base_name for entry in self._system.get_file_info(fs.FileSelector(self._path))]
+        """The names of all files and folders in it."""
+        with self._explaining_errors("list"):
+            return [entry.base_name for entry in self._filesystem.get_file_info(fs.FileSelector(self._path))]
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[pa.NativeFile]:
         """A file to read. If it has been deleted since it was listed, the error is a plain `FileNotFoundError`."""
         with (
-            self._explained(f"read {name} in", FileNotFoundError),
-            self._system.open_input_file(f"{self._path}/{name}") as file,
+            self._explaining_errors(f"read {name} in", FileNotFoundError),
+            self._filesystem.open_input_file(f"{self._path}/{name}") as file,
         ):
             yield file
 
     def write(self, name: str, data: bytes) -> None:
-        """A disk gets the file by renaming. An object store shows it only once it is whole, and cannot rename."""
-        with self._explained("write into"):
+        """Write atomically: by renaming on a disk, and directly in an object store, which shows only whole files."""
+        with self._explaining_errors("write into"):
             if self.is_mounted:
                 write_atomically(Path(self._path, name), data)
             else:
-                with self._system.open_output_stream(f"{self._path}/{name}") as file:
+                with self._filesystem.open_output_stream(f"{self._path}/{name}") as file:
                     file.write(data)
 
     def delete(self, name: str) -> None:
         """Remove a file, if it is still there."""
-        with self._explained(f"delete {name} in"), contextlib.suppress(FileNotFoundError):
-            self._system.delete_file(f"{self._path}/{name}")
+        with self._explaining_errors(f"delete {name} in"), contextlib.suppress(FileNotFoundError):
+            self._filesystem.delete_file(f"{self._path}/{name}")
 
     @contextlib.contextmanager
-    def _explained(self, action: str, *passed_on: type[Exception]) -> Iterator[None]:
+    def _explaining_errors(self, action: str, *passed_on: type[Exception]) -> Iterator[None]:
         try:
             yield
         except passed_on:

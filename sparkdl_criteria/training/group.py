@@ -1,7 +1,8 @@
 """Sums and copies across the workers of a run, in about log2(workers) rounds for any number of workers.
 
-The workers stand in a circle. Halving their number again and again, rounded up, gives the distances at which each
-sends forwards and receives from behind. A sum is formed on one worker and then copied, so all get the same bits.
+The workers form a ring. In each round, worker r sends to r + distance and receives from r - distance. The distances
+come from halving the number of workers again and again, rounded up. Each part of a sum is computed on one worker and
+then copied, so all get the same bits.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,10 @@ from sparkdl_criteria.core.collective import Message
 
 
 class ProcessGroup:
-    """One worker's view of all, which make the same calls in the same order. This class alone is a group of one."""
+    """The `Collective` of a training run. All workers must make the same calls in the same order.
+
+    A subclass supplies the transport in `_send` and `_receive`. This class alone is a group of one.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -24,9 +28,9 @@ class ProcessGroup:
 
     def all_gather(self, message: Message) -> list[Message]:
         """Every worker's message, by rank."""
-        behind = [message]
+        behind = [message]  # Entry k is the message of worker rank - k.
         for distance, count in reversed(self._rounds):
-            self._send(distance, {f"{k} {name}": own for k in range(count) for name, own in behind[k].items()})
+            self._send(distance, {f"{k} {name}": array for k in range(count) for name, array in behind[k].items()})
             behind += [{} for _ in range(count)]
             for label, array in self._receive(distance).items():
                 k, _, name = label.partition(" ")
@@ -35,20 +39,20 @@ class ProcessGroup:
 
     def all_reduce(self, vector: np.ndarray) -> None:
         """Replace a vector by its sum. A worker sends less than twice its length, however many workers there are."""
-        for distance, count in self._rounds:
+        for distance, count in self._rounds:  # Reduce-scatter: each worker ends with the sum of one part.
             self._send(distance, self._parts(vector, distance, count))
             received = self._receive(distance)
             with np.errstate(over="ignore", invalid="ignore"):
                 for name, part in self._parts(vector, 0, count).items():
                     part += received[name]
-        for distance, count in reversed(self._rounds):
+        for distance, count in reversed(self._rounds):  # All-gather of these sums.
             self._send(distance, self._parts(vector, 1 - count, count))
             received = self._receive(distance)
             for name, part in self._parts(vector, 1 - count - distance, count).items():
                 part[:] = received[name]
 
     def all_merge(self, message: Message, merge: Callable[[Message, Message], Message]) -> Message:
-        """What merging all workers' messages gives. For small ones that may differ in shape."""
+        """Reduce all workers' messages with `merge` and broadcast the result. They may differ in shape."""
         to_first = -self.rank % self.size
         for distance, count in self._rounds:
             if to_first < count:
@@ -67,14 +71,15 @@ class ProcessGroup:
         return message
 
     def _parts(self, vector: np.ndarray, ahead: int, count: int) -> Message:
-        """Views of the parts that `count` neighbours sum, from the one so far `ahead`. They may wrap around the end."""
+        """Views of the parts that `count` workers sum, from worker rank + `ahead` on. They may wrap around the end."""
         first = (self.rank + ahead) % self.size
         start, stop, wrapped = (len(vector) * k // self.size for k in (first, first + count, first + count - self.size))
         return {"end": vector[start:stop], "start": vector[: max(wrapped, 0)]}
 
     def _send(self, distance: int, message: Message) -> None:
-        """Copy a message and send it forwards, without waiting for it to be received."""
+        """Copy a message and send it to worker rank + `distance`, without waiting for it to be received."""
         raise NotImplementedError
 
     def _receive(self, distance: int) -> Message:
+        """Wait for the next message of worker rank - `distance`."""
         raise NotImplementedError

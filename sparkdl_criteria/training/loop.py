@@ -1,4 +1,4 @@
-"""The step loop that every worker runs on its own replica."""
+"""The step loop that every worker runs on its replica of the model."""
 
 import dataclasses
 import math
@@ -8,26 +8,26 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.trainable import parameters_of
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion
-from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.training import diagnosis
-from sparkdl_criteria.training.batching import Schedule
-from sparkdl_criteria.training.checkpoints import ROWS, Checkpointing, Checkpoints, Position
+from sparkdl_criteria.training import diagnosis, empty_batch
+from sparkdl_criteria.training.batching import BatchSampler
+from sparkdl_criteria.training.checkpoints import DATA_ENTRIES, Checkpointing, Checkpoints, Position
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.optimizers import Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.replicas import join_gradients, joint_totals
 from sparkdl_criteria.training.samples import Samples
-from sparkdl_criteria.training.stopping import Stopping, best_epoch
+from sparkdl_criteria.training.stopping import History, Stopping, best_epoch
 from sparkdl_criteria.training.store import Store
 
-#: How a model is run when nothing is learnt.
+#: The context of a forward pass without a backward pass, as in validation and prediction.
 SCORING = Context(batched=True, replicated=True, needs_grad=False)
+_NOTHING_TO_LEARN = f"fit: no target of the DataFrame counts, so nothing is learnt; {NOTHING_COUNTS}"
 
 
 class NoRows(Exception):
@@ -49,16 +49,16 @@ class Plan(NamedTuple):
 
     @property
     def trained(self) -> tuple[Layer, Criterion]:
-        """All that may have weights."""
+        """The model and the criterion, both of which may have weights."""
         return self.model, self.criterion
 
     def parameters(self) -> list[Parameter]:
         """Those of the model, then those of the criterion."""
         return parameters_of("fit", self.trained)
 
-    def scoring(self, samples: Samples) -> BoundLoss:
-        """The criterion's work on the model's output, when nothing is learnt."""
-        return samples.bind(self.criterion, self.model._call(samples.input, SCORING)[0])
+    def state(self) -> list[Buffer]:
+        """All that training changes: the parameters, then the buffers, each once."""
+        return list(dict.fromkeys([*self.parameters(), *self.model._buffers(), *self.criterion._buffers()]))
 
 
 class Progress(NamedTuple):
@@ -83,7 +83,7 @@ class Progress(NamedTuple):
 
 @dataclasses.dataclass
 class _Speed:
-    """Leaves out the first step if there are more, since it loads or compiles the kernels."""
+    """The throughput so far. Unless it is the only one, the first step is left out: it loads or compiles kernels."""
 
     steps: int = 0
     targets: float = 0.0
@@ -103,7 +103,7 @@ class _Speed:
 
 
 class Listener(Protocol):
-    """Whoever follows a run."""
+    """The callbacks of a run."""
 
     def stepped(self, state: Progress) -> None:
         """A step is done."""
@@ -118,7 +118,7 @@ class Listener(Protocol):
 class Outcome(NamedTuple):
     """A record of each epoch, the steps that came from a checkpoint, and the checkpoints that were damaged."""
 
-    history: list[dict[str, float]]
+    history: History
     resumed_steps: int
     damaged: list[str]
 
@@ -130,19 +130,23 @@ class Replica:
         self._plan, self._group, self._store, self._validation = plan, group, store, validation
         self._parameters = plan.parameters()
         self._needs_keys = any(layer._random for layer in plan.model._members())
-        held_out = (0, 0) if validation is None else (len(validation), validation.checksum)
-        sums = np.append(store.shard_sizes, [len(store), store.checksum, *held_out])
+        validation_data = (0, 0) if validation is None else (len(validation), validation.checksum)
+        sums = np.append(store.shard_sizes, [len(store), store.checksum, *validation_data])
         group.all_reduce(sums)
-        sizes, data = sums[:-4], sums[-4:].reshape(2, 2).tolist()
-        self._schedule = Schedule(sizes, store.shard_sizes, plan.batch_size, plan.seed)
-        if not self._schedule.rows:
+        # For the training and the validation data of all workers: the number of rows and their checksum.
+        shard_sizes, data = sums[:-4], sums[-4:].reshape(2, 2).tolist()
+        self._sampler = BatchSampler(shard_sizes, store.shard_sizes, plan.batch_size, plan.seed)
+        if not self._sampler.rows:
             raise NoRows
         if validation is not None and not data[1][0]:
             raise ValueError("fit: validation has no rows; check the filters that made it, or leave it out")
+        self._example = empty_batch.example_row(group, store)
+        if self._example.is_blank:
+            raise ValueError(_NOTHING_TO_LEARN)
         self._checkpoints = None
         if (settings := plan.checkpointing) is not None:
             texts = [f"{rows:,} rows with checksum {total % 2**64:016x}" if rows else "None" for rows, total in data]
-            settings = settings._replace(identity=settings.identity | dict(zip(ROWS, texts, strict=True)))
+            settings = settings._replace(fingerprint=settings.fingerprint | dict(zip(DATA_ENTRIES, texts, strict=True)))
             self._checkpoints = Checkpoints(settings, plan.trained, plan.optimizer, plan.epochs, group)
 
     def train(self, listener: Listener) -> Outcome:
@@ -150,20 +154,21 @@ class Replica:
         finite = [parameter for parameter in self._parameters if np.isfinite(parameter.value).all()]
         position = self._checkpoints.restore() if self._checkpoints else Position()
         resumed, speed = position.step, _Speed()
-        last, per_epoch = self._plan.stopping.last_epoch(position.history), self._schedule.steps_per_epoch
+        last, per_epoch = self._plan.stopping.last_epoch(position.history), self._sampler.steps_per_epoch
         if last and last * per_epoch < resumed:
             raise ValueError(
                 f"fit: this patience and min_delta end the run after epoch {last}, but checkpoint_dir is past that; "
                 "pass those of the earlier call or more patience, or choose another folder to start anew"
             )
         if self._validation is not None and position.history and best_epoch(position.history) is None:
-            self._validate(self._validation, len(position.history))  # An older release went on from such a loss.
+            # An older release went on after a validation loss that was not finite. This raises the error for it.
+            self._validate(self._validation, len(position.history))
         if resumed:
             listener.resumed(resumed)
         while len(position.history) < self._plan.epochs and not self._plan.stopping.last_epoch(position.history):
             self._epoch(len(position.history) + 1, position, speed, listener)
-        for parameter, value in position.best.items():
-            parameter.value[...] = value
+        for array, value in position.best.items():
+            array.value[...] = value
         if not all(np.isfinite(parameter.value).all() for parameter in finite):
             raise FloatingPointError(
                 f"fit: the weights are not finite after step {position.step}, the last; {diagnosis.ADVICE}"
@@ -171,10 +176,10 @@ class Replica:
         return Outcome(position.history, resumed, self._checkpoints.damaged if self._checkpoints else [])
 
     def _epoch(self, epoch: int, at: Position, speed: _Speed, listener: Listener) -> None:
-        plan, per_epoch = self._plan, self._schedule.steps_per_epoch
+        plan, per_epoch = self._plan, self._sampler.steps_per_epoch
         steps, clock = plan.epochs * per_epoch, time.perf_counter()
         plan.model.training()
-        for rows, keys in self._schedule.epoch(epoch, at.step % per_epoch):
+        for rows, keys in self._sampler.epoch(epoch, at.step % per_epoch):
             batch = self._step(rows, keys, f"step {at.step + 1} of {steps} (epoch {epoch})")
             before, clock = clock, time.perf_counter()
             at.step, at.totals, at.seconds = at.step + 1, at.totals + batch, at.seconds + clock - before
@@ -184,60 +189,68 @@ class Replica:
             if state.ends_epoch:
                 state = state._replace(validation_loss=self._finish_epoch(at, state).get("validation_loss"))
             listener.stepped(state)
-            if self._checkpoints and self._checkpoints.offer(at, epoch):
+            if self._checkpoints and self._checkpoints.save_if_due(at, epoch):
                 listener.saved()
 
     def _finish_epoch(self, at: Position, state: Progress) -> dict[str, float]:
         if at.totals._counts_nothing():
-            raise ValueError(f"fit: no target of the DataFrame counts, so nothing is learnt; {NOTHING_COUNTS}")
-        if doubt := self._plan.criterion._loss_warning(state.loss):
-            warn(doubt)
-        record = {"epoch": state.epoch, "step": at.step, "loss": state.loss, "rows": self._schedule.rows}
+            raise ValueError(_NOTHING_TO_LEARN)
+        if warning := self._plan.criterion._loss_warning(state.loss):
+            warn(warning)
+        record = {"epoch": state.epoch, "step": at.step, "loss": state.loss, "rows": self._sampler.rows}
         record |= {"targets": at.totals.count, "seconds": at.seconds, "targets_per_second": state.targets_per_second}
         record["learning_rate"] = self._plan.optimizer._rate(at.step - 1)
         if self._validation is not None:
             record["validation_loss"] = self._validate(self._validation, state.epoch)
         at.totals, at.seconds, at.history = Totals(), 0.0, [*at.history, record]
         if self._plan.stopping.keep_best and self._group.rank == 0 and best_epoch(at.history) == state.epoch:
-            at.best.clear()
-            at.best |= {parameter: parameter.value.copy() for parameter in self._parameters}
+            at.best.clear()  # Frees the earlier copies before the new ones are made.
+            at.best |= {array: array.value.copy() for array in self._plan.state()}
         return record
 
     def _step(self, rows: np.ndarray, keys: np.ndarray, name: str) -> Totals:
         plan, samples = self._plan, self._store.take(rows)
+        if samples.is_blank:
+            samples, keys = empty_batch.without_rows(self._example), keys[:0]
         for parameter in self._parameters:
             parameter.zero_grad()
         context = Context(
-            batched=True, replicated=True, keys=keys if self._needs_keys else None, weights=samples.weights
+            batched=True,
+            replicated=True,
+            keys=keys if self._needs_keys else None,
+            weights=samples.weights,
+            collective=self._group,
         )
-        totals = Totals()
-        if samples.is_blank:
-            joint_totals(self._group, totals)
-        else:
-            totals = self._differentiate(samples, context)
+        try:
+            totals = self._forward_backward(samples, context)
+        except ValueError:
+            if samples.is_blank:  # If the shapes are wrong, a real row gives an error that shows them and names it.
+                self._score(self._example)
+            raise
         totals = join_gradients(self._group, self._parameters, totals)
         if not math.isfinite(totals.loss):
-            cause = diagnosis.first(self._group, diagnosis.find(plan.trained, samples, context))
-            raise FloatingPointError(f"fit: the loss is {_word(totals.loss)} at {name}; {cause}")
+            cause = diagnosis.first_cause(self._group, diagnosis.find_cause(plan.trained, samples, context))
+            raise FloatingPointError(f"fit: the loss is {_nan_or_infinite(totals.loss)} at {name}; {cause}")
         plan.model._finish_backward(replicated=True)
         if not math.isfinite(norm := clip_gradient_norm(plan.trained, plan.max_grad_norm)):
-            raise FloatingPointError(f"fit: the gradient is {_word(norm)} at {name}; {diagnosis.ADVICE}")
+            raise FloatingPointError(f"fit: the gradient is {_nan_or_infinite(norm)} at {name}; {diagnosis.ADVICE}")
         plan.optimizer.step(plan.trained)
         return totals
 
-    def _differentiate(self, samples: Samples, context: Context) -> Totals:
+    def _forward_backward(self, samples: Samples, context: Context) -> Totals:
         """Add this worker's part of the gradient. It is scaled by the divisors of the whole batch."""
         model, x = self._plan.model, samples.input
         with samples.naming_rows():
             y, saved = model._call(x, context)
         with samples.naming_rows(after_model=True):
-            work = samples.bind(self._plan.criterion, y)
-            gradient = work.new_grad_input()
-            work.run(joint_totals(self._group, work.totals)._grad_scales(), gradient)
-        model._backward(x, saved, gradient, False)
-        return work.totals
+            bound = samples.bind(self._plan.criterion, y, collective=context.collective)
+            grad_output = bound.new_grad_input()
+            bound.run(joint_totals(self._group, bound.totals)._grad_scales(), grad_output)
+        model._backward(x, saved, grad_output, False)
+        return bound.totals
 
     def _validate(self, store: Store, epoch: int) -> float:
+        # Workers run different numbers of batches here, so layers and criteria keep the single-worker collective.
         self._plan.model.evaluate()
         size, totals, cause, weight = self._plan.batch_size, Totals(), None, np.zeros(1)
         for start in range(0, len(store), size):
@@ -246,11 +259,13 @@ class Replica:
                 if not samples.is_blank:
                     totals += (scored := self._score(samples))
                     if cause is None and not math.isfinite(scored.loss):
-                        cause = diagnosis.find(self._plan.trained, samples, SCORING)
+                        cause = diagnosis.find_cause(self._plan.trained, samples, SCORING)
         totals = joint_totals(self._group, totals)
         if not math.isfinite(totals.loss):
-            reason = diagnosis.first(self._group, cause)
-            raise FloatingPointError(f"fit: the validation loss is {_word(totals.loss)} after epoch {epoch}; {reason}")
+            reason = diagnosis.first_cause(self._group, cause)
+            raise FloatingPointError(
+                f"fit: the validation loss is {_nan_or_infinite(totals.loss)} after epoch {epoch}; {reason}"
+            )
         if totals._counts_nothing():
             self._group.all_reduce(weight)
             reason = NOTHING_COUNTS if weight[0] else diagnosis.all_weights_zero(store.roles.weight)
@@ -261,10 +276,10 @@ class Replica:
         with samples.naming_rows():
             y = self._plan.model._call(samples.input, SCORING)[0]
         with samples.naming_rows(after_model=True):
-            work = samples.bind(self._plan.criterion, y)
-            work.run()
-        return work.totals
+            bound = samples.bind(self._plan.criterion, y)
+            bound.run()
+        return bound.totals
 
 
-def _word(value: float) -> str:
+def _nan_or_infinite(value: float) -> str:
     return "NaN" if math.isnan(value) else "infinite"

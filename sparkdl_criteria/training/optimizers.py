@@ -4,7 +4,7 @@ import abc
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -25,60 +25,105 @@ _ALL_ROWS = np.empty(0, np.int64)
 _NEGLIGIBLE = {np.dtype(real): float(np.finfo(real).smallest_normal) for real in (np.float32, np.float64)}
 
 
-def _updating(rule: Callable[..., None]) -> ParallelKernel:
-    """The kernel around `rule(weight, gradient, first state, second state, settings)`, which works on flat arrays."""
+#: The scalars of one update in the weight's dtype. The last is the threshold from `_NEGLIGIBLE`.
+Settings = tuple[float, ...]
+
+
+class ParameterState(NamedTuple):
+    """What an optimizer keeps for one parameter. The arrays are flat, and empty if the optimizer does not use them."""
+
+    steps: int
+    #: The velocity of SGD, or the first moment of Adam.
+    first: np.ndarray
+    #: The second moment of Adam.
+    second: np.ndarray
+
+
+def _update_kernel(rule: Callable[..., None]) -> ParallelKernel:
+    """The kernel around `rule(weight, grad, first state, second state, settings)`, which works on flat arrays.
+
+    A sparse gradient has `size` numbers for each of `rows`. For a dense one `rows` is empty.
+    """
 
     @parallel_kernel
     @named_after(rule)
     def update(
-        _: int, start: int, stop: int, rows: Any, size: int, weight: Any, gradient: Any, states: Any, settings: Any
+        _: int,
+        start: int,
+        stop: int,
+        rows: np.ndarray,
+        size: int,
+        weight: np.ndarray,
+        grad: np.ndarray,
+        states: tuple[np.ndarray, np.ndarray],
+        settings: Settings,
     ) -> None:
         for k in range(start, stop if len(rows) else start + 1):
             at, count = (rows[k] * size, size) if len(rows) else (start * size, (stop - start) * size)
             if len(rows):
                 for array in (weight, states[0], states[1]):
                     fetch_row(array, size if len(array) else 0, rows, k)
-            rule(weight[at:], gradient[k * size : k * size + count], states[0][at:], states[1][at:], settings)
+            rule(weight[at:], grad[k * size : k * size + count], states[0][at:], states[1][at:], settings)
 
     return update
 
 
 @helper
-def _flushed(state: Any, negligible: Any) -> Any:
+def _flush_to_zero(state: float, negligible: float) -> float | np.float32:
     return ZERO if abs(state) < negligible else state
 
 
-@_updating
+@_update_kernel
 @helper
-def _descend(weight: np.ndarray, gradient: np.ndarray, velocity: np.ndarray, _: np.ndarray, settings: Any) -> None:
-    rate, decay, momentum, admitted, nesterov, negligible = settings
-    for c in range(len(gradient)):
-        slope = gradient[c] + decay * weight[c] if decay else gradient[c]
+def _sgd(weight: np.ndarray, grad: np.ndarray, velocity: np.ndarray, _: np.ndarray, settings: Settings) -> None:
+    rate, weight_decay, momentum, one_minus_dampening, nesterov, negligible = settings
+    for c in range(len(grad)):
+        g = grad[c] + weight_decay * weight[c] if weight_decay else grad[c]
         if momentum:
-            velocity[c] = speed = _flushed(momentum * velocity[c] + admitted * slope, negligible)
-            slope = slope + momentum * speed if nesterov else speed
-        weight[c] -= rate * slope
+            velocity[c] = v = _flush_to_zero(momentum * velocity[c] + one_minus_dampening * g, negligible)
+            g = g + momentum * v if nesterov else v
+        weight[c] -= rate * g
 
 
-@_updating
+@_update_kernel
 @helper
-def _adam(weight: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, settings: Any) -> None:
-    rate, mean_share, square_share, correction, epsilon, negligible = settings
-    for c in range(len(gradient)):
-        slope = gradient[c]
-        mean[c] = first = _flushed(mean[c] + mean_share * (slope - mean[c]), negligible)
-        square[c] = second = _flushed(square[c] + square_share * (slope * slope - square[c]), negligible)
-        weight[c] -= rate * first / (as_type_of(np.sqrt(second), weight) * correction + epsilon)
+def _adam(weight: np.ndarray, grad: np.ndarray, first: np.ndarray, second: np.ndarray, settings: Settings) -> None:
+    rate, one_minus_beta1, one_minus_beta2, correction, epsilon, negligible = settings
+    for c in range(len(grad)):
+        g = grad[c]
+        first[c] = m = _flush_to_zero(first[c] + one_minus_beta1 * (g - first[c]), negligible)
+        second[c] = v = _flush_to_zero(second[c] + one_minus_beta2 * (g * g - second[c]), negligible)
+        weight[c] -= rate * m / (as_type_of(np.sqrt(v), weight) * correction + epsilon)
 
 
 class Optimizer(Configurable, abc.ABC):
-    """Turns a model's gradients into a change of its weights. Step t, from 0, has the learning rate
+    """The base class of `SGD` and `Adam`, which turn gradients into a change of the weights.
 
-        learning_rate / (1 + t * learning_rate_decay),
+    Step t, counted from 0, has the learning rate::
 
-    where a `learning_rate_schedule` puts its own rate in the place of `learning_rate`.
+        learning_rate / (1 + t * learning_rate_decay)
 
-    Of a lookup table only the touched rows move and update their state, unless there is weight decay.
+    Of a `LookupTable`, only the rows that have a gradient move and update their state, unless there is weight decay.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    learning_rate_decay : float
+        See the formula.
+    schedule : LearningRateSchedule or None
+        Its rate takes the place of `learning_rate` in the formula.
+
+    Examples
+    --------
+    >>> model, criterion, optimizer = sdc.Linear(1, 1), sdc.MSECriterion(), sdc.SGD(0.1)
+    >>> x, y = np.array([[1.0], [-1.0]]), np.array([[3.0], [-1.0]])
+    >>> for _ in range(100):
+    ...     model.zero_grad_parameters()
+    ...     _ = model.backward(x, criterion.backward(model.forward(x), y))
+    ...     optimizer.step(model)
+    >>> model.weight.round(3).tolist(), model.bias.round(3).tolist()
+    ([[2.0]], [1.0])
     """
 
     _repr_shows_defaults = True
@@ -91,16 +136,21 @@ class Optimizer(Configurable, abc.ABC):
         self.learning_rate_schedule = (
             None if schedule is None else checked_schedule(type(self).__name__, "learning_rate_schedule", schedule)
         )
-        #: For each parameter, the steps it has taken and two flat arrays of state, empty where unused.
-        self._states: dict[Parameter, tuple[int, tuple[np.ndarray, np.ndarray]]] = {}
+        self._states: dict[Parameter, ParameterState] = {}
 
     def step(self, model: Trainables) -> None:
-        """Update the weights of a layer, a criterion or a list of them. Gradients stay until `zero_grad_parameters`."""
+        """Update the weights once. The gradients stay until `zero_grad_parameters`.
+
+        Parameters
+        ----------
+        model : Layer, Criterion or list of them
+            What holds the weights and their gradients.
+        """
         for parameter in parameters_of(type(self).__name__, model):
             self._update(parameter)
 
     @abc.abstractmethod
-    def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
+    def _settings(self, rate: float, steps: int) -> Settings:
         """The kernel's settings for a parameter that has taken `steps` steps."""
 
     @abc.abstractmethod
@@ -108,6 +158,7 @@ class Optimizer(Configurable, abc.ABC):
         """How many arrays of state the kernel uses."""
 
     def _moves_every_row(self) -> bool:
+        """Whether rows of an embedding change even if they have no gradient."""
         return False
 
     def _rate(self, steps: int) -> float:
@@ -122,36 +173,64 @@ class Optimizer(Configurable, abc.ABC):
         fresh._states = {}
         return fresh
 
-    def _checked(self, name: str, value: Any, interval: str = "[0, inf)") -> float:
+    def _checked(self, name: str, value: float, interval: str = "[0, inf)") -> float:
         return checks.real_number(type(self).__name__, name, value, interval)
 
     def _update(self, parameter: Parameter) -> None:
         weight = parameter.value.reshape(-1)
-        steps, before = self._states.get(parameter, (0, (weight[:0], weight[:0])))
+        steps, *before = self._states.get(parameter) or ParameterState(0, weight[:0], weight[:0])
         rate = self._rate(steps)
         first, second = (
             np.zeros(len(weight), weight.dtype) if k < self._state_count() and not len(state) else state
             for k, state in enumerate(state.astype(weight.dtype, copy=False) for state in before)
         )
-        self._states[parameter], parameter.unseeded = (steps + 1, (first, second)), False
+        self._states[parameter], parameter.unseeded = ParameterState(steps + 1, first, second), False
         if isinstance(parameter, EmbeddingParameter) and not self._moves_every_row():
-            rows, gradient, size = parameter.grad.rows, parameter.grad_values.reshape(-1), parameter.shape[1]
+            rows, grad, size = parameter.grad.rows, parameter.grad_values.reshape(-1), parameter.shape[1]
         else:
-            rows, gradient, size = _ALL_ROWS, np.asarray(parameter.grad).reshape(-1), 1
+            rows, grad, size = _ALL_ROWS, np.asarray(parameter.grad).reshape(-1), 1
         with np.errstate(over="ignore"):
             settings = tuple(np.array([*self._settings(rate, steps), _NEGLIGIBLE[weight.dtype]], weight.dtype))
-        count, arguments = len(gradient) // size, (rows, size, weight, gradient, (first, second), settings)
+        count, arguments = len(grad) // size, (rows, size, weight, grad, (first, second), settings)
         parallel.parallel_for(type(self)._kernel, count, parallel.chunk_count(count, size), *arguments)
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with the arithmetic of PyTorch's.
+    """Stochastic gradient descent, with the arithmetic of `torch.optim.SGD`.
 
-    With g = gradient + weight_decay * weight, the velocity v becomes momentum * v + (1 - dampening) * g (plain g at
-    first), and the weight moves against v, or with `nesterov` against g + momentum * v.
+    ::
+
+        g = grad + weight_decay * weight
+        v = momentum * v + (1 - dampening) * g      # v = g in the first step, and always without momentum
+        weight -= rate * (g + momentum * v if nesterov else v)
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    learning_rate_decay : float
+        Step t, counted from 0, divides the rate by 1 + t * learning_rate_decay.
+    weight_decay : float
+        The factor of the L2 penalty's gradient. Above 0, every row of a `LookupTable` moves in every step.
+    momentum : float
+        In [0, 1).
+    dampening : float
+        In [0, 1]. It has an effect only with momentum.
+    nesterov : bool
+        Whether to use Nesterov's momentum, which needs a `momentum` above 0 and no `dampening`.
+    learning_rate_schedule : LearningRateSchedule, optional
+        Gives the rate of each step, before the decay.
+
+    Examples
+    --------
+    >>> layer = sdc.Linear(1, 1, with_bias=False, init_weight=[[1.0]])
+    >>> _ = layer.forward([[2.0]]), layer.backward([[2.0]], [[1.0]])    # The weight's gradient is 2.
+    >>> sdc.SGD(0.25).step(layer)
+    >>> layer.weight.tolist()
+    [[0.5]]
     """
 
-    _kernel = _descend
+    _kernel = _sgd
 
     def __init__(
         self,
@@ -171,7 +250,7 @@ class SGD(Optimizer):
         if self.nesterov and (self.dampening or not self.momentum):
             raise ValueError(f"SGD: nesterov needs a momentum above 0 and no dampening, got {momentum} and {dampening}")
 
-    def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
+    def _settings(self, rate: float, steps: int) -> Settings:
         return rate, self.weight_decay, self.momentum, 1 - self.dampening if steps else 1, self.nesterov
 
     def _state_count(self) -> int:
@@ -182,7 +261,37 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015), with the arithmetic of PyTorch's."""
+    """Adam (Kingma and Ba, 2015), with the arithmetic of `torch.optim.Adam`.
+
+    In step n, counted from 1::
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad ** 2
+        weight -= rate * m / (1 - beta1 ** n) / (sqrt(v / (1 - beta2 ** n)) + epsilon)
+
+    Of a `LookupTable`, only the rows that have a gradient move and update m and v.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    learning_rate_decay : float
+        Step t, counted from 0, divides the rate by 1 + t * learning_rate_decay.
+    beta1, beta2 : float
+        The decay rates of the first and the second moment, in [0, 1).
+    epsilon : float
+        Keeps the divisor above 0.
+    learning_rate_schedule : LearningRateSchedule, optional
+        Gives the rate of each step, before the decay.
+
+    Examples
+    --------
+    >>> layer = sdc.Linear(1, 1, with_bias=False, init_weight=[[1.0]])
+    >>> _ = layer.forward([[2.0]]), layer.backward([[2.0]], [[1.0]])
+    >>> sdc.Adam(0.25).step(layer)      # The first step has the size of the rate, whatever the gradient's.
+    >>> layer.weight.round(6).tolist()
+    [[0.75]]
+    """
 
     _kernel = _adam
 
@@ -200,7 +309,7 @@ class Adam(Optimizer):
         self.beta1, self.beta2 = self._checked("beta1", beta1, "[0, 1)"), self._checked("beta2", beta2, "[0, 1)")
         self.epsilon = self._checked("epsilon", epsilon, "(0, inf)")
 
-    def _settings(self, rate: float, steps: int) -> tuple[float, ...]:
+    def _settings(self, rate: float, steps: int) -> Settings:
         correction = 1 / math.sqrt(1 - self.beta2 ** (steps + 1))
         return rate / (1 - self.beta1 ** (steps + 1)), 1 - self.beta1, 1 - self.beta2, correction, self.epsilon
 
@@ -217,9 +326,30 @@ def _sum_of_squares(vector: np.ndarray) -> float:
 
 
 def clip_gradient_norm(model: Trainables, max_norm: float) -> float:
-    """Scale all gradients by one factor so that their joint norm is at most `max_norm`. Returns the norm before.
+    """Scale all gradients by one factor, so that their joint L2 norm is at most `max_norm`.
 
-    `model` may be a list, such as [model, criterion]. Gradients whose norm is not finite are left as they are.
+    Gradients whose norm is not finite are left as they are.
+
+    Parameters
+    ----------
+    model : Layer, Criterion or list of them
+        What holds the gradients, such as `[model, criterion]`.
+    max_norm : float
+        The largest norm that is left unchanged.
+
+    Returns
+    -------
+    float
+        The norm before clipping.
+
+    Examples
+    --------
+    >>> layer = sdc.Linear(2, 1, with_bias=False)
+    >>> _ = layer.forward([[3.0, 4.0]]), layer.backward([[3.0, 4.0]], [[1.0]])
+    >>> sdc.clip_gradient_norm(layer, 2.5)
+    5.0
+    >>> layer.get_gradients()[0].tolist()
+    [[1.5, 2.0]]
     """
     max_norm = checks.real_number("clip_gradient_norm", "max_norm", max_norm, "(0, inf]")
     parameters = parameters_of("clip_gradient_norm", model)

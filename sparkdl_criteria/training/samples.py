@@ -1,29 +1,33 @@
-"""Rows of a table as arrays: what `evaluate`, `predict` and `fit` hand to models and criteria."""
+"""Rows of a DataFrame as arrays: what `evaluate`, `predict` and `fit` hand to models and criteria."""
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
-from sparkdl_criteria.core.tables import leaves, map_leaves
+from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, bind
 from sparkdl_criteria.criteria.engine.batch import rows_info
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 
-# An origin is a row's partition above these bits and its number within the partition below them.
+# A row's origin says where it was in the DataFrame: the low bits number it within its partition, and the high bits
+# number the partition, as in Spark's monotonically_increasing_id.
 ROW_BITS = 33
-# Rows are scored in pieces of about this many input numbers, which bounds what the layers allocate.
+# Rows are scored in chunks of about this many input numbers, which bounds what the layers allocate.
 PIECE = 1 << 15
 MODEL_OUTPUT = "the model's output"
 
+#: The name of a column, or for a table of arrays a list of names, perhaps nested.
+ColumnNames: TypeAlias = str | Sequence["ColumnNames"]
+
 
 class Roles(NamedTuple):
-    """The user's names for the columns. A list of names, or of such lists, stands for a table of arrays."""
+    """Which columns are the input, the target and the sample weight. A list of names stands for a table of arrays."""
 
     input: str | list[Any]
     target: str | list[Any] | None = None
@@ -36,7 +40,7 @@ class Roles(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Some rows. A column of numbers is a vector and a column of arrays is `Sequences`."""
+    """Some rows, by column. A column of numbers is a vector, and a column of arrays is usually `Sequences`."""
 
     roles: Roles
     columns: list[Batch]
@@ -59,14 +63,16 @@ class Samples(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        """Whether there are no rows, or only empty sequences whose steps' shape is unknown and would fail checks."""
+        """Whether there are no rows, or only empty sequences, whose unknown step shape would fail the checks."""
         data = [values_of(column) for column in self.columns[: len(self.columns) - (self.roles.weight is not None)]]
-        return not len(self.origins) or (not any(own.size for own in data) and any(own.ndim > 1 for own in data))
+        return not len(self.origins) or (
+            not any(array.size for array in data) and any(array.ndim > 1 for array in data)
+        )
 
     def bind(
         self,
         criterion: Criterion,
-        output: Any,
+        output: Activity,
         groups: np.ndarray | None = None,
         gpu: int | None = None,
         collective: Collective = SINGLE_WORKER,
@@ -75,28 +81,33 @@ class Samples(NamedTuple):
         return bind(criterion, output, self.target, rows_info(criterion._name, self.weights, groups, gpu, collective))
 
     def pieces(self, size: Callable[[], int] = lambda: PIECE) -> Iterator["Samples"]:
-        """Runs of whole rows, each with about `size()` numbers in the first column."""
+        """Chunks of consecutive rows, each with about `size()` numbers in the first column."""
         first, rows, start = self.columns[0], len(self.origins), 0
         offsets = (first._offsets if isinstance(first, Sequences) else np.arange(rows + 1)) * values_of(first)[:1].size
         while start < rows:
             stop = max(int(np.searchsorted(offsets, offsets[start] + size(), side="right")) - 1, start + 1)
-            yield Samples(self.roles, [_slice(own, start, stop) for own in self.columns], self.origins[start:stop])
+            columns = [_slice(column, start, stop) for column in self.columns]
+            yield Samples(self.roles, columns, self.origins[start:stop])
             start = stop
 
     @contextlib.contextmanager
     def naming_rows(self, after_model: bool = False) -> Iterator[None]:
-        """Restate a complaint about a position in this batch as one about a column and a row of the table.
+        """Restate an error about a position in this batch as one about a column and a row of the DataFrame.
 
         `after_model` says that the input is the model's output, for which no column is to blame.
         """
+        if not len(self.origins):
+            yield
+            return
         try:
             yield
         except checks.BadElement as error:
             name, roles = error.name, self.roles._replace(input=MODEL_OUTPUT) if after_model else self.roles
-            for word, role in zip(("input", "target", "sample_weights"), roles, strict=True):
-                for place, column in _places(word, role):
-                    if error.name.endswith(place):
-                        name = error.name.removesuffix(place) + column
+            for argument, role in zip(("input", "target", "sample_weights"), roles, strict=True):
+                for suffix, column in _columns_by_argument(argument, role).items():
+                    # The attribute ends with the argument that was wrong, as in "target[1]" or "the length of input".
+                    if error.name.endswith(suffix):
+                        name = error.name.removesuffix(suffix) + column
             row, *rest = error.position or (0,)
             restated = checks.BadElement(error.owner, name, tuple(rest), error.value, error.expected)
             raise ValueError(f"{restated} ({describe_origin(self.origins[row])})") from None
@@ -112,7 +123,7 @@ class Samples(NamedTuple):
             raise ValueError(f"{error} ({self._describe_lengths([] if error.source else self.roles.names)})") from None
 
     def _describe_lengths(self, names: list[str]) -> str:
-        """Shapes fail for all rows of a batch alike, or else because the rows differ in one of these columns."""
+        """Where a shape error comes from: two rows whose lengths differ in one of these columns, or else all rows."""
         first = describe_origin(self.origins[0])
         for name, column in zip(self.roles.names, self.columns, strict=True):
             if name in names and isinstance(column, Sequences) and np.ptp(lengths := column.lengths):
@@ -123,7 +134,7 @@ class Samples(NamedTuple):
 
     def _role(self, number: int) -> Any:
         columns = iter(self.columns[len(leaves(self.roles[:number])) :])
-        return map_leaves(lambda _: _rectangular_if_even(next(columns)), self.roles[number])
+        return map_leaves(lambda _: rectangular_if_even(next(columns)), self.roles[number])
 
 
 def describe_origin(origin: int) -> str:
@@ -139,11 +150,19 @@ def replace_origins(message: str, describe: Callable[[int], str]) -> str:
     return re.sub(r"row (\d+) of partition (\d+)", lambda m: describe((int(m[2]) << ROW_BITS) + int(m[1])), message)
 
 
-def _places(word: str, role: Any) -> list[tuple[str, str]]:
-    """Each column of a role, after the name that it has in an error, such as "input" or "input[1]"."""
-    if isinstance(role, list):
-        return [place for k, member in enumerate(role) for place in _places(f"{word}[{k}]", member)]
-    return [] if role is None else [(word, role)]
+def rectangular_if_even(column: Batch) -> Batch:
+    """One array if all rows are equally long, else the `Sequences` as they are."""
+    if isinstance(column, np.ndarray) or ((lengths := column.lengths) != lengths[0]).any():
+        return column
+    return column.values.reshape(len(column), lengths[0], *column.values.shape[1:])
+
+
+def _columns_by_argument(argument: str, role: ColumnNames | None) -> dict[str, str]:
+    """The columns of a role by the names that they have in an error, such as "input" or "input[1]"."""
+    if role is None or isinstance(role, str):
+        return {} if role is None else {argument: role}
+    members = (_columns_by_argument(f"{argument}[{k}]", member) for k, member in enumerate(role))
+    return {name: column for member in members for name, column in member.items()}
 
 
 def _slice(column: Batch, start: int, stop: int) -> Batch:
@@ -151,9 +170,3 @@ def _slice(column: Batch, start: int, stop: int) -> Batch:
         return column[start:stop]
     offsets = column._offsets[start : stop + 1]
     return Sequences._trusted(column.values[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-
-def _rectangular_if_even(column: Batch) -> Batch:
-    if isinstance(column, np.ndarray) or ((lengths := column.lengths) != lengths[0]).any():
-        return column
-    return column.values.reshape(len(column), lengths[0], *column.values.shape[1:])

@@ -1,7 +1,7 @@
 """When a run ends early, and which epoch was its best. Both follow from the history alone."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sparkdl_criteria.core import checks
 
@@ -16,8 +16,8 @@ class Stopping(NamedTuple):
     keep_best: bool = False
 
     @classmethod
-    def checked(cls, patience: Any, min_delta: Any, keep_best: Any, validates: bool) -> "Stopping":
-        """From a user's values."""
+    def checked(cls, patience: int | None, min_delta: float, keep_best: bool | None, validates: bool) -> "Stopping":
+        """Check a user's arguments. `validates` says whether the run has validation data."""
         stopping = cls(
             None if patience is None else checks.whole_number("fit", "patience", patience),
             checks.real_number("fit", "min_delta", min_delta, "[0, inf)"),
@@ -31,7 +31,7 @@ class Stopping(NamedTuple):
         return stopping
 
     def last_epoch(self, history: History) -> int | None:
-        """The first epoch that ends `patience` in a row without a gain of more than `min_delta`."""
+        """The epoch that ends the run: the first after `patience` in a row without a gain above `min_delta`."""
         lowest, reached = math.inf, 0
         for epoch, record in enumerate(history if self.patience else [], 1):
             if record["validation_loss"] < lowest - self.min_delta:
@@ -44,4 +44,4 @@ class Stopping(NamedTuple):
 def best_epoch(history: History) -> int | None:
     """The first epoch with the lowest validation loss, if any has a finite one."""
     losses = [(record.get("validation_loss", math.nan), epoch) for epoch, record in enumerate(history, 1)]
-    return min((own for own in losses if math.isfinite(own[0])), default=(0, None))[1]
+    return min(((loss, epoch) for loss, epoch in losses if math.isfinite(loss)), default=(0, None))[1]

@@ -19,24 +19,25 @@ from sparkdl_criteria.training.samples import Roles, Samples, describe_origin
 # a process, and an index of all their steps could be larger than they are.
 _LONG_ROW = 1024
 _ROWS_AT_ONCE = 1 << 16
-_MORE_ROOM = "give spark.local.dir (or SPARK_LOCAL_DIRS) a writable disk with more room"
+_MORE_SPACE = "give spark.local.dir (or SPARK_LOCAL_DIRS) a writable disk with more room"
 
 
-class _Spool:
-    """An array that grows along axis 0 and is then read."""
+class _DiskArray:
+    """An array in a temporary file, which first grows along axis 0 and is then read."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
-        with self._explained():
+        with self._explaining_errors():
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._mapped: np.ndarray | None = None
         self.length = 0
-        self.example = np.empty(0)
+        #: No rows, but their shape and dtype.
+        self.template = np.empty(0)
 
     def append(self, array: np.ndarray) -> None:
         if not self.length:
-            self.example = np.empty((0, *array.shape[1:]), array.dtype)
-        with self._explained():
+            self.template = np.empty((0, *array.shape[1:]), array.dtype)
+        with self._explaining_errors():
             self._file.write(array.reshape(-1).view(np.uint8).data)
             self._file.flush()
         self.length += len(array)
@@ -44,18 +45,20 @@ class _Spool:
     @property
     def array(self) -> np.ndarray:
         if self._mapped is None:
-            shape, dtype = (self.length, *self.example.shape[1:]), self.example.dtype
-            with self._explained("spark.executor.pyspark.memory counts mapped files, so use memoryOverhead instead"):
+            shape, dtype = (self.length, *self.template.shape[1:]), self.template.dtype
+            with self._explaining_errors(
+                "spark.executor.pyspark.memory counts mapped files, so use memoryOverhead instead"
+            ):
                 self._mapped = np.asarray(
                     np.memmap(self._file, dtype, "r+", 0, shape) if math.prod(shape) else np.empty(shape, dtype)
                 )
         return self._mapped
 
     def read(self, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """The runs that begin at `starts`, joined at `offsets`, without mapping any."""
-        joined = np.empty((offsets[-1], *self.example.shape[1:]), self.example.dtype)
+        """The slices that begin at `starts`, copied to `offsets` of one array without mapping the file."""
+        joined = np.empty((offsets[-1], *self.template.shape[1:]), self.template.dtype)
         data, size = joined.reshape(-1).view(np.uint8).data, joined[0].nbytes
-        with self._explained():
+        with self._explaining_errors():
             for start, (first, last) in zip(starts.tolist(), itertools.pairwise(offsets.tolist()), strict=True):
                 self._file.seek(start * size)
                 self._file.readinto(data[first * size : last * size])
@@ -67,7 +70,7 @@ class _Spool:
             self._file.close()
 
     @contextlib.contextmanager
-    def _explained(self, remedy: str = _MORE_ROOM) -> Iterator[None]:
+    def _explaining_errors(self, remedy: str = _MORE_SPACE) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -78,17 +81,20 @@ class _Spool:
 
 
 class Store:
-    """Rows are appended in any order, then numbered by their hashes, then taken by number."""
+    """Rows are appended in any order, then numbered in the order of their hashes, then taken by number."""
 
     def __init__(self, owner: str, roles: Roles, folder: str | None = None) -> None:
         self._owner, self.roles = owner, roles
-        self._origins, self._hashes, self._places = (_Spool(folder) for _ in range(3))
-        self._values = [_Spool(folder) for _ in roles.names]
+        self._origins, self._hashes = _DiskArray(folder), _DiskArray(folder)
+        #: For each row number, the row's position in the order of appending.
+        self._positions = _DiskArray(folder)
+        self._values = [_DiskArray(folder) for _ in roles.names]
         #: Where each row starts in the values; empty for a column of plain numbers.
-        self._offsets = [_Spool(folder) for _ in roles.names]
-        #: The sum of the rows' hashes, wrapping around, which tells other rows from these in any order.
+        self._offsets = [_DiskArray(folder) for _ in roles.names]
+        #: The sum of the rows' hashes modulo 2**64, which identifies these rows whatever their order.
         self.checksum = 0
         self.shard_sizes = np.zeros(SHARDS, np.int64)
+        self._largest_size, self._largest_position = 0, 0
 
     def __len__(self) -> int:
         return self._origins.length
@@ -97,14 +103,15 @@ class Store:
         """Add rows, with an int64 hash for each. Their steps must have the shape of those before."""
         self.shard_sizes += np.bincount(_shards(hashes), minlength=SHARDS)
         self._hashes.append(hashes)
-        self._places.append(np.zeros(len(hashes), np.int64))  # Written now, when a full disk is still an exception.
+        # Written now, when a full disk raises an exception. A write to a mapped file would kill the process.
+        self._positions.append(np.zeros(len(hashes), np.int64))
         self.checksum = int(np.append(hashes, self.checksum).sum())
-        self._origins.append(samples.origins)
+        sizes = np.zeros(len(hashes), np.int64)
         for name, column, values, offsets in zip(
             self.roles.names, samples.columns, self._values, self._offsets, strict=True
         ):
             if isinstance(column, Sequences):
-                shapes = column.values.shape[1:], values.example.shape[1:]
+                shapes = column.values.shape[1:], values.template.shape[1:]
                 if values.length and len(column.values) and shapes[0] != shapes[1]:
                     origin = describe_origin(samples.origins[np.argmax(column.lengths > 0)])
                     raise ValueError(
@@ -112,45 +119,57 @@ class Store:
                         "only the outermost array may vary in length"
                     )
                 offsets.append(column._offsets[1 if offsets.length else 0 :] + values.length)
+                sizes += column.lengths * math.prod(shapes[0])
                 column = column.values
             values.append(column)
+        if sizes.max(initial=0) > self._largest_size:
+            self._largest_size, self._largest_position = int(sizes.max()), len(self) + int(sizes.argmax())
+        self._origins.append(samples.origins)
 
     def number(self) -> None:
-        """Sort the rows' places by shard and then within each, so that memory holds only a small part at a time."""
-        hashes, places, starts = self._hashes.array, self._places.array, offsets_of(self.shard_sizes)
+        """Sort the rows by hash: first by shard and then within each, so that only a small part is in memory."""
+        hashes, positions, starts = self._hashes.array, self._positions.array, offsets_of(self.shard_sizes)
         free = starts[:-1].copy()
         for first in range(0, len(self), _ROWS_AT_ONCE):
             shards = _shards(hashes[first : first + _ROWS_AT_ONCE])
             order, counts = np.argsort(shards), np.bincount(shards, minlength=SHARDS)
-            places[(free - offsets_of(counts)[:-1])[shards[order]] + np.arange(len(order))] = first + order
+            positions[(free - offsets_of(counts)[:-1])[shards[order]] + np.arange(len(order))] = first + order
             free += counts
         for shard in np.flatnonzero(self.shard_sizes > 1):
-            own = places[starts[shard] : starts[shard + 1]]
-            own[:] = own[hashes[own].argsort()]
+            in_shard = positions[starts[shard] : starts[shard + 1]]
+            in_shard[:] = in_shard[hashes[in_shard].argsort()]
 
     def take(self, numbers: np.ndarray) -> Samples:
         """Copies of some rows."""
-        rows = self._places.array.take(numbers) if len(numbers) else numbers
-        columns = [_take(values, offsets, rows) for values, offsets in zip(self._values, self._offsets, strict=True)]
-        return Samples(self.roles, columns, self._origins.array.take(rows))
+        return self._at(self._positions.array.take(numbers) if len(numbers) else numbers)
+
+    def largest_row(self) -> Samples:
+        """A copy of the row that holds the most numbers. The store must not be empty."""
+        return self._at(np.array([self._largest_position]))
 
     def close(self) -> None:
         """Give the disk space back."""
-        for spool in (self._origins, self._hashes, self._places, *self._values, *self._offsets):
-            spool.close()
+        for array in (self._origins, self._hashes, self._positions, *self._values, *self._offsets):
+            array.close()
+
+    def _at(self, positions: np.ndarray) -> Samples:
+        columns = [
+            _take(values, offsets, positions) for values, offsets in zip(self._values, self._offsets, strict=True)
+        ]
+        return Samples(self.roles, columns, self._origins.array.take(positions))
 
 
 def _shards(hashes: np.ndarray) -> np.ndarray:
     return (hashes >> (64 - SHARD_BITS)) & (SHARDS - 1)
 
 
-def _take(values: _Spool, offsets: _Spool, rows: np.ndarray) -> Batch:
+def _take(values: _DiskArray, offsets: _DiskArray, rows: np.ndarray) -> Batch:
     if not offsets.length:
         return values.array.take(rows, 0)
     starts = offsets.array.take(rows)
     lengths = offsets.array.take(rows + 1) - starts
     taken = offsets_of(lengths)
-    if taken[-1] * math.prod(values.example.shape[1:]) > _LONG_ROW * len(rows):
+    if taken[-1] * math.prod(values.template.shape[1:]) > _LONG_ROW * len(rows):
         return Sequences._trusted(values.read(starts, taken), taken)
     steps = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
     return Sequences._trusted(values.array.take(steps, 0), taken)

@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import multiprocessing
-import queue
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -15,40 +13,15 @@ import strangers
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from replica import in_threads, queued
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport import sockets
 from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
-from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.replicas import join_gradients, joint_totals
 
 PATIENT = Timeouts(120, 240)
-
-
-class Queued(ProcessGroup):
-    """Threads that talk through queues, and count what they send."""
-
-    def __init__(self, rank, size, queues):
-        super().__init__(rank, size)
-        self.queues, self.sent = queues, 0
-
-    def _send(self, distance, message):
-        self.sent += len(data := safetensors.numpy.save(message))
-        self.queues[self.rank, distance].put(data)
-
-    def _receive(self, distance):
-        return safetensors.numpy.load(self.queues[(self.rank - distance) % self.size, distance].get(timeout=240))
-
-
-def in_threads(groups, work):
-    with ThreadPoolExecutor(len(groups)) as pool:
-        return list(pool.map(work, groups))
-
-
-def queued(size):
-    queues = {(rank, distance): queue.SimpleQueue() for rank in range(size) for distance in range(size)}
-    return [Queued(rank, size, queues) for rank in range(size)]
 
 
 @contextlib.contextmanager
@@ -62,23 +35,28 @@ def listening(size, timeouts=PATIENT):
 
 
 def join(groups):
-    in_threads(groups, lambda group: group.join([own.ports for own in groups]))
+    in_threads(groups, lambda group: group.join([peer.ports for peer in groups]))
 
 
 @settings(max_examples=30)
 @given(st.integers(1, 40), st.integers(0, 100))
 def test_every_call_for_any_number_of_workers(size, length):
     def work(group):
-        vector, own = np.full(length, 1 << group.rank) + np.arange(length), {"a b": np.arange(group.rank)}
+        vector, local = np.full(length, 1 << group.rank) + np.arange(length), {"a b": np.arange(group.rank)}
         group.all_reduce(vector)
-        merged = group.all_merge(own, lambda first, second: {"a b": np.append(first["a b"], second["a b"])})
-        gathered = [len(message["a b"]) for message in group.all_gather(own)]
-        return vector.tolist(), collections.Counter(merged["a b"].tolist()), gathered, len(group.broadcast(own)["a b"])
+        merged = group.all_merge(local, lambda first, second: {"a b": np.append(first["a b"], second["a b"])})
+        gathered = [len(message["a b"]) for message in group.all_gather(local)]
+        return (
+            vector.tolist(),
+            collections.Counter(merged["a b"].tolist()),
+            gathered,
+            len(group.broadcast(local)["a b"]),
+        )
 
     sums, counts = [2**size - 1 + size * k for k in range(length)], {k: size - 1 - k for k in range(size - 1)}
     groups = queued(size)
     assert in_threads(groups, work) == [(sums, counts, list(range(size)), 0)] * size
-    assert all(own.empty() for own in groups[0].queues.values())
+    assert all(link.empty() for link in groups[0].queues.values())
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 8, 16, 64, 256])
@@ -94,7 +72,7 @@ def test_a_step_sends_about_twice_a_dense_gradient_at_most(size):
     assert 400_000 < max(in_threads(queued(size), work)) < 2.1 * 400_000
 
 
-def test_a_table_sends_only_its_touched_rows():
+def test_an_embedding_sends_only_its_touched_rows():
     def work(group):
         table, ids = sdc.LookupTable(1_000_000, 2), np.arange(1, 101) * (group.rank + 1)
         table.backward(ids, table.forward(ids))
@@ -135,7 +113,7 @@ def test_2_to_16_processes_train_as_one_and_agree_to_the_bit():
         for process in processes:
             process.kill()
     for size in range(2, 17):
-        first, *others = [own for own in results if own[0] == size]
+        first, *others = [result for result in results if result[0] == size]
         assert others == [first] * (size - 1)
         for data, expected in zip(first[1], plan.model.get_weights(), strict=True):
             np.testing.assert_allclose(np.frombuffer(data), expected.ravel(), rtol=0, atol=1e-12)
@@ -154,7 +132,7 @@ def test_messages_around_the_size_of_a_piece(rng):
 @pytest.mark.parametrize("failing", [{0}, {3}, {1, 2}, {0, 1, 2, 3}])
 def test_workers_that_stop_and_close_right_after_joining_release_all_others(failing):
     def work(group):
-        group.join([own.ports for own in groups])
+        group.join([peer.ports for peer in groups])
         if group.rank in failing:
             group.stop()
         else:
@@ -182,7 +160,7 @@ def test_a_slow_worker_is_waited_for_until_the_step_timeout_and_one_that_has_gon
 
 def test_a_worker_that_cannot_be_reached_is_named():
     with listening(2, Timeouts(1, 1)) as groups, pytest.raises(Fault, match="worker 1 .* did not reach .* TCP"):
-        groups[0].join([own.ports for own in groups])
+        groups[0].join([peer.ports for peer in groups])
 
 
 def test_a_worker_that_cannot_listen_fails_its_task():
@@ -195,7 +173,7 @@ def test_strangers_who_come_first_get_nothing_and_change_nothing():
         group.all_reduce(vector := np.full(1000, 0.5))
         return set(vector)
 
-    with listening(3) as groups, strangers.visiting([port for own in groups for port in own.ports]) as heard:
+    with listening(3) as groups, strangers.visiting([port for peer in groups for port in peer.ports]) as heard:
         join(groups)
         for _ in range(10):
             assert in_threads(groups, work) == [{1.5}] * 3
@@ -203,6 +181,7 @@ def test_strangers_who_come_first_get_nothing_and_change_nothing():
 
 
 def test_a_socket_listens_on_the_given_address_alone():
-    with zmq.Context() as context, context.socket(zmq.PUSH) as own:
-        port = sockets.listen(own, sockets.Keys.new(), "localhost")
-        assert [own.laddr.ip for own in psutil.Process().net_connections() if own.laddr.port == port] == ["127.0.0.1"]
+    with zmq.Context() as context, context.socket(zmq.PUSH) as sender:
+        port = sockets.listen(sender, sockets.Keys.new(), "localhost")
+        addresses = [connection.laddr for connection in psutil.Process().net_connections()]
+        assert [address.ip for address in addresses if address.port == port] == ["127.0.0.1"]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from centre import centred_model, pytorch_state, state_of
 from numba.core import event
 from own_criteria import Quartic
 from torch.nn import functional as F
@@ -89,7 +90,7 @@ def test_padded_rows_train_as_ragged_ones(spark, sentences):
     assert_same_weights(rectangular.model, ragged.model.get_weights())
 
 
-def test_three_rows_in_eight_partitions_with_weights_and_an_own_criterion(spark):
+def test_three_rows_in_eight_partitions_with_weights_and_a_users_criterion(spark):
     data = [([1.0, 0.0], [1.0], 1), ([0.0, 1.0], [-1.0], 2), ([1.0, 1.0], [0.5], 1), ([np.nan] * 2, [9.0], 0)]
     df = spark.createDataFrame(data, ["features", "label", "w"]).repartition(8)
     model = sdc.Linear(2, 1, init_weight=np.zeros((1, 2)), init_bias=np.zeros(1))
@@ -111,6 +112,18 @@ def test_a_row_that_one_worker_looks_up_shrinks_on_all(spark):
     for workers in (2, 3):
         run = fit(df, table, sdc.MSECriterion(), optimizer=sdc.SGD(0), epochs=1, num_workers=workers)
         assert_same_weights(run.model, [[[0.6, 0.8], [6, 8]]], 1e-7)
+
+
+def test_a_layer_sees_the_global_batch_and_its_buffer_returns(spark, rng, tmp_path):
+    """Two rows leave one of three workers without any. Each call continues from the checkpoint of the one before."""
+    x, y = rng.standard_normal((2, 2)), rng.standard_normal((2, 1))
+    df = spark.createDataFrame(list(zip(x.tolist(), y.tolist(), strict=True)), ["features", "label"])
+    settings = {"optimizer": sdc.SGD(0.3), "checkpoint_dir": tmp_path}
+    for workers in (1, 2, 3):
+        run = fit(df, centred_model(), sdc.MSECriterion(), epochs=2 * workers, num_workers=workers, **settings)
+        assert run.resumed_steps == 2 * workers - 2
+        for mine, theirs in zip(state_of(run.model), pytorch_state([(x, y)] * 2 * workers, 0.3), strict=True):
+            np.testing.assert_allclose(mine, theirs, rtol=0, atol=1e-12)
 
 
 def test_validation_and_progress(spark, sentences, capsys):
@@ -219,8 +232,8 @@ def test_a_formula_defined_in_a_script_trains_and_compiles_once_per_worker(spark
 
         @staticmethod
         def formula(x, y, quantile):
-            slope = 1 - quantile if x > y else -quantile
-            return slope * (x - y), slope
+            grad = 1 - quantile if x > y else -quantile
+            return grad * (x - y), grad
 
     class Probe(Quartic):
         def forward(self, input, target):
@@ -238,14 +251,14 @@ def test_a_formula_defined_in_a_script_trains_and_compiles_once_per_worker(spark
 def test_a_recurrent_model_and_its_criterion_train_alike_on_any_workers(spark, sentences):
     model = sdc.Sequential().add(sdc.LookupTable(30, 4)).add(sdc.BiRecurrent().add(sdc.LSTM(4, 5, 0.1))).reset(seed=0)
     head = sdc.LinearCrossEntropyCriterion(5, 3, [1, 2, 0.5]).reset(seed=0)
-    for own in (model, head):
-        own.set_weights([weight.astype(np.float64) for weight in own.get_weights()])
+    for trainable in (model, head):
+        trainable.set_weights([weight.astype(np.float64) for weight in trainable.get_weights()])
     df, criterion, before = (
         spark.createDataFrame(sentences, SCHEMA),
         sdc.TimeDistributedMaskCriterion(head),
         head.get_weights(),
     )
-    contrary = df.selectExpr("features", "transform(label, own -> own % 3 + 1) as label")
+    contrary = df.selectExpr("features", "transform(label, tag -> tag % 3 + 1) as label")
     settings = {"optimizer": sdc.Adam(0.1), "batch_size": 5, "epochs": 9, "validation": contrary, "patience": 1}
     first, second = (fit(df, model, criterion, num_workers=workers, **settings) for workers in (1, 3))
     assert (len(second.history), second.best_epoch) == (2, 1)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.training.batching import Schedule, permuted
+from sparkdl_criteria.training.batching import BatchSampler, permuted
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store
 
@@ -17,13 +17,13 @@ from sparkdl_criteria.training.store import Store
 def test_workers_share_out_the_batches_of_one_worker(sizes, batch_size, workers, seed):
     sizes = np.array(sizes)
     owners = np.random.default_rng(workers).integers(workers, size=len(sizes))
-    alone = list(Schedule(sizes, sizes, batch_size, seed).epoch(1))
+    alone = list(BatchSampler(sizes, sizes, batch_size, seed).epoch(1))
     assert sorted(row for rows, _ in alone for row in rows) == list(range(sizes.sum()))
     assert {len(rows) for rows, _ in alone[:-1]} <= {batch_size}
     joined = [{} for _ in alone]
     for worker in range(workers):
         stored = np.flatnonzero(np.repeat(owners, sizes) == worker)
-        steps = Schedule(sizes, sizes * (owners == worker), batch_size, seed).epoch(1)
+        steps = BatchSampler(sizes, sizes * (owners == worker), batch_size, seed).epoch(1)
         for batch, (rows, keys) in zip(joined, steps, strict=True):
             batch.update(zip(stored[rows], keys, strict=True))
     assert joined == [dict(zip(*step, strict=True)) for step in alone]
@@ -32,7 +32,7 @@ def test_workers_share_out_the_batches_of_one_worker(sizes, batch_size, workers,
 def test_epochs_and_seeds_shuffle_differently():
     sizes = np.array([40_000])
     orders = [
-        np.concatenate([rows for rows, _ in Schedule(sizes, sizes, 999, seed).epoch(epoch)])
+        np.concatenate([rows for rows, _ in BatchSampler(sizes, sizes, 999, seed).epoch(epoch)])
         for seed, epoch in ((0, 1), (0, 2), (1, 1))
     ]
     assert all(len(set(order)) == len(order) == 40_000 for order in orders)

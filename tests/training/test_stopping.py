@@ -22,8 +22,8 @@ def new_plan(folder=None, epochs=9, patience=2, keep_best=True):
     """Two good epochs, and then a rate that does harm."""
     model = chain(sdc.LookupTable(30, 3), sdc.BiRecurrent().add(sdc.GRU(3, 2, 0.1))).reset(seed=0)
     criterion = sdc.TimeDistributedMaskCriterion(sdc.LinearCrossEntropyCriterion(2, 3)).reset(seed=0)
-    for own in (model, criterion):
-        own.set_weights([weight.astype(np.float64) for weight in own.get_weights()])
+    for trainable in (model, criterion):
+        trainable.set_weights([weight.astype(np.float64) for weight in trainable.get_weights()])
     schedule = sdc.SequentialSchedule().add(sdc.Warmup(steps=3), 2 * STEPS_PER_EPOCH).add(sdc.Warmup(5.0), 1)
     optimizer = sdc.SGD(0.3, learning_rate_schedule=schedule)
     saving = folder and Checkpointing(str(folder), 0, describe(model=model, criterion=criterion, optimizer=optimizer))
