@@ -146,9 +146,6 @@ def test_every_criterion_takes_the_empty_batch(name, rng):
         assert_an_idle_worker_changes_nothing(model, criterion, (x, y, weights))
 
 
-_FOLD = pytest.mark.xfail(reason="without rows, TimeSteps.fold does not allow for axes of length one", strict=True)
-
-
 @pytest.mark.parametrize(
     ("criterion", "input_shape", "target_shape"),
     [
@@ -159,8 +156,8 @@ _FOLD = pytest.mark.xfail(reason="without rows, TimeSteps.fold does not allow fo
         (sdc.TimeDistributedCriterion(sdc.MSECriterion(), True, 3), (2, 3), (2, 3)),
         (sdc.TimeDistributedCriterion(Quartic(), True), (2, 3), (2, 3)),
         (sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()), (2, 3), (2, 1)),
-        pytest.param(sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()), (1, 3), (), marks=_FOLD),
-        pytest.param(sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()), (2, 3), (1, 2), marks=_FOLD),
+        (sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()), (1, 3), ()),
+        (sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()), (2, 3), (1, 2)),
         (sdc.TimeDistributedMaskCriterion(sdc.LinearCrossEntropyCriterion(3, 2)), (2, 3), (2,)),
     ],
     ids=str,

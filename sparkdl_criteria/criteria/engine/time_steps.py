@@ -37,11 +37,6 @@ class TimeSteps:
     def _sequences(self) -> Sequences:
         return as_sequences(np.empty((*self._first.shape[:2], 0))) if self.is_rectangular else self._first
 
-    @property
-    def _longest(self) -> int:
-        """For rectangular input."""
-        return self._first.shape[1] if self.n_sequences else 0
-
     def step_info(self, outer: BatchInfo, padding: float | None) -> tuple[BatchInfo, np.ndarray | None]:
         """The info of the folded batch, which has a segment for each time step of each of the caller's groups.
 
@@ -51,7 +46,8 @@ class TimeSteps:
         if weighted := len(info.weights) > 0:
             info = info.for_steps(self._owner, self.lengths)
         if info.n_segments == 1 and self.is_rectangular:  # Every sequence repeats the segments of the first.
-            count = min(self._longest, 1) if weighted and not info.weights.any() else self._longest
+            count = self._first.shape[1] if self.n_sequences else 0
+            count = min(count, 1) if weighted and not info.weights.any() else count
             return BatchInfo(True, info.weights, np.arange(count), count, padding, info.collective), None
         info, steps = info if weighted else info.for_steps(self._owner, self.lengths), self._sequences._steps()
         if weighted:  # A sequence of weight 0 must add no time step.
@@ -74,13 +70,15 @@ class TimeSteps:
         if self._axis != 1:
             batch = np.ascontiguousarray(self._time_second(batch))
         if self.is_rectangular and not isinstance(batch, Sequences):
-            lead, shape = (self.n_sequences, self._longest), batch.shape
-            if shape[:2] == lead or (len(shape) > 1 and shape[0] == 0 == lead[0]):
+            lead, shape = self._first.shape[:2], batch.shape
+            if shape[:2] == lead:
                 return batch.reshape(lead[0] * lead[1], *shape[2:])
             # Axes of length one may be missing or extra.
             wanted, given = [n for n in lead if n != 1], [n for n in shape if n != 1]
             if given[: len(wanted)] == wanted and self._axis == 1 and (len(shape) < 2 or not given[len(wanted) :]):
                 return batch.reshape(lead[0] * lead[1], *given[len(wanted) :])
+            if len(shape) > 1 and shape[0] == lead[0] == 0:  # Without sequences, the lengths cannot disagree.
+                return batch.reshape(0, *shape[2:])
         elif (isinstance(batch, Sequences) or batch.ndim > 1) and len(batch) == self.n_sequences:
             sequences = as_sequences(batch)
             uneven = np.flatnonzero(sequences.lengths != self.lengths)
