@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 NO_JAVA := Spark needs Java 17 or later: install it (on Debian, apt install default-jre-headless) or set JAVA_HOME
 
-.PHONY: install demo cluster-demo cluster-demo-podman zip test test-long test-bounds test-wheel bench gpu lint java
+.PHONY: install demo cluster-demo cluster-demo-podman zip test test-long test-bounds test-bounds-quick test-wheel bench gpu lint java
 .SILENT:
 
 install: java .venv/installed
@@ -35,10 +35,15 @@ test: install .venv/installed-test .venv/spark-3.5
 test-long: install test-bounds
 	$(BIN)/python -m pytest -m long
 
-# Compiling is most of this run, and the checks are the same at every level of optimisation.
+# Compiling is most of these runs, and the checks are the same at every level of optimisation.
+CHECK_BOUNDS := NUMBA_BOUNDSCHECK=1 NUMBA_OPT=1 $(BIN)/python -m pytest -p no:cacheprovider
+
 test-bounds: .venv/installed-test
-	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=1 $(BIN)/python -m pytest -p no:cacheprovider tests/criteria/test_criteri*.py \
-		tests/layers tests/training/test_optimizers.py tests/backend/test_large_results.py
+	$(CHECK_BOUNDS) tests/criteria/test_criteri*.py tests/layers tests/training/test_optimizers.py \
+		tests/backend/test_large_results.py
+
+test-bounds-quick: .venv/installed-test
+	$(CHECK_BOUNDS) tests/criteria/test_criteria.py tests/layers/test_layers.py tests/training/test_optimizers.py
 
 # The wheel gets an environment of its own, which borrows the libraries of .venv but cannot see the clone.
 test-wheel: install
@@ -64,6 +69,7 @@ lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 java:
 	$(if $(shell "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 && echo found),:,$(error $(NO_JAVA)))
