@@ -128,7 +128,8 @@ class Tagger:
         included = with_words, True, with_scores
 
         def tag_rows(_: int, arrays: list[pa.Array]) -> Iterator[list[pa.Array]]:
-            flat, names, done = arrow.sound(arrays[0].flatten()).cast(pa.string()), pa.array(tags, pa.string()), 0
+            flat = arrow.with_offsets(arrays[0].flatten()).cast(pa.string())
+            names, done = pa.array(tags, pa.string()), 0
             ids = sdc.Sequences(self._vocabulary.word_ids(flat).to_numpy(), arrays[0].value_lengths().to_numpy())
             for chunk in Samples(Roles("ids"), [ids], np.arange(len(ids))).pieces(lambda: _CHUNK_WORDS):
                 scores = self.model._call(chunk.columns[0], SCORING)[0]

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.io import checksums
-from sparkdl_criteria.spark.data.arrow import sound
+from sparkdl_criteria.spark.data.arrow import with_offsets
 
 FORMAT_VERSION = 1
 MAX_WORDS, MAX_SHAPES, MAX_TAGS = 1_000_000, 100_000, 10_000
@@ -82,7 +82,7 @@ class Vocabulary:
 
         def encode_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for batch in batches:
-                words, tags = (sound(column.flatten()).cast(pa.string()) for column in batch.columns)
+                words, tags = (with_offsets(column.flatten()).cast(pa.string()) for column in batch.columns)
                 labels = pc.add(pc.index_in(tags, self._arrays[2]), 1).fill_null(UNKNOWN_TAG).cast(pa.int32())
                 offsets = pc.subtract(batch.column(0).offsets, batch.column(0).offsets[0])
                 columns = [pa.ListArray.from_arrays(offsets, ids) for ids in (self.word_ids(words), labels)]

@@ -23,7 +23,7 @@ from sparkdl_criteria.spark.cluster.slots import check_slots
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.batch_size import by_bytes
 from sparkdl_criteria.spark.progress import Display
-from sparkdl_criteria.spark.tensorboard import Board
+from sparkdl_criteria.spark.tensorboard import TensorBoardWriter
 from sparkdl_criteria.spark.transport.peers import Timeouts
 from sparkdl_criteria.spark.worker import Job
 from sparkdl_criteria.training import checkpoints, diagnosis
@@ -200,7 +200,7 @@ def fit(
     check_slots(spark, workers)
 
     shards = rows.repartition(workers, "shard")
-    display = Display(progress, None if tensorboard_dir is None else Board(tensorboard_dir))
+    display = Display(progress, None if tensorboard_dir is None else TensorBoardWriter(tensorboard_dir))
     with contextlib.closing(display), steady_splits(spark), by_bytes(spark, *sources):
         results = attempts.run(spark, shards, Job(plan, roles, validation is not None, workers, timeouts), display)
         # The workers found no rows, or there were no workers: Spark runs no task for a DataFrame known to be empty.
@@ -209,8 +209,8 @@ def fit(
                 raise ValueError(f"fit: nothing is left to train on, since {diagnosis.all_weights_zero(weight_col)}")
             raise ValueError("fit: the DataFrame has no rows; check the filters that made it")
         run = _decode_results(plan, results)
-        if display.board:
-            display.board.add_epochs(run.history)
+        if display.tensorboard:
+            display.tensorboard.add_epochs(run.history)
         if len(run.history) < plan.epochs:
             display.say(
                 f"Stopped after epoch {len(run.history)}; epoch {run.best_epoch} had the lowest validation loss"

@@ -7,7 +7,7 @@ import time
 from tqdm import tqdm
 
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay
-from sparkdl_criteria.spark.tensorboard import Board
+from sparkdl_criteria.spark.tensorboard import TensorBoardWriter
 from sparkdl_criteria.training.loop import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -16,8 +16,8 @@ _SECONDS_BETWEEN_LINES = 5.0
 class Display:
     """Shows a progress bar on a terminal. In a log, or the pipe that spark-submit reads, prints a line at times."""
 
-    def __init__(self, shown: bool, board: Board | None = None) -> None:
-        self._shown, self._next_line, self.board = shown, -math.inf, board
+    def __init__(self, shown: bool, tensorboard: TensorBoardWriter | None = None) -> None:
+        self._shown, self._next_line, self.tensorboard = shown, -math.inf, tensorboard
         self.relay = Relay()
         self._bar = tqdm(total=1, bar_format="{desc} |{bar}|", disable=None if shown else True, leave=False)
 
@@ -29,8 +29,8 @@ class Display:
 
     def show(self, state: Progress) -> None:
         """Move the bar, and print a line if one is due."""
-        if self.board:
-            self.board.stepped(state)
+        if self.tensorboard:
+            self.tensorboard.stepped(state)
         self._bar.n = state.step / state.steps
         self._bar.set_description_str(_line(state))
         # With many short epochs, only about ten of them get a line.
@@ -42,8 +42,8 @@ class Display:
     def close(self) -> None:
         """Remove the bar, and close the TensorBoard log."""
         self._bar.close()
-        if self.board:
-            self.board.close()
+        if self.tensorboard:
+            self.tensorboard.close()
 
 
 def _line(state: Progress) -> str:

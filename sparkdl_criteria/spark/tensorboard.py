@@ -9,7 +9,7 @@ from sparkdl_criteria.training.loop import Progress
 _TAGS = {"loss": "epoch/loss", "validation_loss": "epoch/validation_loss", "learning_rate": "epoch/learning_rate"}
 
 
-class Board:
+class TensorBoardWriter:
     """Writes the logs on the driver, as the first worker's reports arrive."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

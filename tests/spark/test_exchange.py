@@ -121,10 +121,11 @@ def test_2_to_16_processes_train_as_one_and_agree_to_the_bit():
 
 
 def test_messages_around_the_size_of_a_piece(rng):
-    header = len(safetensors.numpy.save({"data": np.zeros(sockets.PIECE - 99, np.uint8)})) - (sockets.PIECE - 99)
+    payload = sockets.CHUNK_BYTES - 99
+    header = len(safetensors.numpy.save({"data": np.zeros(payload, np.uint8)})) - payload
     with listening(2) as (first, second):
         join([first, second])
-        for length in (0, *(sockets.PIECE - header + k for k in (-1, 0, 1)), 5 * sockets.PIECE):
+        for length in (0, *(sockets.CHUNK_BYTES - header + k for k in (-1, 0, 1)), 5 * sockets.CHUNK_BYTES):
             first.broadcast({"data": (data := rng.integers(256, size=length, dtype=np.uint8))})
             np.testing.assert_array_equal(second.broadcast({})["data"], data)
 

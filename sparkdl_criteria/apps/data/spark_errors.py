@@ -10,7 +10,7 @@ from py4j.java_gateway import JavaObject
 from py4j.protocol import Py4JError, Py4JJavaError
 
 from sparkdl_criteria.apps.data.messages import TOO_LONG, display_path
-from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.cluster import failures, tasks
 
 # The default of the CSV reader's option maxColumns.
 _MAX_CSV_COLUMNS = 20480
@@ -63,7 +63,7 @@ def user_error(owner: str, error: Exception, failure: str) -> Exception:
     """The error that a worker raised about the data, or else `failure` with Spark's reason."""
     if message := _from_message(error).worker_message:
         return ValueError(message)
-    return tasks.missing_module(owner, error) or OSError(f"{owner}: {failure}: {summary(error)}")
+    return failures.missing_module(owner, error) or OSError(f"{owner}: {failure}: {summary(error)}")
 
 
 def summary(error: Exception) -> str:

@@ -78,7 +78,7 @@ def _to_batch(
 
     inner: list[int] = []
     while True:
-        array = sound(array)
+        array = with_offsets(array)
         nested = pa.types.is_nested(array.type)
         if array.null_count and (nested or expected):
             index = int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
@@ -103,7 +103,7 @@ def _to_batch(
     return Sequences._trusted(values.reshape(levels[0][-1], *inner), levels[0]) if levels else values
 
 
-def sound(array: pa.Array) -> pa.Array:
+def with_offsets(array: pa.Array) -> pa.Array:
     """Spark 3.5 sends an empty array of lists or strings without its one offset. pyarrow crashes on reading that."""
     return array if len(array) else pa.array([], array.type)
 

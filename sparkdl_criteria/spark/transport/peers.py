@@ -93,12 +93,12 @@ class Peers(ProcessGroup):
     def _send(self, distance: int, message: Message) -> None:
         data = memoryview(safetensors.numpy.save(message))
         # The first chunk that is not full ends a message.
-        for start in range(0, len(data) + 1, sockets.PIECE):
-            _try_send(self._senders[distance], data[start : start + sockets.PIECE])
+        for start in range(0, len(data) + 1, sockets.CHUNK_BYTES):
+            _try_send(self._senders[distance], data[start : start + sockets.CHUNK_BYTES])
 
     def _receive(self, distance: int) -> Message:
         chunks: list[bytes] = []
-        while not chunks or len(chunks[-1]) == sockets.PIECE:
+        while not chunks or len(chunks[-1]) == sockets.CHUNK_BYTES:
             chunks.append(self._next_chunk(self._sources[distance]))
         if chunks == [_STOP]:
             self.stop()

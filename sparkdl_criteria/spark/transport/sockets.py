@@ -6,7 +6,7 @@ from typing import NamedTuple
 import zmq
 
 #: The most bytes to send at once. Heartbeats pass between chunks. A peer that announces much more is disconnected.
-PIECE = 1 << 18
+CHUNK_BYTES = 1 << 18
 # How long a closing socket may take to deliver its last messages.
 _LINGER_MILLISECONDS = 2000
 
@@ -43,7 +43,7 @@ def connect(sock: zmq.Socket, keys: Keys, host: str, port: int, queue: int = 0) 
 def _prepare(sock: zmq.Socket, host: str) -> str:
     """Set the options that all sockets share, and return the address of `host`, since ZeroMQ does not bind to names."""
     family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM))
-    sock.ipv6, sock.linger, sock.maxmsgsize = family == socket.AF_INET6, _LINGER_MILLISECONDS, 2 * PIECE
+    sock.ipv6, sock.linger, sock.maxmsgsize = family == socket.AF_INET6, _LINGER_MILLISECONDS, 2 * CHUNK_BYTES
     # Workers run in lockstep, which bounds the queues. A full one would block heartbeats, and then crash libzmq 4.3.
     sock.hwm = 0
     return f"tcp://[{address[0]}]" if family == socket.AF_INET6 else f"tcp://{address[0]}"
