@@ -20,7 +20,7 @@ import zmq
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark.transport.peers import Peers, Timeouts
 from sparkdl_criteria.spark.transport.sockets import Keys
-from sparkdl_criteria.training.replicas import join_gradients, joint_totals
+from sparkdl_criteria.training.replicas import all_reduce_gradients, all_reduce_totals
 
 WORKERS, SMALL, LARGE, ROUNDS = (2, 3, 4, 8, 16), 100, 1_000_000, 5
 STEPS = {SMALL: 100, 100_000: 20, LARGE: 4}
@@ -40,8 +40,8 @@ def worker(rank: int, size: int, keys: Keys, ports: Any, barrier: Any, results: 
         sent, started = psutil.net_io_counters(pernic=True)["lo"].bytes_sent, time.process_time()
         barrier.wait()
         for _ in range(STEPS[weights]):
-            joint_totals(group, totals)
-            join_gradients(group, parameters, totals)
+            all_reduce_totals(group, totals)
+            all_reduce_gradients(group, parameters, totals)
         barrier.wait()
         seconds, sent = time.process_time() - started, psutil.net_io_counters(pernic=True)["lo"].bytes_sent - sent
         results.append((weights, seconds / STEPS[weights], sent / STEPS[weights] / size))

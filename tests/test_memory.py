@@ -12,7 +12,7 @@ from replica import Listener, new_plan, train
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.layers.base import ArraySpec
-from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark._evaluate import _Tally
 from sparkdl_criteria.spark.data import arrow
 from sparkdl_criteria.spark.data.append import NewColumns
@@ -54,9 +54,9 @@ def test_scoring_and_predicting_a_batch_leave_no_cycles(rng):
             samples = arrow.to_samples("job", roles, list(map(arrow.to_arrow, leaves(batch))), np.arange(4), print)
             _Tally("key").score(samples, criterion, pa.array([1, 2, 1, 2]), None)
             _Tally(None).score(samples, criterion, None, None)
-            survey.of_targets(criterion).add(samples)
-            survey.of_scores(criterion, roles.input).add(samples)
-        for chunk in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).pieces():
+            data_checks.TrueZeros(criterion).add(samples)
+            data_checks.of_scores(criterion, roles.input).add(samples)
+        for chunk in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).chunks():
             predictions.of(chunk)
 
     assert cycles_left_by(run) == 0

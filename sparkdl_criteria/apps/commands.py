@@ -176,7 +176,7 @@ def train_language_model(
     master: flags.Master = None,
     conf: flags.Conf = None,
 ) -> None:
-    """Learn to foresee the next word of a line."""
+    """Learn to predict the next word of a line."""
     folder = _result_folder("train_language_model", out, language_model.FILES, overwrite, train, valid)
     settings = language_job.Settings(**_values(context, language_job.Settings._fields))
     with _session(context) as spark:

@@ -16,9 +16,10 @@ from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.core import remedies
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.spark import evaluate, with_loss
 from sparkdl_criteria.spark.data import columns
-from sparkdl_criteria.spark.predictions import Reading, count_classes
+from sparkdl_criteria.spark.predictions import count_classes
 
 _OWNER = "evaluate"
 _PRINTED_ROWS = 10
@@ -50,7 +51,7 @@ class Settings(NamedTuple):
     def make_criterion(self) -> sdc.Criterion:
         """Build the criterion that the flags describe. This needs no Spark."""
         criterion = criterion_text.parse(_OWNER, self.criterion, self.option)
-        if self.ignore_label is not None and not (Reading.of(criterion) and self.padding_value in (None, -1)):
+        if self.ignore_label is not None and not (criterion._score_format() and self.padding_value in (None, -1)):
             raise ValueError(
                 f"{_OWNER}: --ignore-label is for a criterion over class labels, without --padding-value; "
                 "pass the value as --padding-value alone"
@@ -58,7 +59,7 @@ class Settings(NamedTuple):
         if not self.per_step and self.padding_value is None:
             return criterion
         # BigDL's default of 0 would silently drop real targets. The label -1 is skipped in any case.
-        default_padding = -1 if Reading.of(criterion) else -math.inf
+        default_padding = -1 if criterion._score_format() else -math.inf
         padding = default_padding if self.padding_value is None else self.padding_value
         return sdc.TimeDistributedMaskCriterion(criterion, padding)
 
@@ -69,7 +70,7 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     named = [*settings.prediction_col, *targets, settings.weight_col or "", settings.by or "", *settings.id_col]
     wanted = [part.strip() for name in filter(None, named) for part in (name, *name.split(","))]
     dataset = datasets.read(spark, _OWNER, settings.input, FileFormat.CSV, wanted, settings.encoding)
-    selected, names = _columns(dataset, settings, Reading.of(criterion))
+    selected, names = _columns(dataset, settings, criterion._score_format())
     totals_row.warn(dataset, selected)
     if is_flat := _masks_whole_rows(dataset.rows.select(*selected), settings):
         selected = _as_one_step(dataset.rows.select(*selected).columns, selected, settings.weight_col)
@@ -100,7 +101,7 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
         "settings": settings._replace(criterion=repr(criterion))._asdict(),
     }
     if counts:
-        metrics["accuracy"] = sum(count.right for count in counts.values()) / sum(
+        metrics["accuracy"] = sum(count.correct for count in counts.values()) / sum(
             count.true for count in counts.values()
         )
     if folder:
@@ -127,39 +128,44 @@ def _one_or_list(names: Sequence[str]) -> Any:
 
 
 def _columns(
-    dataset: datasets.Dataset, settings: Settings, reading: Reading | None
+    dataset: datasets.Dataset, settings: Settings, score_format: ScoreFormat | None
 ) -> tuple[list[Column], dict[int, str]]:
     """The numeric input, target and weight columns under the user's names for them, and the name of each label."""
     number_format = NumberFormat(settings.decimal_comma, settings.thousands, settings.percent)
-    classes = settings.classes or (_stored_classes(dataset, settings.prediction_col[0]) if reading else None) or []
-    numbers = _class_numbers(classes, settings.make_criterion(), reading)
+    classes = settings.classes or (_stored_classes(dataset, settings.prediction_col[0]) if score_format else None) or []
+    numbers = _class_numbers(classes, settings.make_criterion(), score_format)
     skipped = [label for label in (settings.padding_value, settings.ignore_label) if label is not None]
-    names_advice = _CLASS_NAMES if reading else _TWO_NAMES
+    names_advice = _CLASS_NAMES if score_format else _TWO_NAMES
 
     def column(flag: str, name: str, may_be_named: bool) -> Column:
         if numbers and may_be_named and ("," not in name or dataset.has(name)):
             field = dataset.field(flag, name)
-            if reading and reading.over_time and reading.flat and isinstance(field.type, types.StringType):
+            if (
+                score_format
+                and score_format.over_time
+                and score_format.flat
+                and isinstance(field.type, types.StringType)
+            ):
                 field = field._replace(column=values.words(dataset, field, True), type=types.ArrayType(field.type))
             if (named := values.labels(dataset, field, numbers, skipped)) is not None:
                 return named
         return values.joined_numbers(dataset, flag, name, number_format, names_advice * may_be_named)
 
-    selected = {name: column("--prediction-col", name, not reading) for name in settings.prediction_col}
+    selected = {name: column("--prediction-col", name, not score_format) for name in settings.prediction_col}
     for name in filter(None, settings.label_col):
         selected[name] = _ignoring(dataset, column("--label-col", name, True), settings.ignore_label)
     if settings.weight_col:
         selected[settings.weight_col] = column("--weight-col", settings.weight_col, False)
-    names = dict(enumerate(classes, reading.index_base)) if reading else {}
+    names = dict(enumerate(classes, score_format.index_base)) if score_format else {}
     return [column.alias(name) for name, column in selected.items()], names
 
 
-def _class_numbers(classes: list[str], criterion: sdc.Criterion, reading: Reading | None) -> dict[str, float]:
+def _class_numbers(classes: list[str], criterion: sdc.Criterion, score_format: ScoreFormat | None) -> dict[str, float]:
     """The label of each class name. A binary criterion takes two names, the negative one first."""
     if len(set(classes)) < len(classes):
         raise ValueError(f"{_OWNER}: --classes is {classes!r:.200}, expected a different name for each class")
-    if reading:
-        return {name: label for label, name in enumerate(classes, reading.index_base)}
+    if score_format:
+        return {name: label for label, name in enumerate(classes, score_format.index_base)}
     if len(classes) != 2 or any(re.match(NumberFormat().pattern, name) for name in classes):
         return {}
     return {classes[0]: -1 if any(member._signed_labels for member in criterion._members()) else 0, classes[1]: 1}

@@ -131,7 +131,7 @@ class Tagger:
             flat = arrow.with_offsets(arrays[0].flatten()).cast(pa.string())
             names, done = pa.array(tags, pa.string()), 0
             ids = sdc.Sequences(self._vocabulary.word_ids(flat).to_numpy(), arrays[0].value_lengths().to_numpy())
-            for chunk in Samples(Roles("ids"), [ids], np.arange(len(ids))).pieces(lambda: _CHUNK_WORDS):
+            for chunk in Samples(Roles("ids"), [ids], np.arange(len(ids))).chunks(lambda: _CHUNK_WORDS):
                 scores = self.model._call(chunk.columns[0], SCORING)[0]
                 offsets, count = pa.array(scores._offsets, pa.int32()), len(scores.values)
                 inner = flat.slice(done, count), names.take(scores.values.argmax(axis=1)), arrow.to_arrow(scores.values)
@@ -221,7 +221,7 @@ def score(sentences: DataFrame, model: sdc.Layer, vocabulary: Vocabulary, criter
     result, counts = evaluate(scored, criterion), count_classes(scored, criterion, "prediction", "label")
     total = sentences.agg(sql.sum(sql.size(sql.array_remove("tags", NO_TAG)))).collect()[0][0]
     return {
-        "accuracy": sum(count.right for count in counts.values()) / total,
+        "accuracy": sum(count.correct for count in counts.values()) / total,
         "loss": result.loss,
         "valid_tokens": total,
         "unseen_tag_tokens": total - int(result.totals.count),

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
-from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay
 from sparkdl_criteria.spark.data import arrow, batch_size, columns
@@ -168,8 +168,8 @@ def evaluate(
     if by is not None:
         chosen.append(columns.key("evaluate", df, "by", by))
 
-    def new_checks() -> list[survey.Check]:
-        return [survey.of_targets(criterion), survey.of_scores(criterion, roles.input)]
+    def new_checks() -> list[data_checks.Check]:
+        return [data_checks.TrueZeros(criterion), data_checks.of_scores(criterion, roles.input)]
 
     def bind(samples: Samples) -> BoundLoss:
         return samples.bind(criterion, samples.input)

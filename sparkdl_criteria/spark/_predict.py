@@ -13,7 +13,7 @@ from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.layers.base import ArraySpec, Layer, checked_layer
 from sparkdl_criteria.layers.branches import Identity
-from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import worker_warnings
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import NewColumns, append
@@ -150,7 +150,7 @@ def with_loss(
     columns.checked_frame("with_loss", "df", df)
     checked_criterion("with_loss", criterion)
     roles, sources = columns.select_roles("with_loss", df, input_col, target_col, None)
-    forwarding, check = worker_warnings.lazy_forwarding(df.sparkSession), survey.of_targets(criterion)
+    forwarding, check = worker_warnings.lazy_forwarding(df.sparkSession), data_checks.TrueZeros(criterion)
 
     def losses(samples: Samples) -> np.ndarray:
         rows = len(samples.origins)

@@ -14,6 +14,7 @@ from sparkdl_criteria.core.checks import FLOAT64
 from sparkdl_criteria.core.sequences import Batch, values_of
 from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.layers.activations import ReLU, Sigmoid, Tanh
 from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.branches import Identity
@@ -25,7 +26,6 @@ from sparkdl_criteria.spark._fit import fit
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
-from sparkdl_criteria.spark.predictions import Reading
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples
@@ -120,7 +120,11 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             trained = Sequential().add(trained).add(_output_layer(run.criterion)).evaluate()
         fitted = self._copyValues(NetworkModel(criterion=criterion)).setModel(trained)
         fitted.history = run.history
-        if fitted._reading and fitted._reading.index_base == 0 and isinstance(label := self.getLabelCol(), str):
+        if (
+            fitted._score_format
+            and fitted._score_format.index_base == 0
+            and isinstance(label := self.getLabelCol(), str)
+        ):
             attribute = columns.find("NetworkEstimator", dataset, "labelCol", label)[1].metadata.get("ml_attr", {})
             fitted._label_names = attribute.get("vals")
         return fitted
@@ -182,7 +186,7 @@ class NetworkModel(Model, NetworkParams):
 
     def __init__(self, model: Layer | None = None, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
-        self._reading = None if criterion is None else Reading.of(checked_criterion("NetworkModel", criterion))
+        self._score_format = None if criterion is None else checked_criterion("NetworkModel", criterion)._score_format()
         self._label_names: list[str] | None = None
         self.history: list[dict[str, float]] = []
         self.setParams(model=model, **params)
@@ -212,7 +216,7 @@ class NetworkModel(Model, NetworkParams):
         return scored.withColumns({name: array_to_vector(sql.col(columns.quoted(name))) for name in vectors})
 
     def _outputs(self, specs: ArraySpec | list[Any]) -> list["_Output"]:
-        raw, reading = self.getRawPredictionCol(), self._reading
+        raw, score_format = self.getRawPredictionCol(), self._score_format
         if len(leaves(raw)) != len(leaves(specs)):
             raise ValueError(
                 f"NetworkModel: rawPredictionCol is {raw!r}, expected a name for each of the network's "
@@ -224,27 +228,27 @@ class NetworkModel(Model, NetworkParams):
         ]
         if isinstance(specs, list):
             return outputs
-        if reading is None:
+        if score_format is None:
             if specs.rank == 2 and _last_size(_network(self)) == 1:
                 return [*outputs, _Output(self.getPredictionCol(), ArraySpec(1, FLOAT64), _only_number, False)]
             return [*outputs, _Output(self.getPredictionCol(), ArraySpec(specs.rank, FLOAT64), lambda y: y, False)]
-        outputs[0] = outputs[0]._replace(compute=reading.centred)
-        if reading.scores != "margins":
+        outputs[0] = outputs[0]._replace(compute=score_format.centred)
+        if score_format.scores != "margins":
             outputs.append(
-                _Output(self.getProbabilityCol(), ArraySpec(specs.rank, FLOAT64), reading.probabilities, True)
+                _Output(self.getProbabilityCol(), ArraySpec(specs.rank, FLOAT64), score_format.probabilities, True)
             )
-        labels = ArraySpec(reading.label_rank(specs.rank), FLOAT64)
-        return [*outputs, _Output(self.getPredictionCol(), labels, reading.labels, False)]
+        labels = ArraySpec(score_format.label_rank(specs.rank), FLOAT64)
+        return [*outputs, _Output(self.getPredictionCol(), labels, score_format.labels, False)]
 
     def _state(self) -> dict[str, Any]:
         return {
-            "reading": self._reading and self._reading._asdict(),
+            "reading": self._score_format and self._score_format._asdict(),
             "history": self.history,
             "labels": self._label_names,
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._reading, self.history = state["reading"] and Reading(**state["reading"]), state["history"]
+        self._score_format, self.history = state["reading"] and ScoreFormat(**state["reading"]), state["history"]
         self._label_names = state.get("labels")
         if self.isSet("model"):
             self.getModel().evaluate()

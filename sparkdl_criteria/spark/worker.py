@@ -15,7 +15,7 @@ import zmq
 from pyspark import BarrierTaskContext
 
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
-from sparkdl_criteria.spark import survey
+from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import tasks, worker_warnings
 from sparkdl_criteria.spark.data import arrow
 from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
@@ -62,7 +62,7 @@ class Job(NamedTuple):
             cleanup.callback(reporter.close)
             cleanup.enter_context(worker_warnings.forwarding(reporter.warned, pass_on=True))
             with self._process_group(context, keys, rank) as (group, wait_for_peers), contextlib.ExitStack() as stores:
-                checks = [survey.of_targets(self.plan.criterion) for _ in range(1 + self.validates)]
+                checks = [data_checks.TrueZeros(self.plan.criterion) for _ in range(1 + self.validates)]
                 store, validation = self._load(batches, stores, checks)
                 wait_for_peers()
                 for check in checks:
@@ -115,7 +115,7 @@ class Job(NamedTuple):
         peers.leave()
 
     def _load(
-        self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, checks: list[survey.Check]
+        self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, checks: list[data_checks.TrueZeros]
     ) -> tuple[Store, Store | None]:
         """Write this worker's training and validation rows to disk."""
         folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")

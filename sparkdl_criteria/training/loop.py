@@ -20,7 +20,7 @@ from sparkdl_criteria.training.checkpoints import DATA_ENTRIES, Checkpointing, C
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.optimizers import Optimizer, clip_gradient_norm
-from sparkdl_criteria.training.replicas import join_gradients, joint_totals
+from sparkdl_criteria.training.replicas import all_reduce_gradients, all_reduce_totals
 from sparkdl_criteria.training.samples import Samples
 from sparkdl_criteria.training.stopping import History, Stopping, best_epoch
 from sparkdl_criteria.training.store import Store
@@ -227,7 +227,7 @@ class Replica:
             if samples.is_blank:  # If the shapes are wrong, a real row gives an error that shows them and names it.
                 self._score(self._example)
             raise
-        totals = join_gradients(self._group, self._parameters, totals)
+        totals = all_reduce_gradients(self._group, self._parameters, totals)
         if not math.isfinite(totals.loss):
             cause = diagnosis.first_cause(self._group, diagnosis.find_cause(plan.trained, samples, context))
             raise FloatingPointError(f"fit: the loss is {_nan_or_infinite(totals.loss)} at {name}; {cause}")
@@ -245,7 +245,7 @@ class Replica:
         with samples.naming_rows(after_model=True):
             bound = samples.bind(self._plan.criterion, y, collective=context.collective)
             grad_output = bound.new_grad_input()
-            bound.run(joint_totals(self._group, bound.totals)._grad_scales(), grad_output)
+            bound.run(all_reduce_totals(self._group, bound.totals)._grad_scales(), grad_output)
         model._backward(x, saved, grad_output, False)
         return bound.totals
 
@@ -254,13 +254,13 @@ class Replica:
         self._plan.model.evaluate()
         size, totals, cause, weight = self._plan.batch_size, Totals(), None, np.zeros(1)
         for start in range(0, len(store), size):
-            for samples in store.take(np.arange(start, min(start + size, len(store)))).pieces():
+            for samples in store.take(np.arange(start, min(start + size, len(store)))).chunks():
                 weight += 1 if samples.weights is None else samples.weights.sum()
                 if not samples.is_blank:
                     totals += (scored := self._score(samples))
                     if cause is None and not math.isfinite(scored.loss):
                         cause = diagnosis.find_cause(self._plan.trained, samples, SCORING)
-        totals = joint_totals(self._group, totals)
+        totals = all_reduce_totals(self._group, totals)
         if not math.isfinite(totals.loss):
             reason = diagnosis.first_cause(self._group, cause)
             raise FloatingPointError(

@@ -9,7 +9,7 @@ from sparkdl_criteria.layers.row_gradient import EmbeddingParameter
 from sparkdl_criteria.training.group import ProcessGroup
 
 
-def joint_totals(group: ProcessGroup, totals: Totals) -> Totals:
+def all_reduce_totals(group: ProcessGroup, totals: Totals) -> Totals:
     """The totals of the whole batch."""
     if group.size == 1:
         return totals
@@ -18,7 +18,7 @@ def joint_totals(group: ProcessGroup, totals: Totals) -> Totals:
     return _summed_totals([group.all_merge(_message(totals), lambda *both: _message(_summed_totals(list(both))))])
 
 
-def join_gradients(group: ProcessGroup, parameters: list[Parameter], totals: Totals) -> Totals:
+def all_reduce_gradients(group: ProcessGroup, parameters: list[Parameter], totals: Totals) -> Totals:
     """Give each parameter the gradient of the whole batch, and return its totals. Embeddings send touched rows."""
     if group.size == 1:
         return totals
@@ -46,7 +46,7 @@ def join_gradients(group: ProcessGroup, parameters: list[Parameter], totals: Tot
             if values.shape != (len(rows), grad.shape[1]) or ((rows < 0) | (rows >= grad.shape[0])).any():
                 raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
             grad._add(rows, values, message[f"counts {k}"])
-    return _summed_totals(messages) if messages else joint_totals(group, totals)
+    return _summed_totals(messages) if messages else all_reduce_totals(group, totals)
 
 
 def _message(totals: Totals) -> Message:

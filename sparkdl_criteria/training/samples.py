@@ -19,7 +19,7 @@ from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 # number the partition, as in Spark's monotonically_increasing_id.
 ROW_BITS = 33
 # Rows are scored in chunks of about this many input numbers, which bounds what the layers allocate.
-PIECE = 1 << 15
+CHUNK_SIZE = 1 << 15
 MODEL_OUTPUT = "the model's output"
 
 #: The name of a column, or for a table of arrays a list of names, perhaps nested.
@@ -80,7 +80,7 @@ class Samples(NamedTuple):
         """Bind `criterion` to `output` and to these rows' targets and weights. The totals keep `groups` apart."""
         return bind(criterion, output, self.target, rows_info(criterion._name, self.weights, groups, gpu, collective))
 
-    def pieces(self, size: Callable[[], int] = lambda: PIECE) -> Iterator["Samples"]:
+    def chunks(self, size: Callable[[], int] = lambda: CHUNK_SIZE) -> Iterator["Samples"]:
         """Chunks of consecutive rows, each with about `size()` numbers in the first column."""
         first, rows, start = self.columns[0], len(self.origins), 0
         offsets = (first._offsets if isinstance(first, Sequences) else np.arange(rows + 1)) * values_of(first)[:1].size

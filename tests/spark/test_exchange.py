@@ -19,7 +19,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport import sockets
 from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
-from sparkdl_criteria.training.replicas import join_gradients, joint_totals
+from sparkdl_criteria.training.replicas import all_reduce_gradients, all_reduce_totals
 
 PATIENT = Timeouts(120, 240)
 
@@ -65,8 +65,8 @@ def test_a_step_sends_about_twice_a_dense_gradient_at_most(size):
 
     def work(group):
         layer = sdc.Linear(500, 200, False, init_weight=np.zeros((200, 500), np.float32))
-        joint_totals(group, totals)
-        assert join_gradients(group, layer._parameters(), totals).count == 64 * size
+        all_reduce_totals(group, totals)
+        assert all_reduce_gradients(group, layer._parameters(), totals).count == 64 * size
         return group.sent
 
     assert 400_000 < max(in_threads(queued(size), work)) < 2.1 * 400_000
@@ -76,7 +76,7 @@ def test_an_embedding_sends_only_its_touched_rows():
     def work(group):
         table, ids = sdc.LookupTable(1_000_000, 2), np.arange(1, 101) * (group.rank + 1)
         table.backward(ids, table.forward(ids))
-        join_gradients(group, table._parameters(), sdc.Totals())
+        all_reduce_gradients(group, table._parameters(), sdc.Totals())
         return group.sent, len(table.grad_weight.rows)
 
     for sent, rows in in_threads(queued(2), work):

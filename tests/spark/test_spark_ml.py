@@ -20,7 +20,6 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io import config
 from sparkdl_criteria.spark import CriterionEvaluator, NetworkEstimator, NetworkModel, ml_files
-from sparkdl_criteria.spark.predictions import Reading
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "spark-ml-1"
 QUICK = {"optimizer": sdc.Adam(0.2), "epochs": 6, "batchSize": 16, "progress": False}
@@ -139,12 +138,12 @@ def test_a_criterion_with_weights_gives_its_last_layer_by_contract(prepared):
 
 def test_readings(rng):
     scores = rng.standard_normal((2, 3, 4, 5))
-    spatial = Reading.of(sdc.MultiCriterion().add(sdc.SpatialCrossEntropyCriterion()).add(sdc.L1Cost()))
+    spatial = sdc.MultiCriterion().add(sdc.SpatialCrossEntropyCriterion()).add(sdc.L1Cost())._score_format()
     np.testing.assert_equal(spatial.labels(scores), scores.argmax(1) + 1)
     np.testing.assert_allclose(spatial.probabilities(scores), torch.tensor(scores).softmax(1))
-    flat = Reading.of(sdc.ClassNLLCriterion(index_base=0))
+    flat = sdc.ClassNLLCriterion(index_base=0)._score_format()
     np.testing.assert_equal(flat.labels(np.array([[[0, np.nan]], [[-2, -1]]])), [np.nan, 1])
-    assert [Reading.of(loss) for loss in (sdc.MSECriterion(), sdc.ClassSimplexCriterion(3))] == [None, None]
+    assert [loss._score_format() for loss in (sdc.MSECriterion(), sdc.ClassSimplexCriterion(3))] == [None, None]
 
 
 def test_large_weights_are_stored_in_parts(spark, tmp_path, monkeypatch):

@@ -189,7 +189,7 @@ class LanguageModel:
     def _losses(self, lines: pa.Array) -> _WindowLosses:
         features, labels, line_indices = self._lexicon.windows(lines)
         losses = [np.empty(0)]
-        for chunk in Samples(Roles("x", "y"), [features, labels], line_indices).pieces(lambda: _CHUNK_STEPS):
+        for chunk in Samples(Roles("x", "y"), [features, labels], line_indices).chunks(lambda: _CHUNK_STEPS):
             states = self._body._call(chunk.columns[0], SCORING)[0]
             losses.append(self._head.sample_losses(states.values, values_of(chunk.columns[1])))
         return _WindowLosses(labels, line_indices, np.concatenate(losses))

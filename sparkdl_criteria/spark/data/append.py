@@ -14,7 +14,7 @@ from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.data import arrow, columns
-from sparkdl_criteria.training.samples import PIECE, Roles, Samples
+from sparkdl_criteria.training.samples import CHUNK_SIZE, Roles, Samples
 
 # The output of a chunk of rows has about this many bytes at most, unless one row alone has more.
 _MAX_OUTPUT_BYTES = 1 << 24
@@ -72,10 +72,10 @@ def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeri
         nonlocal size
         origins = arrow.origins(tasks.context().partitionId(), first_row, len(given[0]))
         samples = arrow.to_samples(owner, roles, given, origins, new.compute, new.criterion)
-        for chunk in samples.pieces(lambda: size):  # noqa: B023
+        for chunk in samples.chunks(lambda: size):  # noqa: B023
             yield (added := new.of(chunk))
             if numbers := values_of(chunk.columns[0]).size:
-                size = min(numbers * _MAX_OUTPUT_BYTES // max(sum(array.nbytes for array in added), 1), PIECE)
+                size = min(numbers * _MAX_OUTPUT_BYTES // max(sum(array.nbytes for array in added), 1), CHUNK_SIZE)
 
     return with_columns(owner, df, [source.column for source in sources], new.fields(owner, df.columns), compute)
 

@@ -1,17 +1,18 @@
-"""Mistakes that show only in all rows together, so that no batch may warn of them by itself.
+"""Warnings about mistakes that show only in all rows together, so that no single batch may give them.
 
-Each check keeps a few numbers whose maximum over batches and workers decides, whatever the partitions.
+Each check keeps a few numbers and takes their maximum over batches and workers, so partitioning cannot change it.
 """
 
 import numpy as np
 
-import sparkdl_criteria as sdc
 from sparkdl_criteria.core.remedies import Remedy
-from sparkdl_criteria.core.sequences import as_sequences, values_of
+from sparkdl_criteria.core.sequences import Sequences, as_sequences, values_of
 from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine import zero_padding
-from sparkdl_criteria.spark.predictions import Reading, skipped_labels
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat
+from sparkdl_criteria.spark.predictions import skipped_labels
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.samples import Samples
 
@@ -26,14 +27,14 @@ class Check:
         self.maxima = np.full(size, -np.inf)
 
     def add(self, samples: Samples) -> None:
-        """Look at rows that are not blank."""
+        """Update the maxima with some rows, which must not be blank."""
 
     def merge(self, maxima: np.ndarray | list[float]) -> None:
-        """Take in what another batch or worker has seen."""
+        """Add the maxima of another batch or worker."""
         np.maximum(self.maxima, maxima, out=self.maxima)
 
     def warning(self) -> str | None:
-        """Once all is merged."""
+        """The warning, if there is one. Call it after all is merged."""
         return None
 
     def warn_with(self, group: ProcessGroup) -> None:
@@ -44,10 +45,10 @@ class Check:
             warn(warning)
 
 
-class _RaggedZeros(Check):
-    """A column whose rows differ in length is not padded, though each batch of it may look so."""
+class TrueZeros(Check):
+    """Zeros that the default padding value masks, in a column whose rows differ in length and so are not padded."""
 
-    def __init__(self, criterion: sdc.Criterion) -> None:
+    def __init__(self, criterion: Criterion) -> None:
         super().__init__(3 * _most_masks(criterion))
         self._criterion = criterion
 
@@ -55,7 +56,7 @@ class _RaggedZeros(Check):
         masks = self._criterion._masks(samples.target)
         for maxima, (mask, target) in zip(self.maxima.reshape(-1, 3), masks, strict=False):
             columns = leaves(target)
-            if not columns or not all(isinstance(column, sdc.Sequences) or column.ndim > 1 for column in columns):
+            if not columns or not all(isinstance(column, Sequences) or column.ndim > 1 for column in columns):
                 continue
             if reals := mask._masked_by_default(map_leaves(lambda column: as_sequences(column).values, target)):
                 lengths = as_sequences(columns[0]).lengths
@@ -67,7 +68,7 @@ class _RaggedZeros(Check):
         return zero_padding.WARNING if ((has_zeros > 0) & (longest > -minus_shortest)).any() else None
 
 
-def _most_masks(criterion: sdc.Criterion) -> int:
+def _most_masks(criterion: Criterion) -> int:
     """An upper bound on the masks in a criterion, which is the same on all workers."""
     return sum(map(_most_masks, criterion._children())) or 1
 
@@ -75,14 +76,14 @@ def _most_masks(criterion: sdc.Criterion) -> int:
 class _ClassScores(Check):
     """Scores that are probabilities in every row where the criterion reads something else, and the reverse."""
 
-    def __init__(self, criterion: sdc.Criterion, reading: Reading, column: str) -> None:
+    def __init__(self, criterion: Criterion, score_format: ScoreFormat, column: str) -> None:
         super().__init__(3)
-        self._criterion, self._reading, self._column = criterion, reading, column
+        self._criterion, self._score_format, self._column = criterion, score_format, column
 
     def add(self, samples: Samples) -> None:
-        if self._reading.scores == "logits" and self.maxima[2] > _SUM_TOLERANCE:
+        if self._score_format.scores == "logits" and self.maxima[2] > _SUM_TOLERANCE:
             return
-        scores = self._reading.by_class(samples.input)
+        scores = self._score_format.by_class(samples.input)
         labels = values_of(samples.target).reshape(len(scores), *scores.shape[2:])
         rows = np.moveaxis(scores, 1, -1)[~(np.isin(labels, skipped_labels(self._criterion)) | np.isnan(labels))]
         if len(rows) and rows.shape[1] > 1:
@@ -92,10 +93,10 @@ class _ClassScores(Check):
             self.merge(np.nan_to_num([*extremes, distance], nan=-np.inf, posinf=np.inf, neginf=-np.inf))
 
     def warning(self) -> str | None:
-        (highest, minus_lowest, distance), scores = self.maxima, self._reading.scores
+        (highest, minus_lowest, distance), scores = self.maxima, self._score_format.scores
         start = f"evaluate: {self._column} "
         if scores != "probabilities" and 0 <= distance <= _SUM_TOLERANCE:
-            remedy = f"{Remedy.READ_PROBABILITIES.text()}, or " * self._reading.flat + "pass their logarithms"
+            remedy = f"{Remedy.READ_PROBABILITIES.text()}, or " * self._score_format.flat + "pass their logarithms"
             read = "logits" if scores == "logits" else "log-probabilities"
             return (
                 f"{start}looks like probabilities, since all its rows lie in [0, 1] and sum to 1, but the criterion "
@@ -130,15 +131,10 @@ class _BinaryScores(Check):
         )
 
 
-def of_targets(criterion: sdc.Criterion) -> Check:
-    """The check of the targets for this criterion."""
-    return _RaggedZeros(criterion)
-
-
-def of_scores(criterion: sdc.Criterion, column: object) -> Check:
+def of_scores(criterion: Criterion, column: object) -> Check:
     """The check of stored predictions. A criterion with weights reads no scores, but makes its own."""
     if not isinstance(column, str) or criterion._parameters():
         return Check()
-    if (reading := Reading.of(criterion)) and reading.scores != "margins":
-        return _ClassScores(criterion, reading, column)
+    if (score_format := criterion._score_format()) and score_format.scores != "margins":
+        return _ClassScores(criterion, score_format, column)
     return _BinaryScores(column) if criterion._reads_binary_logits() else Check()
