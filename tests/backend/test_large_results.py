@@ -92,7 +92,7 @@ def test_pooling(rng, layer, plane):
 
 
 def test_pooling_of_sequences_of_many_lengths(rng):
-    lengths = rng.choice([0, 1, 7, 301, 30_001], 250)
+    lengths = rng.choice([0, 1, 7, 301, 701, 30_001], 350)
     x, layer = sdc.Sequences(normal(rng, (lengths.sum(), 3)), lengths), sdc.TemporalMaxPooling(3, 2)
     assert x.values.size > NUMBERS
     y = layer.forward(x)
@@ -108,9 +108,9 @@ def test_lookups(rng, size):
     assert np.array_equal(layer.forward(ids), layer.weight[ids - 1])
 
 
-#: Runs the tests above with streaming switched on, and prints those in which a non-temporal store was executed.
+#: Runs the tests above with streaming switched on, and prints the criteria and layers that streamed at no shape.
 STREAMING_FORCED = """
-import os, numpy as np, pytest
+import collections, os, re, numpy as np, pytest
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -135,18 +135,18 @@ streaming._STREAMING_HELPS, streaming._store_line = True, noting_store_line
 
 class Report:
     def pytest_runtest_teardown(self, item):
-        if streamed[0]:
-            names.append(item.name)
+        name = re.sub(r"(-sample|-plane|.)[0-9]+]$", "", item.name)
+        totals[name] += streamed[0]
         streamed[0] = 0
 
-names = []
+totals = collections.Counter()
 status = pytest.main([os.environ["TESTS"], "-k", "not on_any_processor", "-p", "no:cacheprovider"], [Report()])
-print(*names, sep="\\n")
+print(len(totals), "tried, never streamed:", [name for name, total in totals.items() if not total])
 raise SystemExit(status)
 """
 
 
 def test_these_results_are_streamed_on_any_processor(tmp_path):
     """Some processors never stream, and a result that is not streamed passes the tests above too."""
-    streamed = run(tmp_path, STREAMING_FORCED, TESTS=Path(__file__).resolve())
-    print(streamed)
+    output = run(tmp_path, STREAMING_FORCED, TESTS=Path(__file__).resolve())
+    assert output.splitlines()[-1] == "16 tried, never streamed: []"
