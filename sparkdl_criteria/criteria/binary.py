@@ -1,8 +1,7 @@
-"""Criteria for targets that are each a yes or a no, or the probability of a yes."""
-
-from typing import Any
+"""Criteria for binary classification: each target is one of two classes, or the probability of the positive one."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import as_type_of
@@ -11,20 +10,20 @@ from sparkdl_criteria.criteria.engine.batch import weight_array
 from sparkdl_criteria.criteria.engine.domains import (
     SIGNS_EXPECTED,
     OutOfDomain,
-    has_no_sign,
-    is_no_probability,
+    label_is_not_a_sign,
     nan_if,
     not_binary,
+    outside_unit_interval,
 )
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 
-_GUARD = 1e-12
+_EPSILON = 1e-12
 
 
 class _Weighted(PointwiseCriterion):
-    """`weights` has the shape of the input or of its last axes, and does not change the divisor."""
+    """A pointwise loss with `weights` in the shape of the input or of its last axes."""
 
-    def __init__(self, weights: Any = None, size_average: bool = True) -> None:
+    def __init__(self, weights: ArrayLike | None = None, size_average: bool = True) -> None:
         super().__init__(size_average)
         self.weights = None if weights is None else weight_array(self._name, "weights", weights)
 
@@ -33,20 +32,35 @@ class _Weighted(PointwiseCriterion):
 
 
 class BCECriterion(_Weighted):
-    """-weights * (y log(x + 1e-12) + (1 - y) log(1 - x + 1e-12)) for probabilities x, averaged over all elements.
+    """Binary cross entropy of probabilities, averaged over all elements.
 
-    The target lies in [0, 1]. `weights` has one entry for each class, or the shape of the input. It does not change
-    the divisor, and a weight of 0 masks its element.
+        -weights * (y log(x + 1e-12) + (1 - y) log(1 - x + 1e-12))
+
+    Input and target have the same shape and lie in [0, 1]; other values are an error. For raw scores use
+    `BCEWithLogitsCriterion`.
+
+    Parameters
+    ----------
+    weights : array-like, optional
+        Weights in the shape of the input or of its last axes, such as [classes]. They do not change the divisor, and a
+        weight of 0 masks its element.
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements.
+
+    Examples
+    --------
+    >>> round(sdc.BCECriterion().forward([0.5, 0.5], [1.0, 0.0]), 4)  # log 2
+    0.6931
     """
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        guard, rest = as_type_of(_GUARD, x), ONE - x
-        # Near x = 0 the loss is tiny, so what rounding took from the sum is put back.
-        log_rest = log(rest + guard) + (((ONE - rest) - x) + (guard - ((rest + guard) - rest)))
-        loss = -(y * log(x + guard) + (ONE - y) * log_rest)
-        loss = nan_if((x < ZERO) | (x > ONE) | is_no_probability(y), loss)
-        return loss, (ONE - y) / (rest + guard) - y / (x + guard)
+        epsilon, rest = as_type_of(_EPSILON, x), ONE - x
+        # Near x = 0 the loss is tiny, so the rounding error of 1 - x + epsilon is added back.
+        log_rest = log(rest + epsilon) + (((ONE - rest) - x) + (epsilon - ((rest + epsilon) - rest)))
+        loss = -(y * log(x + epsilon) + (ONE - y) * log_rest)
+        loss = nan_if((x < ZERO) | (x > ONE) | outside_unit_interval(y), loss)
+        return loss, (ONE - y) / (rest + epsilon) - y / (x + epsilon)
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         expected = "a probability in [0, 1]; for raw scores use BCEWithLogitsCriterion"
@@ -54,20 +68,40 @@ class BCECriterion(_Weighted):
 
 
 @helper
-def _logistic(x: Any, y: Any) -> tuple[Any, Any]:
+def _logistic(x: float, y: float) -> tuple[float, float]:
     """-(y log(sigmoid(x)) + (1 - y) log(sigmoid(-x))) and its derivative, with no overflow and no cancellation."""
-    small, against = exp_nonpositive(-abs(x)), (y if x < ZERO else ONE - y)
-    slope = against - small / (ONE + small)
-    return (ZERO if against == ZERO else against * abs(x)) + log1p_of_fraction(small), -slope if x < ZERO else slope
+    # The odds and the target of the class that x makes the less likely one.
+    odds, target = exp_nonpositive(-abs(x)), (y if x < ZERO else ONE - y)
+    grad = target - odds / (ONE + odds)
+    return (ZERO if target == ZERO else target * abs(x)) + log1p_of_fraction(odds), -grad if x < ZERO else grad
 
 
 class BCEWithLogitsCriterion(_Weighted):
-    """`BCECriterion` of sigmoid(x), exact for scores of any size. Not in BigDL."""
+    """Binary cross entropy of raw scores, averaged over all elements. Not in BigDL.
+
+        -weights * (y log(sigmoid(x)) + (1 - y) log(sigmoid(-x)))
+
+    This is `BCECriterion` of sigmoid(x), but exact for scores of any size. The target has the input's shape and lies in
+    [0, 1]; other values are an error.
+
+    Parameters
+    ----------
+    weights : array-like, optional
+        Weights in the shape of the input or of its last axes, such as [classes]. They do not change the divisor, and a
+        weight of 0 masks its element.
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements.
+
+    Examples
+    --------
+    >>> sdc.BCEWithLogitsCriterion().forward_backward([1000.0, -1000.0], [0.0, 1.0])
+    (1000.0, array([ 0.5, -0.5]))
+    """
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        loss, slope = _logistic(x, y)
-        return nan_if(is_no_probability(y), loss), slope
+        loss, grad = _logistic(x, y)
+        return nan_if(outside_unit_interval(y), loss), grad
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_binary(targets[0])]
@@ -77,16 +111,48 @@ class BCEWithLogitsCriterion(_Weighted):
 
 
 class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
-    """BigDL's name for `BCEWithLogitsCriterion`. With `size_average` false it sums, which BigDL's does not."""
+    """BigDL's name for `BCEWithLogitsCriterion`: a separate yes or no for each class.
+
+        -weights * (y log(sigmoid(x)) + (1 - y) log(sigmoid(-x))), averaged over all elements
+
+    The input holds raw scores, usually [batch, classes]. The target has its shape and lies in [0, 1].
+
+    Parameters
+    ----------
+    weights : array-like, optional
+        Weights in the shape of the input or of its last axes, such as [classes]. They do not change the divisor, and a
+        weight of 0 masks its element.
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements. BigDL's class divides either way.
+
+    Examples
+    --------
+    >>> round(sdc.MultiLabelSoftMarginCriterion(size_average=False).forward([[0.0, 0.0]], [[1, 0]]), 4)  # 2 log 2
+    1.3863
+    """
 
 
 class SoftMarginCriterion(PointwiseCriterion):
-    """log(1 + exp(-x y)) for y of 1 or -1, averaged over all elements."""
+    """The logistic loss: log(1 + exp(-x y)), averaged over all elements.
+
+    The input holds raw scores of any size. The target has its shape and holds 1 or -1; other labels get a warning.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements.
+
+    Examples
+    --------
+    >>> loss, grad = sdc.SoftMarginCriterion().forward_backward([0.0, 0.0], [1, -1])
+    >>> round(loss, 4), grad  # log 2
+    (0.6931, array([-0.25, 0.25]))
+    """
 
     _signed_labels = True
-    _is_suspect, _warning = staticmethod(has_no_sign), SIGNS_EXPECTED
+    _is_suspect, _warning = staticmethod(label_is_not_a_sign), SIGNS_EXPECTED
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        loss, slope = _logistic(x * y, ONE)
-        return loss, slope * y
+        loss, grad = _logistic(x * y, ONE)
+        return loss, grad * y

@@ -1,14 +1,24 @@
 """Criteria made of criteria. Each part keeps its own sums and divisors, so their totals add as exactly as any."""
 
 import copy
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.configurable import Part
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.tables import Activity, clear, converted, copy_or_add, leaves, map_arrays, shapes_of
+from sparkdl_criteria.core.tables import (
+    Activity,
+    ActivityLike,
+    clear,
+    converted,
+    copy_or_add,
+    leaves,
+    map_arrays,
+    shapes_of,
+)
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, bind, checked_criterion
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
@@ -34,12 +44,15 @@ class _SumLoss(BoundLoss):
         ]
         self.totals = Totals._of(reductions, [sums for part in parts for sums in part.totals._sums])
 
-    def run(self, grad_scales: GradScales | None = None, grad_input: Any = None, accumulate: bool = False) -> None:
+    def run(
+        self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
+    ) -> None:
         for k, part in enumerate(self._parts):
             if grad_scales is None:
                 part.run()
                 continue
-            terms, grad = len(part.totals._reductions), grad_input if self._shared_input else grad_input[k]
+            terms = len(part.totals._reductions)
+            grad = grad_input if self._shared_input else cast("list[Activity]", grad_input)[k]
             part.run(grad_scales[:terms], grad, accumulate or (self._shared_input and k > 0))
             grad_scales = grad_scales[terms:]
 
@@ -53,7 +66,15 @@ class WeightedSum(BuiltInCriterion):
     _parts: tuple[tuple[Criterion, float], ...] = ()
 
     def add(self: Container, criterion: Criterion, weight: float = 1.0) -> Container:
-        """Append a part, and return this container."""
+        """Append a part, and return this container.
+
+        Parameters
+        ----------
+        criterion : Criterion
+            The part. It is not copied.
+        weight : float, default 1
+            The factor of its loss.
+        """
         if any(member is self for member in checked_criterion(self._name, criterion)._members()):
             raise ValueError(f"{self._name}: a container cannot hold itself; add its parts to a new one")
         self._parts += ((criterion, checks.real_number(self._name, "weight", weight)),)
@@ -65,7 +86,7 @@ class WeightedSum(BuiltInCriterion):
     def _children(self) -> list[Criterion]:
         return [criterion for criterion, _ in self._parts]
 
-    def _real_targets(self, target: Any) -> list[RealTarget]:
+    def _real_targets(self, target: Activity) -> list[RealTarget]:
         pairs = zip(self._parts, self._part_targets(target), strict=False)
         return [real for (part, _), part_target in pairs for real in part._real_targets(part_target)]
 
@@ -80,28 +101,40 @@ class WeightedSum(BuiltInCriterion):
     def _nan_is_padding(self) -> bool:
         return all(part._nan_is_padding() for part, _ in self._parts)
 
-    def _part_targets(self, target: Any) -> Any:
-        return [target] * self._count()
+    def _part_targets(self, target: object) -> Any:
+        """The target of each part. It is not yet checked to be a list of the right length."""
+        return [target] * self._part_count()
 
-    def _sum(self, inputs: list[Any], targets: list[Any], info: BatchInfo, shared_input: bool) -> BoundLoss:
+    def _bind_parts(
+        self, inputs: Sequence[ActivityLike], targets: Sequence[ActivityLike], info: BatchInfo, shared_input: bool
+    ) -> BoundLoss:
         parts = [bind(part, x, y, info) for (part, _), x, y in zip(self._parts, inputs, targets, strict=True)]
         return _SumLoss(parts, [weight for _, weight in self._parts], shared_input)
 
-    def _count(self) -> int:
+    def _part_count(self) -> int:
         if not self._parts:
             raise ValueError(f"{self._name}: there are no parts; call add(criterion) first")
         return len(self._parts)
 
 
 class MultiCriterion(WeightedSum):
-    """The weighted sum of several criteria on the same input and target."""
+    """The weighted sum of several criteria on the same input and target.
+
+    Give it its parts with `add`. Each part keeps its own divisor.
+
+    Examples
+    --------
+    >>> criterion = sdc.MultiCriterion().add(sdc.MSECriterion()).add(sdc.AbsCriterion(), 0.5)
+    >>> criterion.forward_backward([3.0], [1.0])  # 2² + 0.5 * 2
+    (5.0, array([4.5]))
+    """
 
     def __init__(self) -> None:
         pass
 
-    def _bind(self, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
-        inputs = [converted(self._name, "input", input, checks.floats)] * self._count()
-        return self._sum(inputs, self._part_targets(target), info, True)
+    def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
+        inputs = [converted(self._name, "input", input, checks.floats)] * self._part_count()
+        return self._bind_parts(inputs, self._part_targets(target), info, True)
 
     def _score_format(self) -> ScoreFormat | None:
         found = {part._score_format() for part, _ in self._parts} - {None}
@@ -109,23 +142,38 @@ class MultiCriterion(WeightedSum):
 
 
 class ParallelCriterion(WeightedSum):
-    """The weighted sum of criterion k on member k of the input and of the target, or with `repeat_target` all of it."""
+    """The weighted sum of criterion k on `input[k]` and `target[k]`, as for a model with several outputs.
+
+    Give it its parts with `add`. Input and target are lists with a member for each part, and the gradient is such a
+    list too. Each part keeps its own divisor.
+
+    Parameters
+    ----------
+    repeat_target : bool, default False
+        Whether every part gets the whole target, which then need not be a list.
+
+    Examples
+    --------
+    >>> criterion = sdc.ParallelCriterion(repeat_target=True).add(sdc.MSECriterion()).add(sdc.AbsCriterion(), 0.5)
+    >>> criterion.forward_backward([np.array([3.0]), np.array([7.0])], np.array([1.0]))  # 2² + 0.5 * 6
+    (7.0, [array([4.]), array([0.5])])
+    """
 
     def __init__(self, repeat_target: bool = False) -> None:
         self.repeat_target = checks.flag(self._name, "repeat_target", repeat_target)
 
-    def _part_targets(self, target: Any) -> Any:
+    def _part_targets(self, target: object) -> Any:
         return super()._part_targets(target) if self.repeat_target else target
 
-    def _bind(self, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
-        count, targets = self._count(), self._part_targets(target)
+    def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
+        count, targets = self._part_count(), self._part_targets(target)
         for name, table in (("input", input), ("target", targets)):
             if not isinstance(table, list | tuple) or len(table) != count:
-                given = f"{len(table)} members" if isinstance(table, list | tuple) else f"shape {shapes_of(table)}"
+                found = f"{len(table)} members" if isinstance(table, list | tuple) else f"shape {shapes_of(table)}"
                 raise ValueError(
-                    f"{self._name}: {name} has {given}, expected a list with one for each of {count} parts"
+                    f"{self._name}: {name} has {found}, expected a list with one for each of {count} parts"
                 )
-        return self._sum(list(input), list(targets), info, False)
+        return self._bind_parts(cast("Sequence[ActivityLike]", input), targets, info, False)
 
 
 class _TransformedLoss(BoundLoss):
@@ -133,17 +181,17 @@ class _TransformedLoss(BoundLoss):
 
     _saved: object
 
-    def __init__(self, owner: "TransformerCriterion", input: Activity, target: Activity, info: BatchInfo) -> None:
-        self.input, self._layer, self._rows = input, owner.input_transformer, None
+    def __init__(self, outer: "TransformerCriterion", input: Activity, target: Activity, info: BatchInfo) -> None:
+        self.input, self._layer, self._rows = input, outer.input_transformer, None
         if info.padding is not None:
             self._rows = rows = np.flatnonzero(info.unpadded(target, len(leaves(input)[0])))
             (input, target), info = map_arrays(lambda array: array[rows], [input, target]), info.subset(rows)
         self._x, context = input, Context(batched=info.batched, replicated=True, collective=info.collective)
         with checks.reindexing_errors(self._rows):
-            if owner.target_transformer is not None:
-                target, info = owner.target_transformer._call(target, context)[0], info._replace(padding=None)
+            if outer.target_transformer is not None:
+                target, info = outer.target_transformer._call(target, context)[0], info._replace(padding=None)
             output, self._saved = (input, None) if self._layer is None else self._layer._call(input, context)
-            self._inner = bind(owner.criterion, output, target, info)
+            self._inner = bind(outer.criterion, output, target, info)
         self.totals = self._inner.totals
 
     def run(
@@ -167,9 +215,23 @@ class _TransformedLoss(BoundLoss):
 
 
 class TransformerCriterion(BuiltInCriterion):
-    """`criterion` on the outputs of two layers, one for the input and one for the target, as in a perceptual loss.
+    """`criterion(input_transformer(input), target_transformer(target))`, as in a perceptual loss.
 
-    The layers are copied when the criterion is made. The copies are never trained, and their dropout is off.
+    The layers are copied when the criterion is made. The copies are never trained, and their dropout is off. The
+    gradient flows back through `input_transformer`.
+
+    Parameters
+    ----------
+    criterion : Criterion
+        The loss on the outputs of the layers.
+    input_transformer, target_transformer : Layer, optional
+        The layers. Without one, that argument reaches `criterion` as it is.
+
+    Examples
+    --------
+    >>> criterion = sdc.TransformerCriterion(sdc.MSECriterion(), sdc.ReLU(), sdc.ReLU())
+    >>> criterion.forward([[-5.0, 3.0]], [[-1.0, 1.0]])  # (0² + 2²) / 2
+    2.0
     """
 
     def __init__(
@@ -189,12 +251,12 @@ class TransformerCriterion(BuiltInCriterion):
     def _children(self) -> list[Criterion]:
         return [self.criterion]
 
-    def _real_targets(self, target: Any) -> list[RealTarget]:
+    def _real_targets(self, target: Activity) -> list[RealTarget]:
         if self.target_transformer is None:
             return self.criterion._real_targets(target)
         return super()._real_targets(target)
 
-    def _bind(self, input: Any, target: Any, info: BatchInfo) -> BoundLoss:
+    def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         if self.input_transformer is None and self.target_transformer is None:
             return bind(self.criterion, input, target, info)
         x, y = (

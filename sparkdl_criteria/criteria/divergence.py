@@ -1,7 +1,6 @@
 """Criteria that compare distributions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,21 +11,35 @@ from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.criteria.engine.domains import ROUNDING, OutOfDomain
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
-from sparkdl_criteria.criteria.regression import GUARD
+from sparkdl_criteria.criteria.regression import KERAS_EPSILON
 
 _LOG_TWO_PI = math.log(2 * math.pi)
-# A row is searched so many numbers at a time.
-_STRETCH = 32
+# A row is searched so many numbers at a time, in a loop that vectorises.
+_SEARCH_STEP = 32
 
 
 @helper
-def _nothing_unless_nan(x: Any) -> Any:
-    """The loss of a target of 0, also against an infinite logarithm."""
+def _zero_unless_nan(x: float) -> float:
+    """The loss where the target is 0, even if the logarithm is infinite."""
     return ZERO if x == x else x
 
 
 class DistKLDivCriterion(PointwiseCriterion):
-    """y (log y - x) for log-probabilities x, and 0 where y <= 0, averaged over all elements (not over samples)."""
+    """The Kullback-Leibler divergence from log-probabilities: y (log y - x), and 0 where y <= 0.
+
+    The input holds log-probabilities and the target probabilities, in the same shape; other values get a warning. The
+    loss is averaged over all elements, not over samples.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements.
+
+    Examples
+    --------
+    >>> round(sdc.DistKLDivCriterion().forward(np.log([[0.25, 0.75]]), [[1.0, 0.0]]), 4)  # (log 4 + 0) / 2
+    0.6931
+    """
 
     _warning = (
         "the input has positive values or the target some outside [0, 1], expected log-probabilities as input and "
@@ -34,19 +47,25 @@ class DistKLDivCriterion(PointwiseCriterion):
     )
 
     @staticmethod
-    def _is_suspect(x: Any, y: Any) -> Any:
+    def _is_suspect(x: float, y: float) -> bool:
         return (x > ROUNDING) | (abs(y - HALF) > HALF + ROUNDING)
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
         loss = y * (log(y) - x)
-        return (_nothing_unless_nan(x) if y <= ZERO else loss), (ZERO if y <= ZERO else -y)
+        return (_zero_unless_nan(x) if y <= ZERO else loss), (ZERO if y <= ZERO else -y)
 
 
 class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
-    """y log(y / x) for probabilities, summed in each sample and averaged over samples. A vector is one sample.
+    """The Kullback-Leibler divergence from probabilities: the sum of y log(y / x), averaged over samples.
 
-    Both are first clipped to [1e-7, 1], and outside that range the derivative is 0.
+    Input and target are both [batch, ...], and a vector is one sample. Both are first clipped to [1e-7, 1], and outside
+    that range the derivative is 0. Values outside [0, 1] get a warning.
+
+    Examples
+    --------
+    >>> round(sdc.KullbackLeiblerDivergenceCriterion().forward([0.5, 0.5], [1.0, 0.0]), 4)  # log 2
+    0.6931
     """
 
     elementwise, _vector_is_sample = False, True
@@ -59,21 +78,34 @@ class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
         super().__init__()
 
     @staticmethod
-    def _is_suspect(x: Any, y: Any) -> Any:
+    def _is_suspect(x: float, y: float) -> bool:
         return (abs(x - HALF) > HALF + ROUNDING) | (abs(y - HALF) > HALF + ROUNDING)
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        guard = as_type_of(GUARD, x)
-        target = clip(y, guard, ONE)
-        ratio = target / clip(x, guard, ONE)
-        return target * log(ratio), ZERO if (x < guard) | (x > ONE) else -ratio
+        epsilon = as_type_of(KERAS_EPSILON, x)
+        target = clip(y, epsilon, ONE)
+        ratio = target / clip(x, epsilon, ONE)
+        return target * log(ratio), ZERO if (x < epsilon) | (x > ONE) else -ratio
 
 
 class PGCriterion(PointwiseCriterion):
-    """The policy gradient's -y log x, for action probabilities x and a y that holds the reward at the action taken.
+    """The policy gradient loss: the sum of -y log x.
 
-    The loss is the sum, or the mean over samples if `sizeAverage`. A vector is one sample.
+    The input holds the probabilities of the actions, as [batch, actions]. The target has its shape, with the reward at
+    the action taken and 0 elsewhere. A vector is one sample. A negative input is an error unless its target is 0,
+    and one above 1 gets a warning.
+
+    Parameters
+    ----------
+    sizeAverage : bool, default False
+        Whether to divide the sum by the number of samples. BigDL's class ignores it.
+
+    Examples
+    --------
+    >>> loss, grad = sdc.PGCriterion().forward_backward([0.5, 0.5], [0.0, 2.0])
+    >>> round(loss, 4), grad  # 2 log 2
+    (1.3863, array([ 0., -4.]))
     """
 
     elementwise, _vector_is_sample = False, True
@@ -84,7 +116,7 @@ class PGCriterion(PointwiseCriterion):
         super().__init__(sizeAverage)
 
     @staticmethod
-    def _is_suspect(x: Any, y: Any) -> Any:
+    def _is_suspect(x: float, y: float) -> bool:
         return x > ONE + ROUNDING
 
     @property
@@ -94,35 +126,38 @@ class PGCriterion(PointwiseCriterion):
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        loss, slope = -y * log(x), -y / x
-        return (_nothing_unless_nan(x) if y == ZERO else loss), (ZERO if y == ZERO else slope)
+        loss, grad = -y * log(x), -y / x
+        return (_zero_unless_nan(x) if y == ZERO else loss), (ZERO if y == ZERO else grad)
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [OutOfDomain("input", inputs[0], inputs[0] < 0, "a probability, not its logarithm")]
 
 
 @helper
-def _first_largest(row: np.ndarray) -> int:
-    """Or -1 if there is a NaN. LLVM vectorises only a maximum of integers, and the bits of floats from 0 up serve."""
+def _argmax(row: np.ndarray) -> int:
+    """The index of the first largest number, or -1 if there is a NaN.
+
+    LLVM vectorises only a maximum of integers. The bits of floats from 0 up have the same order, so they are used.
+    """
     like = row[0] * ONE
-    most, unordered = to_bits(as_type_of(0, like)), False
+    max_bits, has_nan = to_bits(as_type_of(0, like)), False
     for c in range(len(row)):
-        most, unordered = max(most, to_bits(row[c] * ONE)), unordered | (row[c] != row[c])
-    if unordered:
+        max_bits, has_nan = max(max_bits, to_bits(row[c] * ONE)), has_nan | (row[c] != row[c])
+    if has_nan:
         return -1
-    best, place = from_bits(most, like), 0
-    for c in range(0 if best else len(row)):
+    best, index = from_bits(max_bits, like), 0
+    for c in range(0 if best else len(row)):  # No number is positive.
         best = row[c] * ONE if c == 0 or row[c] > best else best
-    while place + _STRETCH < len(row):
-        some, found = row[place:], False
-        for c in range(_STRETCH):
-            found |= some[c] * ONE == best
+    while index + _SEARCH_STEP < len(row):
+        rest, found = row[index:], False
+        for c in range(_SEARCH_STEP):
+            found |= rest[c] * ONE == best
         if found:
             break
-        place += _STRETCH
-    while row[place] * ONE != best:
-        place += 1
-    return place
+        index += _SEARCH_STEP
+    while row[index] * ONE != best:
+        index += 1
+    return index
 
 
 @helper
@@ -137,7 +172,16 @@ def _names_no_class(row: np.ndarray, largest: int) -> bool:
 
 
 class CategoricalCrossEntropy(RowCriterion):
-    """-log(x[k] / sum(x)) along the last axis, where y[k] is the first largest target, averaged over rows."""
+    """Keras's cross entropy of probabilities and one-hot targets: -log(x[k] / sum(x)), averaged over rows.
+
+    Input and target have the same shape, and rows run along the last axis. k is the position of the first largest
+    target in the row. A negative input is an error, and so is a target row of zeros or of one negative number.
+
+    Examples
+    --------
+    >>> round(sdc.CategoricalCrossEntropy().forward([[0.25, 0.75]], [[1, 0]]), 4)  # log 4
+    1.3863
+    """
 
     _last_axis = True
 
@@ -145,47 +189,63 @@ class CategoricalCrossEntropy(RowCriterion):
         super().__init__()
 
     @staticmethod
-    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float) -> float:
-        total, negative, label = 0.0, False, _first_largest(y)
+    def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float) -> float:
+        total, negative, label = 0.0, False, _argmax(y)
         for c in range(len(x)):
             total, negative = accumulate(total, x[c]), negative | (x[c] < ZERO)
-        shared = as_type_of(scale / total, x)
-        for c in range(len(slopes)):
-            slopes[c] = shared
-        if len(slopes):
-            slopes[label] = scale * (x[label] / total - 1) / x[label]
+        common_grad = as_type_of(scale / total, x)
+        for c in range(len(grad)):
+            grad[c] = common_grad
+        if len(grad):
+            grad[label] = scale * (x[label] / total - 1) / x[label]
         return np.nan if negative or label < 0 or _names_no_class(y, label) else -math.log(x[label] / total)
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         x, y = inputs[0], targets[0].reshape(np.atleast_1d(inputs[0]).shape)
-        flat = np.broadcast_to(((y == y[..., :1]) & (y <= 0)).all(axis=-1, keepdims=True), y.shape)
+        no_class = np.broadcast_to(((y == y[..., :1]) & (y <= 0)).all(axis=-1, keepdims=True), y.shape)
+        one_hot = f"a row with a 1 at its class, but it is that throughout; {Remedy.MASK_TARGET.text()}"
         return [
             OutOfDomain("input", x, x < 0, "a probability; for raw scores use CrossEntropyCriterion"),
-            OutOfDomain(
-                "target",
-                targets[0],
-                flat,
-                "a row with a 1 at its class, but it is that throughout; " + Remedy.MASK_TARGET.text(),
-            ),
+            OutOfDomain("target", targets[0], no_class, one_hot),
         ]
 
 
 class KLDCriterion(PointwiseCriterion):
-    """The divergence of N(mean, exp(v)) from N(0, 1), for the input [mean, v]: (mean² + exp(v) - 1 - v) / 2.
+    """The divergence of N(mean, exp(v)) from N(0, 1), as in a VAE: the sum of (mean² + exp(v) - 1 - v) / 2.
 
-    The sum is divided by the length of axis 0 if `size_average`. The target may be None, and is read only by a mask.
+    The input is the list [mean, v] of two arrays of one shape, where v is the log variance. The target may be None, and
+    is read only by a mask.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the length of axis 0.
+
+    Examples
+    --------
+    >>> mean, log_variance = np.array([[1.0, 3.0]]), np.zeros((1, 2))
+    >>> sdc.KLDCriterion().forward([mean, log_variance], None)  # (1² + 3²) / 2
+    5.0
     """
 
     elementwise, _input_names, _target_counts = False, ("mean", "log variance"), (0,)
 
     @staticmethod
     def formula(mean: float, log_variance: float) -> tuple[float, float, float]:
-        excess = exp(log_variance) - ONE
-        return HALF * (mean * mean + (excess - log_variance)), mean, HALF * excess
+        variance_minus_one = exp(log_variance) - ONE
+        return HALF * (mean * mean + (variance_minus_one - log_variance)), mean, HALF * variance_minus_one
 
 
 class GaussianCriterion(PointwiseCriterion):
-    """The summed negative log-density of y under N(mean, exp(v)), for the input [mean, v]."""
+    """The negative log-density of y under N(mean, exp(v)): the sum of (log(2 pi) + v + (y - mean)² / exp(v)) / 2.
+
+    The input is the list [mean, v], where v is the log variance. Both have the shape of the target.
+
+    Examples
+    --------
+    >>> round(sdc.GaussianCriterion().forward([np.zeros(1), np.zeros(1)], [2.0]), 4)  # (log(2 pi) + 2²) / 2
+    2.9189
+    """
 
     _input_names = ("mean", "log variance")
 

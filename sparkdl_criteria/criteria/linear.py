@@ -1,100 +1,133 @@
 """The criterion that holds a model's last layer."""
 
-from typing import Any
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.parameter import Parameter, checked_weights
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
-from sparkdl_criteria.core.tables import ActivityLike
+from sparkdl_criteria.core.tables import Activity, ActivityLike
 from sparkdl_criteria.core.trainable import Trainable
 from sparkdl_criteria.criteria.engine.base import Decoder
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, read_classes
 from sparkdl_criteria.criteria.engine.labels import LabelReader
-from sparkdl_criteria.criteria.engine.linear_softmax import Block, Head
+from sparkdl_criteria.criteria.engine.linear_softmax import ChunkSoftmax, Projection
 from sparkdl_criteria.criteria.engine.loops import ReductionLoop
+from sparkdl_criteria.criteria.engine.softmax import Smoothing
 from sparkdl_criteria.criteria.engine.totals import SUM, Reduction, Totals
 from sparkdl_criteria.layers.linear import Linear
 
 
 @kernel
-def _read_classes(given: Labels, classes: np.ndarray) -> None:
-    read_classes(given, 0, classes)
+def _read_classes(labels: Labels, classes: np.ndarray) -> None:
+    read_classes(labels, 0, classes)
 
 
 class _LinearLoss(BoundLoss):
     """Tokens that do not count are left out before any matrix product."""
 
     def __init__(
-        self, owner: "LinearCrossEntropyCriterion", x: np.ndarray, labels: Labels, loop: ReductionLoop
+        self, criterion: "LinearCrossEntropyCriterion", x: np.ndarray, labels: Labels, loop: ReductionLoop
     ) -> None:
-        self.input, self.totals = x, Totals._of([Reduction(owner.size_average)], [loop.sums])
-        self._owner, self._labels, self._loop = owner, labels, loop
+        self.input, self.totals = x, Totals._of([Reduction(criterion.size_average)], [loop.sums])
+        self._criterion, self._labels, self._loop = criterion, labels, loop
 
-    def run(self, grad_scales: GradScales | None = None, grad_input: Any = None, accumulate: bool = False) -> None:
-        owner, info, classes = self._owner, self._loop.info, np.empty(self._loop.samples, np.int64)
+    def run(
+        self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
+    ) -> None:
+        criterion, info, classes = self._criterion, self._loop.info, np.empty(self._loop.samples, np.int64)
         _read_classes(self._labels, classes)
         weights = info.weights if len(info.weights) else np.ones(len(classes))
         kept = np.flatnonzero((classes != SKIPPED) & (weights != 0))
-        labels, weights, segments = classes[kept], weights[kept], info.segment_ids(len(classes))[kept]
-        class_weights = np.ones(len(kept)) if owner.weights is None else self._labels.weights[labels]
-        label_weights = (1 - owner.label_smoothing) * class_weights
-        x, head = self.input.reshape(-1, owner.input_size), owner._head(self.input.dtype)
-        losses, buffer, parameters = np.empty(len(kept)), None, owner._local_parameters()
+        classes, weights, segments = classes[kept], weights[kept], info.segment_ids(len(classes))[kept]
+        class_weights = np.ones(len(kept)) if criterion.weights is None else self._labels.weights[classes]
+        label_weights = (1 - criterion.label_smoothing) * class_weights
+        x, projection = self.input.reshape(-1, criterion.input_size), criterion._projection(self.input.dtype)
+        losses, buffer, parameters = np.empty(len(kept)), None, criterion._local_parameters()
         if grad_scales is not None:
-            scales, grad = grad_scales[0][segments] * weights, grad_input.reshape(x.shape)
-            weight_grads = _gradients_in(x.dtype, parameters, len(head.bias))
+            scales, grad = grad_scales[0][segments] * weights, cast(np.ndarray, grad_input).reshape(x.shape)
+            parameter_grads = _grad_buffers(parameters, x.dtype, criterion.n_classes)
             if not accumulate:
                 grad[...] = 0
         with np.errstate(all="ignore"):
-            for part in head.blocks(len(kept)):
-                block = Block(head, x[kept[part]])
-                buffer = block.new_room() if buffer is None and grad_scales is not None else buffer
-                nll, smoothing_losses = block.score(labels[part], buffer)
-                nll[(label_weights[part] == 0) & np.isinf(nll)] = 0
-                losses[part] = label_weights[part] * nll + smoothing_losses
+            for chunk in projection.chunks(len(kept)):
+                softmax = ChunkSoftmax(projection, x[kept[chunk]])
+                buffer = softmax.new_buffer() if buffer is None and grad_scales is not None else buffer
+                nll, smoothing_losses = softmax.forward(classes[chunk], buffer)
+                nll[(label_weights[chunk] == 0) & np.isinf(nll)] = 0
+                losses[chunk] = label_weights[chunk] * nll + smoothing_losses
                 if grad_scales is not None:
-                    grad[kept[part]] += block.differentiate(
-                        labels[part], label_weights[part], scales[part], *weight_grads
+                    grad[kept[chunk]] += softmax.backward(
+                        classes[chunk], label_weights[chunk], scales[chunk], *parameter_grads
                     )
             self._loop.sums[SUM] += np.bincount(segments, weights * losses, info.n_segments)
-            for parameter, summed in zip(parameters, weight_grads, strict=False) if grad_scales is not None else ():
+            for parameter, summed in zip(parameters, parameter_grads, strict=False) if grad_scales is not None else ():
                 if parameter.value.dtype != summed.dtype:
                     parameter.grad_values[...] += summed.reshape(parameter.shape)
 
 
-def _gradients_in(dtype: np.dtype, parameters: list[Parameter], classes: int) -> list[np.ndarray]:
-    """The flat gradients of weight and bias, or zeros in place of one that has another type or does not exist."""
-    sums = [
-        own.grad_values.ravel() if own.value.dtype == dtype else np.zeros(own.value.size, dtype) for own in parameters
+def _grad_buffers(parameters: list[Parameter], dtype: np.dtype, n_classes: int) -> list[np.ndarray]:
+    """The flat gradients of weight and bias, or zeros in place of one that has another dtype or does not exist."""
+    buffers = [
+        parameter.grad_values.ravel() if parameter.value.dtype == dtype else np.zeros(parameter.value.size, dtype)
+        for parameter in parameters
     ]
-    return sums if len(sums) == 2 else [*sums, np.zeros(classes, dtype)]
+    return buffers if len(buffers) == 2 else [*buffers, np.zeros(n_classes, dtype)]
 
 
 class LinearCrossEntropyCriterion(LabelReader, Decoder):
     """`Linear(input_size, n_classes)` and `CrossEntropyCriterion` in one, without the logits of the whole batch.
 
-    Input is [batch, input_size] and target [batch], or [input_size] and one number. `weights` are those of the classes.
-    The weight and bias that are trained belong to `linear`. As in a layer, each `backward` or `forward_backward` adds
-    to their gradients until `zero_grad_parameters`. Not in BigDL.
+        -weights[y] * log(softmax(weight @ x + bias)[y]), divided by the summed weights of the labels
+
+    Input is [batch, input_size] and target [batch], or [input_size] and one number. A label of -1 is skipped, and if
+    nothing is left the loss is 0. The weight and bias that are trained belong to `linear`. As in a layer, each
+    `backward` or `forward_backward` adds to their gradients until `zero_grad_parameters`. Not in BigDL.
+
+    Parameters
+    ----------
+    input_size, n_classes : int
+        The numbers of features and of classes.
+    weights : array-like of shape [n_classes], optional
+        A weight of at least 0 for each class. By default all are 1.
+    size_average : bool, default True
+        Whether to divide the sum by the summed weights of the labels.
+    with_bias : bool, default True
+        Whether the linear layer has a bias.
+    index_base : {0, 1}, default 1
+        The label of the first class.
+    label_smoothing : float in [0, 1], default 0
+        The fraction of each label's loss that is spread evenly over all classes, each with its class weight, as in
+        PyTorch. It does not change the divisor.
+    init_weight, init_bias : array-like, optional
+        The initial weight, [n_classes, input_size], and bias, [n_classes]. By default they are drawn as in `Linear`.
+
+    Examples
+    --------
+    >>> criterion = sdc.LinearCrossEntropyCriterion(2, 2, with_bias=False, init_weight=np.eye(2))
+    >>> round(criterion.forward([[1.0, 1.0]], [2]), 4)  # log 2
+    0.6931
+    >>> criterion.decode(np.array([[5.0, 1.0], [0.0, 3.0]]))
+    array([1, 2])
     """
 
     def __init__(
         self,
         input_size: int,
         n_classes: int,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         size_average: bool = True,
         *,
         with_bias: bool = True,
         index_base: int = 1,
         label_smoothing: float = 0.0,
-        init_weight: Any = None,
-        init_bias: Any = None,
+        init_weight: ArrayLike | None = None,
+        init_bias: ArrayLike | None = None,
     ) -> None:
         owner = self._name
         super().__init__(weights, size_average, index_base)
@@ -119,21 +152,30 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
         """A layer that shares the weight and the bias. It gives the logits, and can be saved with a model."""
         return self._linear
 
-    def predict(self, input: Any, k: int = 1) -> tuple[Any, Any]:
-        """The `k` likeliest labels for each vector of [..., input_size] or `Sequences`, and their log-probabilities.
+    def predict(self, input: Batch, k: int = 1) -> tuple[Batch, Batch]:
+        """The `k` likeliest labels for each vector, and their log-probabilities.
 
-        Both have a last axis of `k`, the likeliest first, and the lower label first among equals.
+        Parameters
+        ----------
+        input : array-like of shape [..., input_size], or Sequences
+        k : int, default 1
+            How many labels to give, at most `n_classes`.
+
+        Returns
+        -------
+        labels, log_probabilities : arrays of shape [..., k], or Sequences
+            The likeliest first, and the lower label first among equals.
         """
         owner, k = self._name, checks.whole_number(self._name, "k", k, 1, self.n_classes)
         values = checks.floats(owner, "input", values_of(input))
         batch: Batch = like(input, values)
         if values.shape[isinstance(batch, Sequences) :][-1:] != (self.input_size,):
             raise checks.BadShape(owner, describe_shape(batch), f"a last axis of {self.input_size} features")
-        x, head = values.reshape(-1, self.input_size), self._head(values.dtype)
+        x, projection = values.reshape(-1, self.input_size), self._projection(values.dtype)
         labels, scores = np.empty((len(x), k), np.int64), np.empty((len(x), k), x.dtype)
         with np.errstate(all="ignore"):
-            for part in head.blocks(len(x)):
-                labels[part], scores[part] = Block(head, x[part]).rank(k)
+            for chunk in projection.chunks(len(x)):
+                labels[chunk], scores[chunk] = ChunkSoftmax(projection, x[chunk]).top_k(k)
         labels += self.index_base
         return like(batch, labels.reshape(*values.shape[:-1], k)), like(batch, scores.reshape(*values.shape[:-1], k))
 
@@ -179,11 +221,11 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
     def _class_axis(self) -> str:  # type: ignore[override]
         return str(self.input_size)
 
-    def _head(self, dtype: np.dtype) -> Head:
+    def _projection(self, dtype: np.dtype) -> Projection:
         weights, bias = self._class_weights(self.n_classes), self._linear.bias
-        shares = np.empty(0)
+        smoothing = np.empty(0)
         if self.label_smoothing:
-            shares = (weights if len(weights) else np.ones(self.n_classes)) * (self.label_smoothing / self.n_classes)
-        arrays = self._linear.weight, np.zeros(self.n_classes) if bias is None else bias, shares
+            smoothing = Smoothing.of(self.label_smoothing, self.n_classes, weights).per_class
+        arrays = self._linear.weight, np.zeros(self.n_classes) if bias is None else bias, smoothing
         with np.errstate(over="ignore"):
-            return Head(*(np.ascontiguousarray(array, dtype) for array in arrays))
+            return Projection(*(np.ascontiguousarray(array, dtype).ravel() for array in arrays))

@@ -1,7 +1,5 @@
 """Criteria for real-valued targets of the input's shape."""
 
-from typing import Any
-
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
@@ -14,11 +12,24 @@ from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.totals import Reduction
 
 #: Keeps the criteria that BigDL took from Keras away from a division by 0 and the logarithm of 0.
-GUARD = 1e-7
+KERAS_EPSILON = 1e-7
 
 
 class MSECriterion(PointwiseCriterion):
-    """(x - y)², averaged over all elements, or summed if `size_average` is false."""
+    """Mean squared error: (x - y)², averaged over all elements.
+
+    Input and target have the same shape.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements. BigDL's class has no such argument.
+
+    Examples
+    --------
+    >>> sdc.MSECriterion().forward_backward([1.0, 3.0], [0.0, 0.0])
+    (5.0, array([1., 3.]))
+    """
 
     _has_cuda_kernels = True
 
@@ -32,7 +43,20 @@ class MSECriterion(PointwiseCriterion):
 
 
 class AbsCriterion(PointwiseCriterion):
-    """|x - y|, averaged over all elements. Where x equals y the derivative is 0; BigDL's is positive."""
+    """Mean absolute error: |x - y|, averaged over all elements.
+
+    Input and target have the same shape. Where x equals y the derivative is 0; BigDL's is positive.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements.
+
+    Examples
+    --------
+    >>> sdc.AbsCriterion().forward_backward([3.0, 1.0], [0.0, 1.0])
+    (1.5, array([0.5, 0. ]))
+    """
 
     _has_cuda_kernels = True
 
@@ -42,7 +66,15 @@ class AbsCriterion(PointwiseCriterion):
 
 
 class L1Cost(PointwiseCriterion):
-    """The sum of |x|, with derivative 0 at 0. The target may be None, and is read only by a mask."""
+    """The sum of |x| over an input of any shape.
+
+    The derivative at 0 is 0. The target may be None, and is read only by a mask.
+
+    Examples
+    --------
+    >>> sdc.L1Cost().forward_backward([-2.0, 0.0, 3.0], None)
+    (5.0, array([-1., 0., 1.]))
+    """
 
     _target_counts = (0,)
 
@@ -55,13 +87,27 @@ class L1Cost(PointwiseCriterion):
 
 
 @helper
-def _smooth_l1(error: Any, curvature: Any) -> tuple[Any, Any]:
-    slope = clip(error * curvature, -ONE, ONE)
-    return slope * (error - HALF * slope / curvature), slope
+def _smooth_l1(error: float, curvature: float) -> tuple[float, float]:
+    """The loss and its derivative, without a branch. It is quadratic where |error| < 1 / curvature."""
+    grad = clip(error * curvature, -ONE, ONE)
+    return grad * (error - HALF * grad / curvature), grad
 
 
 class SmoothL1Criterion(PointwiseCriterion):
-    """With d = x - y: d² / 2 where |d| < 1, else |d| - 1/2, averaged over all elements."""
+    """The Huber loss: with d = x - y, d² / 2 where |d| < 1, else |d| - 1/2, averaged over all elements.
+
+    Input and target have the same shape.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of elements.
+
+    Examples
+    --------
+    >>> sdc.SmoothL1Criterion(size_average=False).forward_backward([0.5, 3.0], [0.0, 0.0])  # 0.125 + 2.5
+    (2.625, array([0.5, 1. ]))
+    """
 
     _has_cuda_kernels = True
 
@@ -71,10 +117,24 @@ class SmoothL1Criterion(PointwiseCriterion):
 
 
 class SmoothL1CriterionWithWeights(PointwiseCriterion):
-    """Fast R-CNN's box loss. The target is t, [t], or [t, inside, outside], all of the input's shape.
+    """Fast R-CNN's box loss: smooth L1 with weights inside and outside it.
 
-    With d = inside * (x - t), an element costs outside * (sigma² d² / 2 where |d| < 1 / sigma², else
-    |d| - 1 / (2 sigma²)). The sum is divided by `num`, or by the length of axis 0 if that is 0.
+    The target is t, [t], or [t, inside, outside], all of the input's shape. With d = inside * (x - t), an element costs
+
+        outside * (sigma² d² / 2 where |d| < 1 / sigma², else |d| - 1 / (2 sigma²)).
+
+    Parameters
+    ----------
+    sigma : float
+        Sets where the loss turns from quadratic to linear. 1 gives the formula of `SmoothL1Criterion`.
+    num : int, default 0
+        The divisor of the sum. With 0 it is the length of axis 0.
+
+    Examples
+    --------
+    >>> x, t, inside, outside = np.array([[[3.0, 9.0]], [[0.0, 0.0]], [[1.0, 0.0]], [[2.0, 2.0]]])
+    >>> sdc.SmoothL1CriterionWithWeights(1.0).forward(x, [t, inside, outside])  # 2 * (3 - 1/2) + 0
+    5.0
     """
 
     elementwise = False
@@ -91,8 +151,8 @@ class SmoothL1CriterionWithWeights(PointwiseCriterion):
 
     @staticmethod
     def _weighted_formula(x: float, y: float, inside: float, outside: float, sigma: float) -> tuple[float, float]:
-        loss, slope = _smooth_l1(inside * (x - y), sigma * sigma)
-        return outside * loss, outside * inside * slope
+        loss, grad = _smooth_l1(inside * (x - y), sigma * sigma)
+        return outside * loss, outside * inside * grad
 
     def _formula_name(self, targets: int) -> str:
         return "formula" if targets == 1 else "_weighted_formula"
@@ -102,7 +162,15 @@ class SmoothL1CriterionWithWeights(PointwiseCriterion):
 
 
 class MeanAbsolutePercentageCriterion(PointwiseCriterion):
-    """100 |x - y| / max(|y|, 1e-7), averaged over all elements."""
+    """The error in percent of the target: 100 |x - y| / max(|y|, 1e-7), averaged over all elements.
+
+    Input and target have the same shape. Where x equals y the derivative is 0. A target of 0 gets a warning.
+
+    Examples
+    --------
+    >>> sdc.MeanAbsolutePercentageCriterion().forward([5.0, 1.0], [4.0, 2.0])  # (25 + 50) / 2
+    37.5
+    """
 
     _warning = (
         "the target has zeros, whose error is divided by 1e-7 and swamps all others; leave those rows out, "
@@ -113,17 +181,26 @@ class MeanAbsolutePercentageCriterion(PointwiseCriterion):
         super().__init__()
 
     @staticmethod
-    def _is_suspect(x: Any, y: Any) -> Any:
+    def _is_suspect(x: float, y: float) -> bool:
         return y == ZERO
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        factor = as_type_of(100, x) / max(abs(y), as_type_of(GUARD, x))
+        factor = as_type_of(100, x) / max(abs(y), as_type_of(KERAS_EPSILON, x))
         return factor * abs(x - y), factor * sign(x - y)
 
 
 class MeanSquaredLogarithmicCriterion(PointwiseCriterion):
-    """(log(1 + x) - log(1 + y))², averaged over all elements. Both are first raised to at least 1e-7."""
+    """The squared error of logarithms: (log(1 + x) - log(1 + y))², averaged over all elements.
+
+    Input and target have the same shape. Both are first raised to at least 1e-7, and below that the derivative is 0. A
+    negative target gets a warning.
+
+    Examples
+    --------
+    >>> round(sdc.MeanSquaredLogarithmicCriterion().forward(np.expm1([3.0]), np.expm1([1.0])), 4)  # (3 - 1)²
+    4.0
+    """
 
     _warning = "the target has negative values, which all count as 0; for targets of either sign use MSECriterion"
 
@@ -131,25 +208,34 @@ class MeanSquaredLogarithmicCriterion(PointwiseCriterion):
         super().__init__()
 
     @staticmethod
-    def _is_suspect(x: Any, y: Any) -> Any:
+    def _is_suspect(x: float, y: float) -> bool:
         return y < ZERO
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        guard = as_type_of(GUARD, x)
-        error = log1p(guard if x < guard else x) - log1p(guard if y < guard else y)
-        return error * error, ZERO if x < guard else TWO * error / (ONE + x)
+        epsilon = as_type_of(KERAS_EPSILON, x)
+        error = log1p(epsilon if x < epsilon else x) - log1p(epsilon if y < epsilon else y)
+        return error * error, ZERO if x < epsilon else TWO * error / (ONE + x)
 
 
 class PoissonCriterion(PointwiseCriterion):
-    """x - y log(x + 1e-7) for a rate x and a count y, averaged over all elements."""
+    """The Poisson negative log-likelihood without its constant: x - y log(x + 1e-7), averaged over all elements.
+
+    The input holds rates and the target counts, in the same shape. A negative count is an error, and so is a rate for
+    which the logarithm is undefined.
+
+    Examples
+    --------
+    >>> round(sdc.PoissonCriterion().forward([1.0, 3.0], [5.0, 0.0]), 4)  # ((1 - 5 log 1) + 3) / 2
+    2.0
+    """
 
     def __init__(self) -> None:
         super().__init__()
 
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
-        rate = x + as_type_of(GUARD, x)
+        rate = x + as_type_of(KERAS_EPSILON, x)
         return nan_if(y < ZERO, x - y * log(rate)), ONE - y / rate
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:

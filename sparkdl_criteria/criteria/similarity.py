@@ -1,7 +1,6 @@
 """Criteria on the angle or the overlap of two rows."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,17 +10,17 @@ from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.engine.domains import (
     OutOfDomain,
-    is_no_probability,
     not_a_probability,
     not_a_sign,
     not_binary,
+    outside_unit_interval,
 )
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.margin import hinge
 
 # Added to each squared length, so that a row of zeros has a cosine of 0.
-_GUARD = 1e-12
+_EPSILON = 1e-12
 
 
 @helper
@@ -32,32 +31,55 @@ def _cosine(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
         left, right = np.float64(a[c]), np.float64(b[c])
         dot = accumulate(dot, left * right)
         square_a, square_b = accumulate(square_a, left * left), accumulate(square_b, right * right)
-    inverse_a, inverse_b = 1 / math.sqrt(square_a + _GUARD), 1 / math.sqrt(square_b + _GUARD)
+    inverse_a, inverse_b = 1 / math.sqrt(square_a + _EPSILON), 1 / math.sqrt(square_b + _EPSILON)
     return dot * inverse_a * inverse_b, inverse_a, inverse_b
 
 
 @helper
-def _cosine_slopes(
-    a: Any, b: Any, cosine: float, inverse_a: float, inverse_b: float, scale: float, slopes: Any
+def _cosine_grad(
+    a: np.ndarray, b: np.ndarray, cosine: float, inverse_a: float, inverse_b: float, scale: float, grad: np.ndarray
 ) -> None:
-    """The derivative of the cosine in `a`, times `scale`."""
+    """Fill `grad` with the derivative of the cosine in `a`, times `scale`."""
     along_b, along_a = scale * inverse_a * inverse_b, scale * cosine * inverse_a * inverse_a
-    for c in range(len(slopes)):
-        slopes[c] = along_b * b[c] - along_a * a[c]
+    for c in range(len(grad)):
+        grad[c] = along_b * b[c] - along_a * a[c]
 
 
 class CosineDistanceCriterion(RowCriterion):
-    """1 - cos(x, y) of each sample, averaged over samples. A vector is one sample."""
+    """1 - cos(x, y) of each sample, averaged over samples.
+
+    Input and target are both [batch, ...], and a vector is one sample. 1e-12 is added to each squared length, so that a
+    row of zeros has a cosine of 0.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of samples.
+
+    Examples
+    --------
+    >>> round(sdc.CosineDistanceCriterion().forward([3.0, 4.0], [1.0, 0.0]), 4)  # 1 - 3/5
+    0.4
+    """
 
     @staticmethod
-    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float) -> float:
+    def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float) -> float:
         cosine, inverse_x, inverse_y = _cosine(x, y)
-        _cosine_slopes(x, y, cosine, inverse_x, inverse_y, -scale, slopes)
+        _cosine_grad(x, y, cosine, inverse_x, inverse_y, -scale, grad)
         return 1 - cosine
 
 
 class CosineProximityCriterion(RowCriterion):
-    """-cos(x, y) along the last axis, summed and divided by the number of elements."""
+    """Keras's cosine proximity: -cos(x, y) along the last axis, summed and divided by the number of elements.
+
+    Input and target have the same shape. 1e-12 is added to each squared length, so that a row of zeros has a cosine of
+    0.
+
+    Examples
+    --------
+    >>> round(sdc.CosineProximityCriterion().forward([[3.0, 4.0]], [[1.0, 0.0]]), 4)  # -(3/5) / 2
+    -0.3
+    """
 
     _last_axis = True
 
@@ -65,14 +87,32 @@ class CosineProximityCriterion(RowCriterion):
         super().__init__()
 
     @staticmethod
-    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float) -> float:
+    def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float) -> float:
         cosine, inverse_x, inverse_y = _cosine(x, y)
-        _cosine_slopes(x, y, cosine, inverse_x, inverse_y, -scale / len(x), slopes)
+        _cosine_grad(x, y, cosine, inverse_x, inverse_y, -scale / len(x), grad)
         return -cosine / len(x)
 
 
 class CosineEmbeddingCriterion(RowCriterion):
-    """For the input [a, b]: 1 - cos(a, b) where y is 1, max(0, cos(a, b) - margin) where -1, averaged over samples."""
+    """1 - cos(a, b) where y is 1, and max(0, cos(a, b) - margin) where y is -1, averaged over samples.
+
+    The input is the list [a, b], each [batch, ...] or one vector. The target has a 1 (alike) or -1 (different) for each
+    sample; other labels are an error. At the hinge the derivative is 0. 1e-12 is added to each squared length, so that
+    a row of zeros has a cosine of 0.
+
+    Parameters
+    ----------
+    margin : float, default 0
+        The cosine up to which a pair with the label -1 costs nothing.
+    size_average : bool, default True
+        Whether to divide the sum by the number of samples.
+
+    Examples
+    --------
+    >>> a, b = np.array([[3.0, 4.0]]), np.array([[1.0, 0.0]])
+    >>> round(sdc.CosineEmbeddingCriterion(margin=0.5).forward([a, b], [-1]), 4)  # 3/5 - 0.5
+    0.1
+    """
 
     _signed_labels = True
     _input_names = ("a", "b")
@@ -82,11 +122,13 @@ class CosineEmbeddingCriterion(RowCriterion):
         self.margin = checks.real_number(self._name, "margin", margin)
 
     @staticmethod
-    def formula(a: Any, b: Any, y: Any, slopes_a: Any, slopes_b: Any, scale: float, margin: float) -> float:
+    def formula(
+        a: np.ndarray, b: np.ndarray, y: np.ndarray, grad_a: np.ndarray, grad_b: np.ndarray, scale: float, margin: float
+    ) -> float:
         cosine, inverse_a, inverse_b = _cosine(a, b)
-        loss, slope = (1 - cosine, -1.0) if y[0] == 1 else hinge(cosine - margin, False)
-        _cosine_slopes(a, b, cosine, inverse_a, inverse_b, scale * slope, slopes_a)
-        _cosine_slopes(b, a, cosine, inverse_b, inverse_a, scale * slope, slopes_b)
+        loss, derivative = (1 - cosine, -1.0) if y[0] == 1 else hinge(cosine - margin, False)
+        _cosine_grad(a, b, cosine, inverse_a, inverse_b, scale * derivative, grad_a)
+        _cosine_grad(b, a, cosine, inverse_b, inverse_a, scale * derivative, grad_b)
         return loss if y[0] == 1 or y[0] == -1 else np.nan
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
@@ -94,7 +136,20 @@ class CosineEmbeddingCriterion(RowCriterion):
 
 
 class DotProductCriterion(PointwiseCriterion):
-    """The sum of x y, divided by the number of samples if `size_average`. A vector is one sample."""
+    """The sum of x y, whose gradient is the target.
+
+    Input and target are both [batch, ...], and a vector is one sample.
+
+    Parameters
+    ----------
+    size_average : bool, default False
+        Whether to divide the sum by the number of samples. BigDL's class ignores it.
+
+    Examples
+    --------
+    >>> sdc.DotProductCriterion().forward_backward([1.0, 2.0], [3.0, 4.0])
+    (11.0, array([3., 4.]))
+    """
 
     elementwise, _vector_is_sample = False, True
 
@@ -107,15 +162,30 @@ class DotProductCriterion(PointwiseCriterion):
 
 
 @helper
-def _bits(value: Any) -> Any:
-    """Above those of 1 for all outside [0, 1]. Their maximum is one instruction; comparing slows Dice by half."""
+def _bits(value: float) -> np.uint32:
+    """The bits of a float32, which exceed those of 1 for every value outside [0, 1].
+
+    Their maximum is one instruction, while comparing the floats slows Dice by half.
+    """
     return np.uint32(to_bits(np.float32(value)))
 
 
 class DiceCoefficientCriterion(RowCriterion):
-    """1 - (2 sum(x y) + epsilon) / (sum(x) + sum(y) + epsilon) of each sample, averaged. A vector is one sample.
+    """The Dice loss: 1 - (2 sum(x y) + epsilon) / (sum(x) + sum(y) + epsilon) of each sample, averaged over samples.
 
-    Input and target lie in [0, 1].
+    Input and target are both [batch, ...] and lie in [0, 1]; other values are an error. A vector is one sample.
+
+    Parameters
+    ----------
+    size_average : bool, default True
+        Whether to divide the sum by the number of samples.
+    epsilon : float, default 1
+        The smoothing term, at least 0. It keeps the loss defined where input and target are all zeros.
+
+    Examples
+    --------
+    >>> sdc.DiceCoefficientCriterion().forward([1.0, 1.0], [1.0, 0.0])  # 1 - (2 + 1) / (2 + 1 + 1)
+    0.25
     """
 
     def __init__(self, size_average: bool = True, epsilon: float = 1.0) -> None:
@@ -123,22 +193,22 @@ class DiceCoefficientCriterion(RowCriterion):
         self.epsilon = checks.real_number(self._name, "epsilon", epsilon, "[0, inf)")
 
     @staticmethod
-    def formula(x: np.ndarray, y: np.ndarray, slopes: np.ndarray, scale: float, epsilon: float) -> float:
-        overlap, size, highest = 0.0, 0.0, _bits(ZERO)
+    def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float, epsilon: float) -> float:
+        overlap, size, max_bits = 0.0, 0.0, _bits(ZERO)
         for c in range(len(x)):
             overlap, size = accumulate(overlap, np.float64(x[c]) * y[c]), accumulate(size, np.float64(x[c]) + y[c])
-            highest = max(highest, _bits(x[c]), _bits(y[c]))
+            max_bits = max(max_bits, _bits(x[c]), _bits(y[c]))
         outside = False
-        for c in range(len(x) if highest > _bits(ONE) else 0):
-            outside |= is_no_probability(x[c]) | is_no_probability(as_type_of(y[c], x))
+        for c in range(len(x) if max_bits > _bits(ONE) else 0):
+            outside |= outside_unit_interval(x[c]) | outside_unit_interval(as_type_of(y[c], x))
         dice, factor = (2 * overlap + epsilon) / (size + epsilon), scale / (size + epsilon)
-        for c in range(len(slopes)):
-            slopes[c] = factor * (dice - 2.0 * y[c])
+        for c in range(len(grad)):
+            grad[c] = factor * (dice - 2.0 * y[c])
         return np.nan if outside else 1 - dice
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
-        way_to_mask = "if it marks cells to leave out, set both input and target to 0 there"
+        mask_advice = "if it marks cells to leave out, set both input and target to 0 there"
         return [
-            not_binary(targets[0], way_to_mask),
+            not_binary(targets[0], mask_advice),
             not_a_probability("input", inputs[0], "end the model with Sigmoid"),
         ]

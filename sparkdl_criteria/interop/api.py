@@ -1,4 +1,4 @@
-"""The way into PyTorch, which is imported only when this way is taken."""
+"""The public functions that need PyTorch. Each imports it when it is called."""
 
 from typing import Any
 
@@ -6,9 +6,30 @@ from sparkdl_criteria.criteria.engine.base import Criterion
 
 
 def as_torch_loss(criterion: Criterion) -> Any:
-    """A `torch.nn.Module` that computes `criterion` on the memory of tensors, with autograd.
+    """Wrap a criterion as a PyTorch loss, which works on the memory of the tensors and supports autograd.
 
-    The weights of a `LinearCrossEntropyCriterion` are its parameters. There are no second derivatives.
+    There are no second derivatives, and no gradient for the target.
+
+    Parameters
+    ----------
+    criterion : Criterion
+        The loss. Its labels still start at its `index_base`.
+
+    Returns
+    -------
+    torch.nn.Module
+        Called with input and target, it gives the loss as a scalar tensor. Each may be a tensor, a jagged nested tensor
+        of sequences, or a list of them. The module's parameters are the criterion's weights, if it has any, as a
+        `LinearCrossEntropyCriterion` does.
+
+    Examples
+    --------
+    >>> import torch
+    >>> x = torch.tensor([1.0, 3.0], requires_grad=True)
+    >>> loss = sdc.as_torch_loss(sdc.MSECriterion())(x, torch.zeros(2))
+    >>> loss.backward()
+    >>> loss.item(), x.grad
+    (5.0, tensor([1., 3.]))
     """
     try:
         from sparkdl_criteria.interop.torch_loss import TorchLoss

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from sparkdl_criteria.core.sequences import Sequences, values_of
 from sparkdl_criteria.core.tables import leaves
@@ -14,68 +14,70 @@ _OWNER = "as_torch_loss"
 
 
 class TorchLoss(torch.nn.Module):
-    """Called with input and target, it gives the loss as a tensor without axes."""
+    """Called with input and target, it gives the loss as a scalar tensor."""
 
     def __init__(self, criterion: Criterion) -> None:
         super().__init__()
         self.criterion = checked_criterion(_OWNER, criterion)
-        self.weights = torch.nn.ParameterList(torch.from_numpy(own.value) for own in criterion._parameters())
+        self.weights = torch.nn.ParameterList(
+            torch.from_numpy(parameter.value) for parameter in criterion._parameters()
+        )
 
     @torch.compiler.disable
-    def forward(self, input: Any, target: Any = None) -> torch.Tensor:
+    def forward(self, input: object, target: object = None) -> torch.Tensor:
         """Each may be a tensor, a jagged nested tensor of sequences, or a list of them for a table."""
-        x, y = _Side("input", input), _Side("target", target)
-        if not x.tensors or not all(own.is_floating_point() for own in x.tensors):
+        x, y = _Operand("input", input), _Operand("target", target)
+        if not x.tensors or not all(tensor.is_floating_point() for tensor in x.tensors):
             raise TypeError(f"{_OWNER}: input is {input!r:.60}, expected tensors of floats")
-        wanted = torch.is_grad_enabled() and any(own.requires_grad for own in (*x.tensors, *self.weights))
-        if torch.is_grad_enabled() and any(own.requires_grad for own in y.tensors):
+        needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*x.tensors, *self.weights))
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in y.tensors):
             raise ValueError(
                 f"{_OWNER}: the target requires a gradient, which no criterion gives; pass target.detach()"
             )
-        return _Function.apply(self, x, y, wanted, *x.tensors, *self.weights, *y.tensors)
+        return _Function.apply(self, x, y, needs_grad, *x.tensors, *self.weights, *y.tensors)
 
     def extra_repr(self) -> str:
         """The criterion."""
         return repr(self.criterion)
 
-    def _run(self, x: "_Side", y: "_Side", wanted: bool) -> tuple[float, list[torch.Tensor]]:
-        """The loss, and if `wanted` the gradients of the inputs and then of the weights."""
+    def _run(self, x: "_Operand", y: "_Operand", needs_grad: bool) -> tuple[float, list[torch.Tensor]]:
+        """The loss, and if `needs_grad` the gradients of the inputs and then of the weights."""
         criterion = self.criterion
-        if any(own.is_cuda for own in x.tensors):
+        if any(tensor.is_cuda for tensor in x.tensors):
             criterion._require_cuda_kernels(f"{_OWNER}: input is on a GPU", "pass it and the target with .cpu()")
         for parameter, tensor in zip(criterion._parameters(), self.weights, strict=True):
-            # They part when the module is copied or converted, and then PyTorch's are the ones that count.
+            # The two stop sharing memory when the module is copied or converted. PyTorch's values then win.
             if tensor.data_ptr() != parameter.value.ctypes.data:
-                parameter.assign(parameter.checked(_array("a weight", tensor)))
-        if not wanted:
+                parameter.assign(parameter.checked(_as_array("a weight", tensor)))
+        if not needs_grad:
             return criterion.forward(x.arrays, y.arrays), []
         criterion.zero_grad_parameters()
         loss, gradient = criterion.forward_backward(x.arrays, y.arrays)
         arrays = [*map(values_of, leaves(gradient)), *criterion.get_gradients()]
-        return loss, list(map(_tensor, arrays))
+        return loss, list(map(_as_tensor, arrays))
 
 
-class _Side:
+class _Operand:
     """The input or the target: as arrays for the criterion, and the tensors whose memory those share."""
 
-    def __init__(self, name: str, value: Any) -> None:
+    def __init__(self, name: str, value: object) -> None:
         self.tensors: list[torch.Tensor] = []
         self.arrays = self._convert(name, value)
 
-    def _convert(self, name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple) and any(torch.is_tensor(own) for own in leaves(value)):
+    def _convert(self, name: str, value: object) -> Any:
+        if isinstance(value, list | tuple) and any(torch.is_tensor(leaf) for leaf in leaves(value)):
             return [self._convert(name, member) for member in value]
-        if not torch.is_tensor(value):
+        if not isinstance(value, torch.Tensor):
             return value
         if value.layout == torch.jagged:
-            packed: Any = value.contiguous()
+            packed = value.contiguous()
             return Sequences(self._convert(name, packed.values()), packed.offsets().diff().cpu().numpy())
         self.tensors.append(value)
-        return _array(name, value)
+        return _as_array(name, value)
 
 
-def _array(name: str, tensor: torch.Tensor) -> Any:
-    """A tensor on a GPU stays one."""
+def _as_array(name: str, tensor: torch.Tensor) -> Any:
+    """A NumPy view of a tensor on the CPU, or the detached tensor on a GPU. Half precision is copied to float32."""
     if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(
             f"{_OWNER}: {name} is a {'nested ' * tensor.is_nested}{tensor.layout} tensor on {tensor.device}, "
@@ -86,25 +88,27 @@ def _array(name: str, tensor: torch.Tensor) -> Any:
     return tensor if tensor.is_cuda else tensor.numpy()
 
 
-def _tensor(array: Any) -> torch.Tensor:
+def _as_tensor(array: "np.ndarray | torch.Tensor") -> torch.Tensor:
     return array if torch.is_tensor(array) else torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 class _Function(torch.autograd.Function):
-    """One fused pass gives loss and gradient. `backward` hands the gradient over, so that nobody has to copy it."""
+    """One fused pass gives loss and gradient. `backward` gives up its reference, which saves autograd a copy."""
 
     @staticmethod
-    def forward(context: Any, module: TorchLoss, x: _Side, y: _Side, wanted: bool, *tensors: torch.Tensor) -> Any:
-        loss, context.gradients = module._run(x, y, wanted)
-        context.module, context.sides = module, (x, y)
-        context.save_for_backward(*tensors)
+    def forward(
+        ctx: FunctionCtx, module: TorchLoss, x: _Operand, y: _Operand, needs_grad: bool, *tensors: torch.Tensor
+    ) -> torch.Tensor:
+        loss, ctx.grads = module._run(x, y, needs_grad)
+        ctx.module, ctx.operands = module, (x, y)
+        ctx.save_for_backward(*tensors)
         dtype = torch.promote_types(tensors[0].dtype, torch.float32)
         return torch.tensor(loss, dtype=dtype, device=tensors[0].device)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, slope: torch.Tensor) -> Any:
-        tensors = context.saved_tensors  # PyTorch refuses if one was changed, or if the graph was not retained.
-        gradients, context.gradients = context.gradients or context.module._run(*context.sides, True)[1], []
-        scaled = gradients if slope == 1 else [own.mul_(slope) for own in gradients]
+    def backward(ctx: FunctionCtx, grad_output: torch.Tensor) -> tuple["torch.Tensor | None", ...]:
+        tensors = ctx.saved_tensors  # PyTorch refuses if one was changed, or if the graph was not retained.
+        grads, ctx.grads = ctx.grads or ctx.module._run(*ctx.operands, True)[1], []
+        scaled = grads if grad_output == 1 else [grad.mul_(grad_output) for grad in grads]
         return *[None] * 4, *scaled, *[None] * (len(tensors) - len(scaled))

@@ -1,13 +1,15 @@
 """The fused kernels of softmax and negative log-likelihood.
 
 With p = softmax(x), the loss of label y is log(sum(exp(x - max x))) + (max x - x[y]), and its derivative is p minus
-the one-hot row of y. The exponentials are computed once and scaled while still in cache.
+the one-hot row of y. The exponentials are computed once and scaled while still in cache. Below, `exp_sum` is the sum
+of the exponentials and `gap` is max x - x[y].
 
-Label smoothing adds sum(shares[c] * -log p[c]), whose derivative is sum(shares) * p - shares. A focal `gamma` scales
-loss and derivative by a factor each. Where either is None, its code is not compiled.
+Label smoothing adds sum(u[c] * -log p[c]), whose derivative is sum(u) * p - u, where u is `Smoothing.per_class`. For
+that, `smoothing_sum` is sum(u * (max x - x)). A focal `gamma` scales loss and derivative by a factor each. Where
+`smoothing` or `gamma` is None, its code is not compiled.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,62 +24,93 @@ from sparkdl_criteria.backend.simd.vector_math import exp_nonpositive, log
 from sparkdl_criteria.backend.simd.vectors import where, width
 from sparkdl_criteria.backend.simd.wide import WIDE, load_wide, splat_wide, store_wide
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, class_weight, plane_run, read_classes, weigh
-from sparkdl_criteria.criteria.engine.loops import BLOCK, clear, loss_kernel
+from sparkdl_criteria.criteria.engine.loops import BLOCK, Arrays, clear, loss_kernel
 
-_TILE, _TURNED, _LARGEST_TILE = 2048, 4096, 16384
-# With more, a row fills its vectors well enough that turning it costs more than it gains.
+# The numbers in a tile of rows, and in a tile of [classes, positions], which may grow if there are many classes.
+_ROW_TILE, _CLASS_TILE, _MAX_CLASS_TILE = 2048, 4096, 16384
+#: With more classes, a row fills its vectors well enough that transposing it costs more than it gains.
 FEW_CLASSES = 20
-# How far ahead in a plane its scores are asked for, and how many terms are added before they join a float64 sum.
-_AHEAD, _TERMS_AT_ONCE = 96, 16
+# How many scores ahead a plane is prefetched.
+_PREFETCH_DISTANCE = 96
+# How many exponentials are added in the input's type before they join a float64 sum.
+_PARTIAL_SUM_TERMS = 16
 
-#: What is left of the label's own weight, the sum of the shares, and each class's share.
-Smoothing = tuple[float, float, np.ndarray]
+
+class Smoothing(NamedTuple):
+    """Label smoothing by epsilon."""
+
+    #: 1 - epsilon, the factor of the label's loss.
+    confidence: float
+    #: The sum of `per_class`.
+    total: float
+    #: The factor of each class's -log p: its class weight times epsilon / classes.
+    per_class: np.ndarray
+
+    @classmethod
+    def of(cls, epsilon: float, n_classes: int, weights: np.ndarray) -> "Smoothing":
+        """From the class weights, which are empty if they are equal."""
+        per_class = (weights if len(weights) else np.ones(n_classes)) * (epsilon / n_classes)
+        return cls(1.0 - epsilon, float(per_class.sum()), per_class)
+
+
+class _Planes(NamedTuple):
+    """A matrix of [classes, positions]. Class c of position k is `flat[c * stride + k]`."""
+
+    flat: np.ndarray
+    stride: int
 
 
 @helper
-def smoothed_loss(log_total: Any, gap: Any, pull: Any, shared: Any, spread: Any) -> Any:
-    """From log(sum(exp(x - max x))), max x - x[y], the label's weight, the sum of the shares, and their spread."""
-    return weigh(pull, log_total + gap) + (shared * log_total + spread)
+def smoothed_loss(
+    log_exp_sum: float, gap: float, label_weight: float, smoothing_total: float, smoothing_sum: float
+) -> float:
+    """The loss of one label with label smoothing. `label_weight` includes the confidence."""
+    return weigh(label_weight, log_exp_sum + gap) + (smoothing_total * log_exp_sum + smoothing_sum)
 
 
 @helper
-def _finish(totals: Any, values: Any, pulls: Any, spreads: Any, smoothing: Any, gamma: Any) -> None:
-    """Turn `values` from max x - x[y] into losses, and `pulls` from class weights into the factor of p - one-hot.
+def _gaps_to_losses(
+    exp_sums: np.ndarray, gaps: np.ndarray, label_weights: np.ndarray, smoothing_sums: np.ndarray,
+    smoothing: Smoothing | None, gamma: float | None,
+) -> None:  # fmt: skip
+    """Overwrite `gaps` with the losses, and the class weights in `label_weights` with the factors of p - one-hot.
 
-    `totals` are the sums of exponentials, and `spreads` those of shares * (max x - x). All have the input's type.
+    All arrays have the input's type.
     """
-    for k in range(len(totals)):
-        log_total, pull = log(totals[k]), pulls[k]
-        surprise = log_total + values[k]
+    for k in range(len(exp_sums)):
+        log_exp_sum, weight = log(exp_sums[k]), label_weights[k]
+        nll = log_exp_sum + gaps[k]
         if smoothing is None:
-            loss = weigh(pull, surprise)
+            loss = weigh(weight, nll)
         else:
-            pull *= as_type_of(smoothing[0], pull)
-            loss = smoothed_loss(log_total, values[k], pull, as_type_of(smoothing[1], pull), spreads[k])
+            weight *= as_type_of(smoothing.confidence, weight)
+            loss = smoothed_loss(log_exp_sum, gaps[k], weight, as_type_of(smoothing.total, weight), smoothing_sums[k])
         if gamma is not None:
-            p = exp_nonpositive(-np.float64(surprise))
-            focus = exp_nonpositive(gamma * log(1 - p))
-            factor = 0.0 if p == 1 else focus * (1 + gamma * weigh(p, surprise) / (1 - p))
-            loss, pull = as_type_of(loss * focus, pull), as_type_of(pull * factor, pull)
-        values[k], pulls[k] = loss, pull
+            p = exp_nonpositive(-np.float64(nll))
+            loss_factor = exp_nonpositive(gamma * log(1 - p))
+            grad_factor = 0.0 if p == 1 else loss_factor * (1 + gamma * weigh(p, nll) / (1 - p))
+            loss, weight = as_type_of(loss * loss_factor, weight), as_type_of(weight * grad_factor, weight)
+        gaps[k], label_weights[k] = loss, weight
         interleave()
 
 
 @helper
-def _keep(labels: Any, kept_rows: Any, losses: Any, slopes: Any, size: int, streams: bool) -> int:
-    """List the rows that count and return their number. Clear the losses and the slopes of the others."""
+def _list_kept_rows(
+    classes: np.ndarray, kept_rows: np.ndarray, losses: np.ndarray, grad: np.ndarray, n_classes: int, streams: bool
+) -> int:
+    """List the rows that are not skipped and return their number. Clear the losses and gradients of the others."""
     kept, k = 0, 0
-    while k < len(labels):
+    while k < len(classes):
         start = k
-        while k < len(labels) and labels[np.uintp(k)] == SKIPPED:
+        while k < len(classes) and classes[np.uintp(k)] == SKIPPED:
             k += 1
         if k > start:
             clear(losses[start:k])
             if streams:
-                stream_value(0, slopes[start * size : k * size])
+                stream_value(0, grad[start * n_classes : k * n_classes])
             else:
-                clear(slopes[start * size : k * size])
-        while k < len(labels) and labels[np.uintp(k)] != SKIPPED:
+                clear(grad[start * n_classes : k * n_classes])
+        while k < len(classes) and classes[np.uintp(k)] != SKIPPED:
             kept_rows[np.uintp(kept)], kept, k = k, kept + 1, k + 1
     return kept
 
@@ -85,174 +118,185 @@ def _keep(labels: Any, kept_rows: Any, losses: Any, slopes: Any, size: int, stre
 @loss_kernel
 @helper
 def rows(
-    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
-) -> None:
+    first: int, scales: np.ndarray, losses: np.ndarray, grads: Arrays, inputs: Arrays, labels: Labels,
+    smoothing: Smoothing | None, gamma: float | None,
+) -> None:  # fmt: skip
     """For [batch, classes], with vectors along the classes. Skipped rows are never read.
 
-    Short rows go through each pass a tile at a time: the processor then overlaps neighbouring rows, whose own steps
-    all wait for each other, and the logarithms and divisions are vectorised across rows.
+    Short rows go through each pass a tile at a time. The steps of one row all wait for each other, so this lets the
+    processor overlap neighbouring rows, and the logarithms and divisions are vectorised across rows.
     """
-    size, weights = given.n_classes, given.weights
-    labels, kept_rows = (
-        read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]),
-        scratch(BLOCK, 0),
-    )
-    x, slopes = inputs[0][first * size :], grads[0][first * size :]
-    kept = _keep(labels, kept_rows, losses, slopes, size, is_large(grads[0]))
+    size, weights = labels.n_classes, labels.weights
+    classes = read_classes(labels, first, scratch(BLOCK, np.int32(0))[: len(losses)])
+    kept_rows = scratch(BLOCK, 0)
+    x, grad = inputs[0][first * size :], grads[0][first * size :]
+    kept = _list_kept_rows(classes, kept_rows, losses, grad, size, is_large(grads[0]))
 
     stride = (size + width(x) - 1) & -width(x)
-    # The exponentials of a row that is too long for the tile wait in the gradient.
-    long, tile_rows = stride > _TILE, max(_TILE // stride, 1)
-    terms = slopes if long or not len(slopes) else scratch(_TILE, x)
-    peaks, totals, values = scratch(BLOCK, x), scratch(BLOCK, x), scratch(BLOCK, x)
-    pulls, spreads = scratch(BLOCK, x), scratch(BLOCK, x)
+    # A row that is too long for the tile keeps its exponentials in the gradient.
+    is_long, tile_rows = stride > _ROW_TILE, max(_ROW_TILE // stride, 1)
+    exps = grad if is_long or not len(grad) else scratch(_ROW_TILE, x)
+    maxima, exp_sums, gaps = scratch(BLOCK, x), scratch(BLOCK, x), scratch(BLOCK, x)
+    label_weights, smoothing_sums = scratch(BLOCK, x), scratch(BLOCK, x)
     for start in range(0, kept, tile_rows):
         tile = kept_rows[start : min(start + tile_rows, kept)]
         for k, row in enumerate(tile):
-            peaks[k] = peak = row_max(x, row * size, size)
-            values[k] = peak - x[row * size + labels[row]]
-            pulls[k] = class_weight(weights, labels[row])
+            maxima[k] = maximum = row_max(x, row * size, size)
+            gaps[k] = maximum - x[row * size + classes[row]]
+            label_weights[k] = class_weight(weights, classes[row])
             if smoothing is not None:
-                scores, spread = x[row * size :], 0.0
+                scores, total = x[row * size :], 0.0
                 for c in range(size):
-                    spread = accumulate(spread, weigh(smoothing[2][c], np.float64(peak) - scores[c]))
-                spreads[k] = spread
+                    total = accumulate(total, weigh(smoothing.per_class[c], np.float64(maximum) - scores[c]))
+                smoothing_sums[k] = total
         for k, row in enumerate(tile):
             later = start + k + tile_rows
-            ahead = (kept_rows[later] if later < kept else row + tile_rows) * size
-            terms_at = row * size if long else k * stride
-            totals[k] = row_exp_sum(x, row * size, size, peaks[k], terms, terms_at, slopes, ahead)
-        _finish(totals[: len(tile)], values, pulls, spreads, smoothing, gamma)
+            prefetch_at = (kept_rows[later] if later < kept else row + tile_rows) * size
+            exps_at = row * size if is_long else k * stride
+            exp_sums[k] = row_exp_sum(x, row * size, size, maxima[k], exps, exps_at, grad, prefetch_at)
+        _gaps_to_losses(exp_sums[: len(tile)], gaps, label_weights, smoothing_sums, smoothing, gamma)
         for k, row in enumerate(tile):
-            losses[row] = values[k]
-            if len(slopes):
-                terms_at, unit, shared = row * size if long else k * stride, scales[row] / totals[k], 0.0
+            losses[row] = gaps[k]
+            if len(grad):
+                exps_at, factor, smoothing_total = row * size if is_long else k * stride, scales[row] / exp_sums[k], 0.0
                 if smoothing is not None:
-                    shared = smoothing[1]
-                own = terms[terms_at + labels[row]]
-                row_scale(terms, terms_at, size, unit * (pulls[k] + shared), slopes, row * size)
-                slopes[row * size + labels[row]] = unit * (pulls[k] * (own - totals[k]) + shared * own)
+                    smoothing_total = smoothing.total
+                label_exp = exps[exps_at + classes[row]]
+                row_scale(exps, exps_at, size, factor * (label_weights[k] + smoothing_total), grad, row * size)
+                grad[row * size + classes[row]] = factor * (
+                    label_weights[k] * (label_exp - exp_sums[k]) + smoothing_total * label_exp
+                )
                 if smoothing is not None:
-                    result, scale = slopes[row * size :], scales[row]
+                    row_grad, scale = grad[row * size :], scales[row]
                     for c in range(size):
-                        result[c] -= scale * smoothing[2][c]
+                        row_grad[c] -= scale * smoothing.per_class[c]
 
 
 @helper
 def _exponentiate(
-    x: Any, terms: Any, size: int, labels: Any, count: int, sums: Any, smoothing: Any, ahead: Any
-) -> None:
-    """For up to `WIDE` positions, whose sums stay in registers while the classes pass.
+    x: _Planes, exps: _Planes, n_classes: int, classes: np.ndarray, count: int, exp_sums: np.ndarray, gaps: np.ndarray,
+    smoothing_sums: np.ndarray, smoothing: Smoothing | None, prefetched: _Planes,
+) -> None:  # fmt: skip
+    """Fill `exps`, the gaps and the sums for `count` positions, at most `WIDE`, so that the sums stay in registers.
 
-    `x`, `terms` and the array to fetch `ahead` are each a flat array and the distance between two of its classes.
+    Nothing is prefetched if the stride of `prefetched` is 0.
     """
-    (totals, values, spreads), peak = sums, load_wide(x[0], 0, count)
-    own, classes, source = peak, load_wide(labels, 0, count), terms if len(terms[0]) else x
-    for c in range(size):
-        score = load_wide(x[0], c * x[1], count)
-        if len(terms[0]):  # Planes that lie a power of two apart would push each other out of the cache.
-            store_wide(terms[0], c * terms[1], count, score)
-        peak, own = where(score > peak, score, peak), where(classes != c, own, score)
-    total, part, spread = splat_wide(0, 0.0), splat_wide(0, x[0]), splat_wide(0, 0.0)
-    for c in range(size):
-        for k in range(0, WIDE if ahead[1] else 0, width(x[0])):  # The processor does not follow so many streams.
-            prefetch(x[0], c * x[1] + _AHEAD + k)
-            prefetch(ahead[0], c * ahead[1] + k)
-        score = load_wide(source[0], c * source[1], count)
-        term = exp_nonpositive(score - peak)
-        if len(terms[0]):
-            store_wide(terms[0], c * terms[1], count, term)
-        part = part + term
-        if c % _TERMS_AT_ONCE == _TERMS_AT_ONCE - 1:
-            total, part = total + cast_vector(part, 0.0), splat_wide(0, x[0])
+    maximum = load_wide(x.flat, 0, count)
+    label_score, label, source = maximum, load_wide(classes, 0, count), exps if len(exps.flat) else x
+    for c in range(n_classes):
+        score = load_wide(x.flat, c * x.stride, count)
+        if len(exps.flat):  # A copy, since planes that lie a power of two apart would evict each other from the cache.
+            store_wide(exps.flat, c * exps.stride, count, score)
+        maximum, label_score = where(score > maximum, score, maximum), where(label != c, label_score, score)
+    total, partial, smoothing_sum = splat_wide(0, 0.0), splat_wide(0, x.flat), splat_wide(0, 0.0)
+    for c in range(n_classes):
+        # The hardware prefetcher does not follow so many streams.
+        for k in range(0, WIDE if prefetched.stride else 0, width(x.flat)):
+            prefetch(x.flat, c * x.stride + _PREFETCH_DISTANCE + k)
+            prefetch(prefetched.flat, c * prefetched.stride + k)
+        score = load_wide(source.flat, c * source.stride, count)
+        term = exp_nonpositive(score - maximum)
+        if len(exps.flat):
+            store_wide(exps.flat, c * exps.stride, count, term)
+        partial = partial + term
+        if c % _PARTIAL_SUM_TERMS == _PARTIAL_SUM_TERMS - 1:
+            total, partial = total + cast_vector(partial, 0.0), splat_wide(0, x.flat)
         if smoothing is not None:
-            share, gap = smoothing[2][c], cast_vector(peak, 0.0) - cast_vector(score, 0.0)
-            spread = spread + gap * share if share else spread
-    if size >= _TERMS_AT_ONCE:
-        part = cast_vector(total + cast_vector(part, 0.0), totals)
-    store_wide(totals, 0, WIDE, part)
-    store_wide(values, 0, WIDE, peak - own)
+            weight, gap = smoothing.per_class[c], cast_vector(maximum, 0.0) - cast_vector(score, 0.0)
+            smoothing_sum = smoothing_sum + gap * weight if weight else smoothing_sum
+    if n_classes >= _PARTIAL_SUM_TERMS:
+        partial = cast_vector(total + cast_vector(partial, 0.0), exp_sums)
+    store_wide(exp_sums, 0, WIDE, partial)
+    store_wide(gaps, 0, WIDE, maximum - label_score)
     if smoothing is not None:
-        store_wide(spreads, 0, WIDE, cast_vector(spread, spreads))
+        store_wide(smoothing_sums, 0, WIDE, cast_vector(smoothing_sum, smoothing_sums))
 
 
 @helper
-def _side_by_side(
-    x: Any, terms: Any, slopes: Any, size: int, labels: Any, weights: Any, scales: Any, losses: Any, fetches: bool,
-    smoothing: Any, gamma: Any,
+def _across_positions(
+    x: _Planes, exps: _Planes, grad: _Planes, n_classes: int, classes: np.ndarray, weights: np.ndarray,
+    scales: np.ndarray, losses: np.ndarray, prefetches: bool, smoothing: Smoothing | None, gamma: float | None,
 ) -> None:  # fmt: skip
-    """Neighbouring positions, class c of position k being `x[0][c * x[1] + k]`. So are `terms` and `slopes`.
+    """The losses and gradients of neighbouring positions, with vectors along the positions.
 
-    The exponentials wait in `terms`, which may be `x` or `slopes`, or empty if `slopes` is.
+    `exps` is a buffer for the exponentials. It may be `x` or `grad`, or empty if `grad` is.
     """
-    count, pulls, spreads = len(labels), scratch(BLOCK, losses), scratch(BLOCK, losses)
-    totals, values, whole = scratch(BLOCK, losses), scratch(BLOCK, losses), -(-count // WIDE) * WIDE
+    count, label_weights, smoothing_sums = len(classes), scratch(BLOCK, losses), scratch(BLOCK, losses)
+    exp_sums, gaps, padded_count = scratch(BLOCK, losses), scratch(BLOCK, losses), -(-count // WIDE) * WIDE
     for k in range(0, count, WIDE):
-        sums, ahead = (totals[k:], values[k:], spreads[k:]), (slopes[0][k:], slopes[1] * fetches)
-        own = terms[0][k:], terms[1]
-        _exponentiate((x[0][k:], x[1]), own, size, labels[k:], min(count - k, WIDE), sums, smoothing, ahead)
-    for k in range(whole):
-        pulls[k] = 1.0
+        _exponentiate(
+            _Planes(x.flat[k:], x.stride), _Planes(exps.flat[k:], exps.stride), n_classes, classes[k:],
+            min(count - k, WIDE), exp_sums[k:], gaps[k:], smoothing_sums[k:], smoothing,
+            _Planes(grad.flat[k:], grad.stride * prefetches),
+        )  # fmt: skip
+    for k in range(padded_count):
+        label_weights[k] = 1.0
     for k in range(count if len(weights) else 0):
-        pulls[k] = weights[max(labels[k], 0)]
-    _finish(totals[:whole], values, pulls, spreads, smoothing, gamma)
-    shared = 0.0
+        label_weights[k] = weights[max(classes[k], 0)]
+    _gaps_to_losses(exp_sums[:padded_count], gaps, label_weights, smoothing_sums, smoothing, gamma)
+    smoothing_total = 0.0
     if smoothing is not None:
-        shared = smoothing[1]
+        smoothing_total = smoothing.total
     for k in range(0, count, WIDE):
         lanes = min(count - k, WIDE)
-        classes, pull = load_wide(labels, k, lanes), load_wide(pulls, k, WIDE)
-        counts, zero, scale = classes != SKIPPED, splat_wide(0, losses), load_wide(scales, k, lanes)
-        store_wide(losses, k, lanes, where(counts, load_wide(values, k, WIDE), zero))
-        factor, own_pull = scale * (pull + shared) / load_wide(totals, k, WIDE), scale * pull
-        for c in range(size if len(slopes[0]) else 0):
-            slope = load_wide(terms[0], c * terms[1] + k, lanes) * factor - where(classes != c, zero, own_pull)
+        label, weight = load_wide(classes, k, lanes), load_wide(label_weights, k, WIDE)
+        is_kept, zero, scale = label != SKIPPED, splat_wide(0, losses), load_wide(scales, k, lanes)
+        store_wide(losses, k, lanes, where(is_kept, load_wide(gaps, k, WIDE), zero))
+        factor, one_hot = scale * (weight + smoothing_total) / load_wide(exp_sums, k, WIDE), scale * weight
+        for c in range(n_classes if len(grad.flat) else 0):
+            class_grad = load_wide(exps.flat, c * exps.stride + k, lanes) * factor - where(label != c, zero, one_hot)
             if smoothing is not None:
-                slope = slope - scale * smoothing[2][c]
-            store_wide(slopes[0], c * slopes[1] + k, lanes, where(counts, slope, zero))
+                class_grad = class_grad - scale * smoothing.per_class[c]
+            store_wide(grad.flat, c * grad.stride + k, lanes, where(is_kept, class_grad, zero))
 
 
 @loss_kernel
 @helper
 def planes(
-    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any,
-    plane: int,
+    first: int, scales: np.ndarray, losses: np.ndarray, grads: Arrays, inputs: Arrays, labels: Labels,
+    smoothing: Smoothing | None, gamma: float | None, plane: int,
 ) -> None:  # fmt: skip
     """For [batch, classes, plane], with vectors along the plane."""
-    size, weights = given.n_classes, given.weights
-    labels, done = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
-    tile, pitch = scratch(_LARGEST_TILE, inputs[0]), min(max(_TURNED // size, WIDE), _LARGEST_TILE // size) & -WIDE
-    while done < len(labels):
-        at, run = plane_run(first, done, labels, size, plane)
-        x, slopes, run = (inputs[0][at:], plane), (grads[0][at:], plane), run[: pitch or WIDE]
-        terms = (tile, pitch) if pitch else slopes
-        _side_by_side(x, terms, slopes, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
+    size, weights = labels.n_classes, labels.weights
+    classes, done = read_classes(labels, first, scratch(BLOCK, np.int32(0))[: len(losses)]), 0
+    tile = scratch(_MAX_CLASS_TILE, inputs[0])
+    # It is 0 if the classes do not fit the tile. The exponentials are then kept in the gradient.
+    stride = min(max(_CLASS_TILE // size, WIDE), _MAX_CLASS_TILE // size) & -WIDE
+    while done < len(classes):
+        at, run = plane_run(first, done, classes, size, plane)
+        x, grad, run = _Planes(inputs[0][at:], plane), _Planes(grads[0][at:], plane), run[: stride or WIDE]
+        exps = _Planes(tile, stride) if stride else grad
+        _across_positions(x, exps, grad, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
         done += len(run)
 
 
 @loss_kernel
 @helper
 def short_rows(
-    first: int, scales: Any, losses: Any, grads: Any, inputs: Any, given: Labels, smoothing: Any, gamma: Any
-) -> None:
-    """For [batch, classes] with up to `FEW_CLASSES`. Tiles of rows are turned on their side and treated as planes."""
-    size, weights = given.n_classes, given.weights
-    labels, kept_rows = read_classes(given, first, scratch(BLOCK, np.int32(0))[: len(losses)]), scratch(BLOCK, 0)
-    x, slopes = inputs[0][first * size :], grads[0][first * size :]
-    kept = _keep(labels, kept_rows, losses, slopes, size, is_large(grads[0]))
-    pitch = min(_TURNED // size & -WIDE, BLOCK)
-    turned, own_labels, own_scales, own_losses = scratch(_TURNED, x), labels, scales, losses
-    if kept < len(labels):
-        own_labels, own_scales, own_losses = scratch(BLOCK, labels), scratch(BLOCK, x), scratch(BLOCK, x)
+    first: int, scales: np.ndarray, losses: np.ndarray, grads: Arrays, inputs: Arrays, labels: Labels,
+    smoothing: Smoothing | None, gamma: float | None,
+) -> None:  # fmt: skip
+    """For [batch, classes] with up to `FEW_CLASSES`. Tiles of rows are transposed and treated as planes."""
+    size, weights = labels.n_classes, labels.weights
+    classes, kept_rows = read_classes(labels, first, scratch(BLOCK, np.int32(0))[: len(losses)]), scratch(BLOCK, 0)
+    x, grad = inputs[0][first * size :], grads[0][first * size :]
+    kept = _list_kept_rows(classes, kept_rows, losses, grad, size, is_large(grads[0]))
+    stride = min(_CLASS_TILE // size & -WIDE, BLOCK)
+    transposed, kept_classes, kept_scales, kept_losses = scratch(_CLASS_TILE, x), classes, scales, losses
+    if kept < len(classes):
+        kept_classes, kept_scales, kept_losses = scratch(BLOCK, classes), scratch(BLOCK, x), scratch(BLOCK, x)
         for k in range(kept):
-            own_labels[k], own_scales[k] = labels[np.uintp(kept_rows[k])], scales[np.uintp(kept_rows[k])]
-    both, results = (turned, pitch), (turned[: _TURNED if len(slopes) else 0], pitch)
-    for start in range(0, kept, pitch):
-        tile = kept_rows[start : min(start + pitch, kept)]
-        transpose_rows(x, tile, size, turned, pitch, True, slopes)
-        run, parts = own_labels[start : start + len(tile)], (own_scales[start:], own_losses[start:])
-        _side_by_side(both, both, results, size, run, weights, *parts, False, smoothing, gamma)
-        if len(slopes):
-            transpose_rows(slopes, tile, size, turned, pitch, False, slopes)
-    for k in range(kept if kept < len(labels) else 0):
-        losses[np.uintp(opaque(kept_rows[k]))] = own_losses[k]
+            kept_classes[k], kept_scales[k] = classes[np.uintp(kept_rows[k])], scales[np.uintp(kept_rows[k])]
+    # One buffer holds the scores, then their exponentials, then the gradient.
+    scores, tile_grad = _Planes(transposed, stride), _Planes(transposed[: _CLASS_TILE if len(grad) else 0], stride)
+    for start in range(0, kept, stride):
+        tile = kept_rows[start : min(start + stride, kept)]
+        transpose_rows(x, tile, size, transposed, stride, True, grad)
+        _across_positions(
+            scores, scores, tile_grad, size, kept_classes[start : start + len(tile)], weights, kept_scales[start:],
+            kept_losses[start:], False, smoothing, gamma,
+        )  # fmt: skip
+        if len(grad):
+            transpose_rows(grad, tile, size, transposed, stride, False, grad)
+    for k in range(kept if kept < len(classes) else 0):
+        losses[np.uintp(opaque(kept_rows[k]))] = kept_losses[k]

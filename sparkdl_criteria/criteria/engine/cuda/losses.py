@@ -78,8 +78,9 @@ def bind_cross_entropy(
     smoothing: tuple[float, float, np.ndarray] | None,
 ) -> CudaLoss:
     """Cross entropy, with the `Smoothing` of the CPU's kernels."""
-    kept, total_share, shares = smoothing or (1.0, 0.0, np.empty(0))
-    return _bind_labels(kernels.cross_entropy, (kept, total_share, x.place.upload(shares)), x, labels, loop, averages)
+    confidence, total, per_class = smoothing or (1.0, 0.0, np.empty(0))
+    settings = confidence, total, x.place.upload(per_class)
+    return _bind_labels(kernels.cross_entropy, settings, x, labels, loop, averages)
 
 
 def _bind_labels(
