@@ -36,7 +36,7 @@ class DeviceArray:
     flat: Any
     shape: tuple[int, ...]
     #: The GPU and stream of the call, as a `backend.cuda.arrays.Device`.
-    place: Any
+    device: Any
 
     @property
     def dtype(self) -> np.dtype:
@@ -58,4 +58,4 @@ class DeviceArray:
 
     def reshape(self, *shape: int) -> "DeviceArray":
         """The same memory, in a shape of the same size."""
-        return DeviceArray(self.flat, shape, self.place)
+        return DeviceArray(self.flat, shape, self.device)

@@ -59,10 +59,10 @@ class LabelReader(BuiltInCriterion):
             from sparkdl_criteria.criteria.engine.cuda import losses  # Importing it loads CUDA.
 
             labels = Labels(
-                y.flat, classes, x.place.upload(weights), float(self.index_base), float(ignored), masked, padding
+                y.flat, classes, x.device.upload(weights), float(self.index_base), float(ignored), masked, padding
             )
-            if (bad := losses.count_labels(x.place, labels, loop)) >= 0:
-                shown = np.broadcast_to(x.place.download(y.flat[bad : bad + 1])[0], y.shape)
+            if (bad := losses.count_labels(x.device, labels, loop)) >= 0:
+                shown = np.broadcast_to(x.device.download(y.flat[bad : bad + 1])[0], y.shape)
                 raise self._bad_label(shown, bad, classes, masked)
             return x, labels, loop  # type: ignore[return-value]
         number = int if y.dtype.kind != "f" and padding.is_integer() and abs(padding) + ignored < 2**53 else float

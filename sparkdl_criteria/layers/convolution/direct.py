@@ -182,7 +182,7 @@ class Layout(NamedTuple):
         parallel.parallel_for(_convolve, len(x), len(buffers), x, y, packed, bias, offsets, buffers, geometry)
         return y
 
-    def weight_slopes(self, x: np.ndarray, grad_output: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    def weight_grad(self, x: np.ndarray, grad_output: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """The gradient of a weight of that shape, as [outputs, all other axes]."""
         offsets, geometry = _plan(self, *shape[:2])
         filled, buffers = np.resize(offsets, _round_up(len(offsets), TILE_COLUMNS)), self._buffers(x, geometry)

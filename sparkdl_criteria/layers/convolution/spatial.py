@@ -76,7 +76,7 @@ class _Convolution(Affine):
             filters, grad = _as_filters(weight, geometry), _by_sample(grad_output, geometry)
             grad_input = grad_weight = None
             if needs_weight_grad:
-                grad_weight = direct.weight_slopes(_by_sample(input, geometry), grad, filters.shape)
+                grad_weight = direct.weight_grad(_by_sample(input, geometry), grad, filters.shape)
             # Only im2col keeps a NaN of the input out of the weight's gradient where `grad_output` is 0.
             if grad_weight is None or np.isfinite(grad_weight.sum()):
                 if needs_input_grad:

@@ -31,8 +31,8 @@ class CudaLoss(BoundLoss):
 
     def run(self, grad_scales: GradScales | None = None, grad_input: Any = None, accumulate: bool = False) -> None:
         if self.input.size:
-            tiling = _tiling(self.input.place, self._loop)
-            grad = tiling.place.vector(0, self.input.dtype) if grad_input is None else values_of(grad_input).flat
+            tiling = _tiling(self.input.device, self._loop)
+            grad = tiling.device.vector(0, self.input.dtype) if grad_input is None else values_of(grad_input).flat
             scaling = tiling.scaling(grad_scales[0] if grad_scales else None)
             self._loop.sums[SUM] = self._launch(tiling, scaling, grad)[0]
 
@@ -45,7 +45,7 @@ def bind_pointwise(
     if not masked:
         loop.count_all(loop.per_sample)
     elif x.size:
-        _count(x.place, loop, kernels.count_unpadded, y.flat, padding)
+        _count(x.device, loop, kernels.count_unpadded, y.flat, padding)
 
     def launch(tiling: Tiling, scaling: tuple[object, ...], grad: object) -> np.ndarray:
         return tiling.sum(kernel, scaling, 1, x.flat, y.flat, grad, masked, padding)
@@ -79,7 +79,7 @@ def bind_cross_entropy(
 ) -> CudaLoss:
     """Cross entropy, with the `Smoothing` of the CPU's kernels."""
     confidence, total, per_class = smoothing or (1.0, 0.0, np.empty(0))
-    settings = confidence, total, x.place.upload(per_class)
+    settings = confidence, total, x.device.upload(per_class)
     return _bind_labels(kernels.cross_entropy, settings, x, labels, loop, averages)
 
 
@@ -93,8 +93,8 @@ def _bind_labels(
         lanes = group_size(labels.n_classes // _CLASSES_PER_THREAD, MOST_THREADS) if plane == 1 else 1
         if lanes == 1:
             return tiling.sum(thread_per_label, scaling, labels.n_classes, *data)
-        losses = tiling.place.vector(loop.samples)
-        tiling.place.launch(
+        losses = tiling.device.vector(loop.samples)
+        tiling.device.launch(
             group_per_row, loop.samples * lanes, lanes, tiling.width, scaling, losses, data, block=lanes
         )
         return tiling.sum(kernels.add_losses, scaling, 1, losses)

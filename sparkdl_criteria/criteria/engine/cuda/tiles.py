@@ -117,39 +117,39 @@ def add_columns(
 class Tiling:
     """A batch that is not empty, of samples with `width` positions each, with their weights and segments on the GPU."""
 
-    def __init__(self, place: Device, info: BatchInfo, samples: int, width: int) -> None:
-        self.place, self._n_segments = place, info.n_segments
+    def __init__(self, device: Device, info: BatchInfo, samples: int, width: int) -> None:
+        self.device, self._n_segments = device, info.n_segments
         segments = info.segments if info.n_segments > 1 else np.arange(1)
         if info.n_segments == 1 and not len(info.weights):  # Nothing tells the samples apart.
             samples, width = 1, samples * width
         self._samples, self.width, self._period = samples, width, len(segments)
-        self._weights, self._max_members = place.upload(info.weights), 1
+        self._weights, self._max_members = device.upload(info.weights), 1
         if np.array_equal(segments, np.arange(info.n_segments)):
-            self._segments = self._order = self._offsets = place.upload(_NO_INDICES)
+            self._segments = self._order = self._offsets = device.upload(_NO_INDICES)
         else:
             sizes = np.bincount(segments, minlength=info.n_segments)
             arrays = segments, np.argsort(segments, kind="stable"), np.append(0, sizes.cumsum())
-            self._segments, self._order, self._offsets = (place.upload(array.astype(np.int64)) for array in arrays)
+            self._segments, self._order, self._offsets = (device.upload(array.astype(np.int64)) for array in arrays)
             self._max_members = int(sizes.max())
 
     def scaling(self, grad_scales: np.ndarray | None = None) -> Scaling:
         """The argument of `sample_scale`. A single scale is passed by value, which saves a copy to the GPU."""
         scales = np.zeros(1) if grad_scales is None else grad_scales
-        uploaded = self.place.upload(scales if len(scales) > 1 else scales[:0])
+        uploaded = self.device.upload(scales if len(scales) > 1 else scales[:0])
         return self._segments, self._period, self._weights, uploaded, float(scales[0])
 
     def sum(self, kernel: CUDADispatcher, scaling: tuple[object, ...], cost: int, *args: object) -> np.ndarray:
         """The sums, as [2, segments], of a `tile_kernel` whose positions each read about `cost` numbers."""
-        place, samples, width, n_segments = self.place, self._samples, self.width, self._n_segments
+        device, samples, width, n_segments = self.device, self._samples, self.width, self._n_segments
         lanes = group_size(width, THREADS)
         tile_length = lanes * max(_NUMBERS_PER_THREAD // cost, -(-width // (lanes * _MAX_TILES)))
         tiles_per_sample, repeats = -(-width // tile_length), samples // self._period
-        tile_sums, out = place.vector(2 * samples * tiles_per_sample), place.vector(2 * n_segments)
+        tile_sums, out = device.vector(2 * samples * tiles_per_sample), device.vector(2 * n_segments)
         geometry = samples, width, tiles_per_sample, tile_length, lanes
-        place.launch(kernel, samples * tiles_per_sample * lanes, geometry, scaling, tile_sums, args)
+        device.launch(kernel, samples * tiles_per_sample * lanes, geometry, scaling, tile_sums, args)
         lanes = group_size(self._max_members * repeats * tiles_per_sample, THREADS)
         geometry = n_segments, self._period, repeats, tiles_per_sample, lanes
-        place.launch(
+        device.launch(
             add_columns, n_segments * lanes, geometry, self._order, self._offsets, self._weights, tile_sums, out
         )
-        return place.download(out).reshape(2, -1)
+        return device.download(out).reshape(2, -1)
