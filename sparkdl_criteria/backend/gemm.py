@@ -120,9 +120,8 @@ def _tile(
                     with branch:
                         for (i, j), total in totals.items():
                             address, value = vector_at(result, intp(i), c_row, j), builder.load(total)
-                            builder.store(
-                                builder.fadd(value, builder.load(address, align=1)) if adds else value, address, 1
-                            )
+                            value = builder.fadd(value, builder.load(address, align=1)) if adds else value
+                            builder.store(value, address, 1)
 
         for height, test in ((_ROWS, ">"), (_FEW_ROWS, "<=")):
             for tile_width in (4, 2, 1) if _widest_tile() > 1 else (1,):
@@ -169,14 +168,10 @@ def _multiply(
                     _tile((height, vectors, steps), left, panel[at:], out[at:], (a_row, a_step, out_row), adds & direct)
                     for i in range(0 if direct else height):
                         for k in range(at, min(at + vectors * lanes, count), lanes):
-                            total, offset, rest = (
-                                load(partial_tile, i * PANEL + k),
-                                i * c_row + k,
-                                min(count - k, lanes),
-                            )
-                            store_part(
-                                result, offset, rest, total + load_part(result, offset, rest, 0) if adds else total
-                            )
+                            total = load(partial_tile, i * PANEL + k)
+                            offset, rest = i * c_row + k, min(count - k, lanes)
+                            total = total + load_part(result, offset, rest, 0) if adds else total
+                            store_part(result, offset, rest, total)
                     at += vectors * lanes
 
 
@@ -194,7 +189,7 @@ def gemm(
     """Write or `add` the product of a[rows, depth] and b[depth, columns] to c, for a depth of at least 1.
 
     Each is a flat array with its strides: `a` those of its rows and of its steps, `b` that of its panels, `c` that of
-    its rows. The arithmetic leaves memory idle, so the flat array `prefetched` is prefetched meanwhile.
+    its rows. The arithmetic leaves memory idle, so the flat array `prefetched` is brought into the cache meanwhile.
     """
     # The casts keep numba from compiling the product again for each constant argument.
     sizes = np.int64(rows), np.int64(columns), np.int64(depth)

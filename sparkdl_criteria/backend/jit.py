@@ -137,7 +137,7 @@ def toolchain() -> Toolchain:
 
 
 class _Helper:
-    """It makes its dispatcher when a caller is compiled, so helpers that exist already follow a fall back."""
+    """A helper. Its dispatcher is made when a caller is compiled, so existing helpers switch to `njit` too."""
 
     def __init__(self, function: Callable[..., object], options: dict[str, bool]) -> None:
         functools.update_wrapper(self, function, updated=())

@@ -1,6 +1,6 @@
 """Vectors whose numbers lie `step` apart in a flat array, as the cells of neighbouring windows do.
 
-Only the lanes in `range(low, high)` touch struct, so the others may fall outside the array. `step` times the number
+Only the lanes in `range(low, high)` touch memory, so the others may fall outside the array. `step` times the number
 of lanes must fit 31 bits. Steps up to 3 are masked moves and a shuffle. With longer ones a full vector moves a number
 at a time, which is several times faster than the gather and scatter instructions that the rest take.
 """

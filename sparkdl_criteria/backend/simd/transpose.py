@@ -94,7 +94,7 @@ def transpose_rows(
 ) -> None:
     """Copy between `x[rows[k] * size + c]` and `tile[c * pitch + k]`, whose columns are filled up to whole vectors.
 
-    The copy goes to the tile if `to_tile`. Meanwhile the same rows of `prefetched` are prefetched.
+    While copying to the tile, it also asks the cache for the same rows of `prefetched`.
     """
     starts, lanes, side = scratch(16, 0), width(x), width(x) // _QUARTERS
     for k in range(0, len(rows) if size >= side else 0, lanes):
