@@ -21,7 +21,7 @@ def kernels():
         found[f"{name} alone"], found[f"{name} in groups"] = getattr(losses, name)
     for criterion in (sdc.MSECriterion, sdc.AbsCriterion, sdc.SmoothL1Criterion):
         found[criterion.__name__] = losses.pointwise(criterion.formula)
-    return found | {"copy": arrays.copy, "add_columns": tiles.add_columns}
+    return found | {"copy": arrays.copy, "add_segments": tiles.add_segments}
 
 
 def name_of(kernel):

@@ -133,10 +133,10 @@ class Device:
                 f"{owner}: GPU {self._gpu or 0} is asked for, but numba finds {count}; check the driver, "
                 "CUDA_VISIBLE_DEVICES, and that numba-cuda was installed for this version of CUDA"
             )
-        with self.entered():
+        with self.activate():
             self._stream = cuda.default_stream() if SIMULATED else cuda.external_stream(self._handle)
 
-    def entered(self) -> contextlib.AbstractContextManager[object]:
+    def activate(self) -> contextlib.AbstractContextManager[object]:
         """The context in which the other methods may be called."""
         return contextlib.nullcontext() if self._gpu is None else cuda.gpus[self._gpu]
 
@@ -176,7 +176,7 @@ class Device:
         """Wait for the work queued on the stream."""
         self._stream.synchronize()
 
-    def admit(self, array: UserArray) -> None:
+    def wait_for(self, array: UserArray) -> None:
         """Make another array of the caller safe to use on this stream."""
         if None not in (array.gpu, self._gpu) and array.gpu != self._gpu:
             raise ValueError(
@@ -185,13 +185,13 @@ class Device:
         if array.stream != self._handle:
             cuda.external_stream(array.stream).synchronize()
 
-    def taken(self, convert: Callable[..., np.ndarray], owner: str, name: str, value: object) -> Any:
+    def to_device(self, convert: Callable[..., np.ndarray], owner: str, name: str, value: object) -> Any:
         """`value` as a `DeviceArray`, in the type that `convert` would give it on the host."""
         if not is_on_gpu(value):
             array = convert(owner, name, value)
             return DeviceArray(self.upload(array), array.shape, self)
         given = UserArray(owner, name, value)
-        self.admit(given)
+        self.wait_for(given)
         dtype = convert(owner, name, np.empty(0, given.dtype)).dtype
         if given.is_contiguous and dtype == given.dtype:
             return DeviceArray(given.view(), given.shape, self)

@@ -24,16 +24,20 @@ class DeviceLoss(BoundLoss):
         self._owner, self._given = owner, [values_of(input), values_of(target)]
         first = UserArray(owner, "input", self._given[0]) if is_on_gpu(input) else None
         device = self._device = Device(owner, first, info.gpu)
-        with device.entered():
-            self.input = one_array(owner, "input", input, functools.partial(device.taken, checks.floats), info.batched)
-            target = one_array(owner, "target", target, functools.partial(device.taken, checks.targets), info.batched)
+        with device.activate():
+            self.input = one_array(
+                owner, "input", input, functools.partial(device.to_device, checks.floats), info.batched
+            )
+            target = one_array(
+                owner, "target", target, functools.partial(device.to_device, checks.targets), info.batched
+            )
             self._inner = bind(self.input, target, info._replace(gpu=None))
         self.totals = self._inner.totals
 
     def new_grad_input(self) -> Activity:
         """An array of the input's library."""
         x = values_of(self.input)
-        with self._device.entered():
+        with self._device.activate():
             return like(self.input, self._device.new(x.shape, x.dtype))
 
     def check_out(self, owner: str, target: object, out: Any) -> bool:
@@ -56,12 +60,12 @@ class DeviceLoss(BoundLoss):
     def run(self, grad_scales: GradScales | None = None, grad_input: Any = None, accumulate: bool = False) -> None:
         """All kernels have finished when this returns, so the gradient can be used on any stream."""
         device = self._device
-        with device.entered():
+        with device.activate():
             if grad_scales is None:
                 self._inner.run()
                 return
             out = UserArray(self._owner, "out", values_of(grad_input))
-            device.admit(out)
+            device.wait_for(out)
             flat = out.view() if out.is_contiguous else device.vector(out.size, out.dtype)
             grad: Any = DeviceArray(flat, values_of(self.input).shape, device)
             self._inner.run(grad_scales, like(self.input, grad))

@@ -91,7 +91,7 @@ def tile_kernel(body: Callable[..., tuple[float, float]]) -> CUDADispatcher:
 
 
 @device_kernel
-def add_columns(
+def add_segments(
     geometry: tuple[int, ...], order: np.ndarray, offsets: np.ndarray, weights: np.ndarray, tile_sums: np.ndarray,
     out: np.ndarray,
 ) -> None:  # fmt: skip
@@ -150,6 +150,6 @@ class Tiling:
         lanes = group_size(self._max_members * repeats * tiles_per_sample, THREADS)
         geometry = n_segments, self._period, repeats, tiles_per_sample, lanes
         device.launch(
-            add_columns, n_segments * lanes, geometry, self._order, self._offsets, self._weights, tile_sums, out
+            add_segments, n_segments * lanes, geometry, self._order, self._offsets, self._weights, tile_sums, out
         )
         return device.download(out).reshape(2, -1)
