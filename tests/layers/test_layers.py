@@ -164,6 +164,15 @@ def test_agrees_with_pytorch(name, dtype, rtol, rng, tmp_path):
     assert not any(gradient.any() for gradient in layer.get_gradients())
 
 
+@pytest.mark.parametrize("name", [name for name, (make, _, _) in RECORDS.items() if make().get_weights()])
+def test_nan_whose_gradient_is_0_reaches_no_weight(name):
+    """Padding may hold NaN. Ids cannot, so an embedding gets ordinary ones."""
+    make, shape, _ = RECORDS[name]
+    layer, x = make(), np.ones(shape) if name == "table" else np.full(shape, np.nan)
+    layer.backward(x, np.zeros_like(layer.forward(x)))
+    assert not any(gradient.any() for gradient in layer.get_gradients())
+
+
 @pytest.mark.parametrize(
     "name", [name for name, (_, shape, _) in RECORDS.items() if len(shape) >= 3 or name in ("relu", "table")]
 )
