@@ -3,7 +3,7 @@
 import inspect
 from typing import ClassVar, NamedTuple
 
-from sparkdl_criteria.core.checks import UNSTATED_ZERO
+import numpy as np
 
 
 class Part(NamedTuple):
@@ -24,22 +24,22 @@ class Configurable:
     _by_reference: ClassVar[bool] = False
     #: Whether `repr` also shows the settings that have their default value.
     _repr_shows_defaults: ClassVar[bool] = False
+    #: The name of the class, for messages.
+    _name: str
 
-    def __repr__(self) -> str:
-        parameters = inspect.signature(type(self)).parameters
-        shown = [
-            f"{name}={value!r}"
-            for name, value in settings_of(self).items()
-            if (value is not None if self._repr_shows_defaults else not _is_default(value, parameters[name].default))
-        ]
-        return f"{self._name}({', '.join(shown)})" + "".join(map(self._repr_part, self._added_parts()))
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "_name" not in vars(cls):
+            cls._name = cls.__name__
 
     def _added_parts(self) -> list[Part]:
         return []
+
+    def _repr_shows(self, value: object, default: object) -> bool:
+        """Whether `config_repr` shows a setting."""
+        if self._repr_shows_defaults or default is None:
+            return value is not None
+        return isinstance(value, np.ndarray) or value != default
 
     def _repr_part(self, part: Part) -> str:
         return f".add({', '.join(map(repr, (part.member, *part.options.values())))})"
@@ -51,6 +51,13 @@ def settings_of(configurable: Configurable) -> dict[str, object]:
     return {name: getattr(configurable, name) for name in names if hasattr(configurable, name)}
 
 
-def _is_default(value: object, default: object) -> bool:
-    comparable = isinstance(value, int | float | str) and default is not UNSTATED_ZERO
-    return value is default or (comparable and value == default)
+def config_repr(configurable: Configurable) -> str:
+    """A `__repr__` that shows the call of the constructor and the calls of `add`."""
+    parameters = inspect.signature(type(configurable)).parameters
+    shown = [
+        f"{name}={value!r}"
+        for name, value in settings_of(configurable).items()
+        if configurable._repr_shows(value, parameters[name].default)
+    ]
+    parts = "".join(map(configurable._repr_part, configurable._added_parts()))
+    return f"{type(configurable).__name__}({', '.join(shown)}){parts}"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.configurable import Configurable
+from sparkdl_criteria.core.configurable import Configurable, config_repr
 
 
 class L1L2Regularizer(Configurable):
@@ -27,6 +27,8 @@ class L1L2Regularizer(Configurable):
     def __init__(self, l1: float, l2: float) -> None:
         self.l1 = checks.real_number(self._name, "l1", l1, "[0, inf)")
         self.l2 = checks.real_number(self._name, "l2", l2, "[0, inf)")
+
+    __repr__ = config_repr
 
     def _grad(self, weight: np.ndarray) -> np.ndarray:
         grad = self.l2 * weight if self.l2 else np.zeros_like(weight)

@@ -62,7 +62,7 @@ class Trainable(Configurable):
             parameter.reset(random, seed is not None)
         return self
 
-    def _children(self) -> Sequence[Any]:
+    def _child_members(self) -> Sequence[Any]:
         """The layers directly inside a layer, or the criteria directly inside a criterion."""
         return ()
 
@@ -85,13 +85,13 @@ class Trainable(Configurable):
             if id(member := waiting.pop()) not in seen:
                 seen.add(id(member))
                 yield member
-                waiting.extend(reversed(member._children()))
+                waiting.extend(reversed(member._child_members()))
 
     def _parameters(self) -> list[Parameter]:
         """The parameters of all members, each once."""
         return list(dict.fromkeys(parameter for member in self._members() for parameter in member._local_parameters()))
 
-    def _buffers(self) -> list[Buffer]:
+    def _all_buffers(self) -> list[Buffer]:
         """The buffers of all members."""
         return [buffer for member in self._members() for buffer in member._local_buffers()]
 

@@ -83,17 +83,17 @@ class WeightedSum(BuiltInCriterion):
     def _added_parts(self) -> list[Part]:
         return [Part(criterion, {"weight": weight}) for criterion, weight in self._parts]
 
-    def _children(self) -> list[Criterion]:
+    def _child_members(self) -> list[Criterion]:
         return [criterion for criterion, _ in self._parts]
 
     def _real_targets(self, target: Activity) -> list[RealTarget]:
         pairs = zip(self._parts, self._part_targets(target), strict=False)
         return [real for (part, _), part_target in pairs for real in part._real_targets(part_target)]
 
-    def _masks(self, target: Activity) -> list[tuple[Criterion, Activity]]:
+    def _masking_members(self, target: Activity) -> list[tuple[Criterion, Activity]]:
         targets = self._part_targets(target)
         pairs = zip(self._parts, targets if isinstance(targets, list) else [], strict=False)
-        return [found for (part, _), part_target in pairs for found in part._masks(part_target)]
+        return [found for (part, _), part_target in pairs for found in part._masking_members(part_target)]
 
     def _masks_elements(self) -> bool:
         return all(part._masks_elements() for part, _ in self._parts)
@@ -248,7 +248,7 @@ class TransformerCriterion(BuiltInCriterion):
                 parameter.frozen = True
         return layer
 
-    def _children(self) -> list[Criterion]:
+    def _child_members(self) -> list[Criterion]:
         return [self.criterion]
 
     def _real_targets(self, target: Activity) -> list[RealTarget]:

@@ -81,7 +81,7 @@ class _TimeDistributed(BuiltInCriterion):
                     "merge the two time axes and wrap it once"
                 )
 
-    def _children(self) -> list[Criterion]:
+    def _child_members(self) -> list[Criterion]:
         return [self.criterion]
 
     def _masks_elements(self) -> bool:
@@ -212,7 +212,11 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
                     "index_base=0; pass padding_value=-1, or whichever value marks your padding"
                 )
 
-    def _masks(self, target: Activity) -> list[tuple[Criterion, Activity]]:
+    def _repr_shows(self, value: object, default: object) -> bool:
+        """A padding value of 0 that the user stated is not the same as the default, which warns."""
+        return value is not default if default is checks.UNSTATED_ZERO else super()._repr_shows(value, default)
+
+    def _masking_members(self, target: Activity) -> list[tuple[Criterion, Activity]]:
         return [(self, target)]
 
     def _masked_by_default(self, target: Activity) -> list[RealTarget]:

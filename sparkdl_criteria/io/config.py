@@ -128,7 +128,7 @@ class _Writer:
         for parameter in value._local_parameters() if isinstance(value, Trainable) else ():
             settings[f"init_{parameter.name}"] = parameter.value
         return {
-            "class": value._name,
+            "class": type(value).__name__,
             "settings": {key: self.value(setting) for key, setting in settings.items() if setting is not UNSTATED_ZERO},
             "parts": [[self.value(part.member), *part.options.values()] for part in value._added_parts()],
         }
@@ -149,7 +149,7 @@ class _GraphWriter:
         record: Record = {"class": layer._name, "settings": None}
         if _is_public(layer):
             record["settings"] = {name: self._setting(value) for name, value in settings_of(layer).items()}
-        for child in layer._children():
+        for child in layer._child_members():
             self.number(child)
         if hasattr(layer, "add"):
             record["members"] = [self._numbers[id(part.member)] for part in layer._added_parts()]
@@ -210,7 +210,7 @@ class _Reader:
 
 
 def _is_public(value: Configurable) -> bool:
-    return PUBLIC_CLASSES.get(value._name) is type(value)
+    return PUBLIC_CLASSES.get(type(value).__name__) is type(value)
 
 
 def _check_size(owner: str, records: list[Record]) -> None:

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparkdl_criteria.core.configurable import Configurable, settings_of
-from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.trainable import Trainable
 
 Fingerprint = dict[str, str]
@@ -26,10 +25,8 @@ _COLLECTIONS = (list, tuple, set, frozenset)
 
 def describe(**arguments: object) -> Fingerprint:
     """Entries such as "optimizer.beta1": "0.8"."""
-    trainables = [value for value in arguments.values() if isinstance(value, Trainable)]
-    trained = {parameter for trainable in trainables for parameter in trainable._parameters()}
     seen: dict[int, str] = {}
-    return dict(entry for name, value in arguments.items() for entry in _entries(name, value, seen, trained))
+    return dict(entry for name, value in arguments.items() for entry in _entries(name, value, seen, True))
 
 
 def difference(stored: Fingerprint, given: Fingerprint) -> str | None:
@@ -41,7 +38,8 @@ def difference(stored: Fingerprint, given: Fingerprint) -> str | None:
     return None
 
 
-def _entries(name: str, value: object, seen: dict[int, str], trained: set[Parameter]) -> Iterator[tuple[str, str]]:
+def _entries(name: str, value: object, seen: dict[int, str], trained: bool) -> Iterator[tuple[str, str]]:
+    """`trained` is false for the layers in a criterion's settings, whose weights no checkpoint replaces."""
     if not isinstance(value, Configurable):
         yield name, _text(value)
         return
@@ -50,15 +48,16 @@ def _entries(name: str, value: object, seen: dict[int, str], trained: set[Parame
     if tracked and seen.setdefault(id(value), name) != name:
         yield name, f"the same as {seen[id(value)]}"
         return
-    yield name, value._name
+    yield name, type(value).__name__
+    is_criterion = isinstance(value, Trainable) and not value._by_reference
     for suffix, inner in _contents(value).items():
-        yield from _entries(name + suffix, inner, seen, trained)
+        yield from _entries(name + suffix, inner, seen, trained and not is_criterion)
     if isinstance(value, Trainable):
         for attribute, layer in value._parameter_holders().items():
-            yield from _entries(f"{name}.{attribute}", layer, seen, trained)
+            yield from _entries(f"{name}.{attribute}", layer, seen, True)
         for parameter in [] if value._parameter_holders() else value._local_parameters():
             # A script that is run again draws other first weights, which does no harm where a checkpoint replaces them.
-            any_draw = parameter.unseeded and parameter in trained
+            any_draw = parameter.unseeded and trained
             text = f"drawn at random in {parameter.value.dtype}" if any_draw else _text(parameter.value)
             yield f"the first {name}.{parameter.name}", text
 

@@ -75,6 +75,7 @@ class _Pointwise(_Activation):
     """A subclass defines `_formula(x)`, a static method that returns the value and the derivative."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "_formula" in vars(cls):
             cls._kernel = _pointwise_kernel(helper(cls._formula))  # type: ignore[attr-defined]
 

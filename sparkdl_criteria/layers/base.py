@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.configurable import config_repr
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, same_layout, values_of
 from sparkdl_criteria.core.tables import (
@@ -150,12 +151,14 @@ class Layer(Trainable, abc.ABC):
         """
         model_file.save(self, path, checks.flag(self._name, "over_write", over_write))
 
+    __repr__ = config_repr
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None, "_note": None}
 
     def _call(self, x: Activity, context: Context) -> tuple[Any, Any]:
         """Check the input and run `_forward`. Containers and the training step call this."""
-        self._check_input(x)
+        self._check_nesting(x)
         return self._forward(x, context._replace(notes={}) if context.notes is None else context)
 
     # Any, so that a layer can narrow the types to those that it takes.
@@ -179,13 +182,13 @@ class Layer(Trainable, abc.ABC):
 
     def _output_spec(self, spec: Any) -> Any:
         """The `ArraySpec` of the output, or a table of them. Spark needs it for the schema, before any row is run."""
-        self._check_input(spec)
+        self._check_nesting(spec)
         return self._infer_output(spec)
 
     def _infer_output(self, spec: Any) -> Any:
         return ArraySpec(spec.rank, float_type(spec.dtype, checks.FLOAT32))
 
-    def _check_input(self, x: Any) -> None:
+    def _check_nesting(self, x: Any) -> None:
         """Refuse an input, or its `ArraySpec`, that has the wrong nesting."""
         if isinstance(x, list) and not self._takes_tables:
             raise TypeError(

@@ -50,7 +50,7 @@ class _Branches(Container):
     def _branch_inputs(self, x: Any) -> list[Any]:
         """What each layer reads, given the input or its spec."""
 
-    def _check_input(self, x: "Activity | Spec") -> None:
+    def _check_nesting(self, x: "Activity | Spec") -> None:
         if not self._layers:
             raise ValueError(f"{self._name}: there are no layers; call add(layer) first")
 
@@ -107,8 +107,8 @@ class ParallelTable(TableInputLayer, _Branches):
     [(2, 4), (2, 2)]
     """
 
-    def _check_input(self, x: "Activity | Spec") -> None:
-        super()._check_input(x)
+    def _check_nesting(self, x: "Activity | Spec") -> None:
+        super()._check_nesting(x)
         if not isinstance(x, list) or len(x) != len(self._layers):
             raise TypeError(
                 f"{self._name}: input is {f'a table of {len(x)}' if isinstance(x, list) else 'one array'}, expected "

@@ -42,7 +42,7 @@ class Container(Layer):
         """The layers, in order."""
         return list(self._layers)
 
-    def _children(self) -> list[Layer]:
+    def _child_members(self) -> list[Layer]:
         return self._layers
 
     def _added_parts(self) -> list[Part]:
@@ -59,7 +59,7 @@ class Container(Layer):
     def _pools_steps(self) -> bool:  # type: ignore[override]
         return all(layer._pools_steps for layer in self._layers)
 
-    def _check_input(self, x: "Activity | Spec") -> None:
+    def _check_nesting(self, x: "Activity | Spec") -> None:
         """Accept anything. A layer inside that takes no table refuses it itself."""
 
 
@@ -138,8 +138,8 @@ class Sequential(Container):
     def _packing(self, x: Activity, context: Context) -> Packing | None:
         """How to cut the padding off `x`, or None if there is none or this model cannot do without it."""
         first: Layer = self
-        while isinstance(first, Sequential | TimeDistributed) and first._children():
-            first = first._children()[0]
+        while isinstance(first, Sequential | TimeDistributed) and first._child_members():
+            first = first._child_members()[0]
         if not (isinstance(first, LookupTable) and first.mask_zero and isinstance(x, Batch)):
             return None
         if not (self._keeps_steps or self._pools_steps):

@@ -28,7 +28,7 @@ class TableInputLayer(Layer):
 class _Merge(TableInputLayer):
     """The output has the widest float type among the members."""
 
-    def _check_input(self, x: "Activity | Spec") -> None:
+    def _check_nesting(self, x: "Activity | Spec") -> None:
         if not isinstance(x, list) or not x or any(isinstance(member, list) for member in x):
             given = "one array" if not isinstance(x, list) else "a nested table" if x else "an empty table"
             raise TypeError(f"{self._name}: input is {given}, expected a list of arrays, as from a ConcatTable")

@@ -32,7 +32,7 @@ class TimeDistributed(Layer):
     def _takes_tables(self) -> bool:  # type: ignore[override]
         return self.model._takes_tables
 
-    def _children(self) -> list[Layer]:
+    def _child_members(self) -> list[Layer]:
         return [self.model]
 
     def _infer_output(self, spec: Spec) -> Spec:

@@ -164,7 +164,7 @@ def fit(
         raise ValueError(f"fit: this {model._name} has no weights to train; add a layer such as Linear")
     if not isinstance(optimizer := Adam() if optimizer is None else optimizer, Optimizer):
         raise TypeError(f"fit: optimizer is {optimizer!r}, expected an instance such as Adam() or SGD(0.1)")
-    trains_criterion = criterion._parameters() or criterion._buffers()
+    trains_criterion = criterion._parameters() or criterion._all_buffers()
     plan = Plan(
         # In one copy, since the two may share a layer.
         *(copy.deepcopy((model, criterion)) if trains_criterion else (copy.deepcopy(model), criterion)),

@@ -33,7 +33,7 @@ def predict(
 ) -> DataFrame:
     """Add a column with a model's output for each row, or with the labels that a criterion decodes from it.
 
-    A copy of the model runs in evaluation mode, so without dropout. Like any transformation this is lazy: the bound is
+    A copy of the model runs in evaluation mode, so without dropout. Like any transformation this is lazy: the work is
     done, and a bad row is reported, when an action uses the result.
 
     Parameters
@@ -87,7 +87,7 @@ def predict(
 
 def _decoded(output: NewColumns, criterion: Criterion, top_k: int | None, score_col: str | None) -> NewColumns:
     """The columns of labels, and perhaps of their scores, that `criterion` makes of the model's output."""
-    decoder = copy.deepcopy(criterion._decoder("predict"))
+    decoder = copy.deepcopy(criterion._only_decoder("predict"))
     classes = decoder._ranked_classes()
     if not classes and (top_k is not None or score_col is not None):
         raise ValueError(f"predict: {decoder._name} gives only the likeliest labels; leave out top_k and score_col")

@@ -53,7 +53,7 @@ class TrueZeros(Check):
         self._criterion = criterion
 
     def add(self, samples: Samples) -> None:
-        masks = self._criterion._masks(samples.target)
+        masks = self._criterion._masking_members(samples.target)
         for maxima, (mask, target) in zip(self.maxima.reshape(-1, 3), masks, strict=False):
             columns = leaves(target)
             if not columns or not all(isinstance(column, Sequences) or column.ndim > 1 for column in columns):
@@ -70,7 +70,7 @@ class TrueZeros(Check):
 
 def _most_masks(criterion: Criterion) -> int:
     """An upper bound on the masks in a criterion, which is the same on all workers."""
-    return sum(map(_most_masks, criterion._children())) or 1
+    return sum(map(_most_masks, criterion._child_members())) or 1
 
 
 class _ClassScores(Check):

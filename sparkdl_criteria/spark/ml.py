@@ -310,7 +310,7 @@ class CriterionEvaluator(Evaluator, LossParams):
 
 def _output_layer(criterion: Criterion) -> Layer:
     """The layer that carries the weights of a criterion into the fitted model."""
-    layer = criterion._decoder("NetworkEstimator")._output_layer()
+    layer = criterion._only_decoder("NetworkEstimator")._output_layer()
     if layer is None:
         raise ValueError(
             f"NetworkEstimator: the weights of this {criterion._name} cannot become a layer of the fitted model; "

@@ -90,7 +90,7 @@ class Checkpoints:
         model, criterion = trained
         self._layers, of_model = config.layer_graph(model)
         others = [
-            array for array in (*criterion._parameters(), *criterion._buffers()) if array not in of_model.values()
+            array for array in (*criterion._parameters(), *criterion._all_buffers()) if array not in of_model.values()
         ]
         #: All parameters and buffers, by their names in the file.
         self._arrays = of_model | {f"criterion.{k}.{array.name}": array for k, array in enumerate(others)}

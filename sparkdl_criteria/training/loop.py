@@ -58,7 +58,7 @@ class Plan(NamedTuple):
 
     def state(self) -> list[Buffer]:
         """All that training changes: the parameters, then the buffers, each once."""
-        return list(dict.fromkeys([*self.parameters(), *self.model._buffers(), *self.criterion._buffers()]))
+        return list(dict.fromkeys([*self.parameters(), *self.model._all_buffers(), *self.criterion._all_buffers()]))
 
 
 class Progress(NamedTuple):

@@ -14,7 +14,7 @@ from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of
 from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.configurable import Configurable
+from sparkdl_criteria.core.configurable import Configurable, config_repr
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.trainable import Trainables, parameters_of
 from sparkdl_criteria.layers.row_gradient import EmbeddingParameter, fetch_row
@@ -127,6 +127,7 @@ class Optimizer(Configurable, abc.ABC):
     """
 
     _repr_shows_defaults = True
+    __repr__ = config_repr
 
     _kernel: ClassVar[ParallelKernel]
 

@@ -5,7 +5,7 @@ import copy
 import math
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.configurable import Configurable, Part
+from sparkdl_criteria.core.configurable import Configurable, Part, config_repr
 
 
 class LearningRateSchedule(Configurable, abc.ABC):
@@ -24,6 +24,7 @@ class LearningRateSchedule(Configurable, abc.ABC):
     """
 
     _repr_shows_defaults = True
+    __repr__ = config_repr
 
     @abc.abstractmethod
     def rate(self, learning_rate: float, step: int) -> float:

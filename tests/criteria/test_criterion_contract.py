@@ -93,7 +93,7 @@ def test_a_criterion_over_sequences_with_weights_and_decode(rng):
     np.testing.assert_allclose(criterion.get_gradients()[0], weight.grad)
     np.testing.assert_allclose(criterion.sample_losses(x, y), each.detach())
     assert criterion.totals(x, y, sample_weights=[2, 0, 0]).loss == pytest.approx(each[0].item())
-    assert criterion._decoder("test") is inner
+    assert criterion._only_decoder("test") is inner
 
 
 class Threads:

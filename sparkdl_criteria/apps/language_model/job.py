@@ -93,7 +93,7 @@ def train(
     )
     seconds = time.perf_counter() - started
     model = LanguageModel(
-        trained.model, cast(sdc.LinearCrossEntropyCriterion, trained.criterion._decoder(_OWNER)), lexicon
+        trained.model, cast(sdc.LinearCrossEntropyCriterion, trained.criterion._only_decoder(_OWNER)), lexicon
     )
     best = trained.history[(trained.best_epoch or 0) - 1]
     with np.errstate(over="ignore"):

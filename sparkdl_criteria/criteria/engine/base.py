@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sparkdl_criteria.core.checks import COPY_TO_HOST, NotANumber, expected_for_nan
+from sparkdl_criteria.core.configurable import config_repr
 from sparkdl_criteria.core.devices import is_on_gpu
 from sparkdl_criteria.core.sequences import Batch
 from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves
@@ -128,7 +129,7 @@ class Criterion(Trainable, abc.ABC):
         arrays = leaves(target)[:1]
         return [RealTarget(array, self.elementwise) for array in arrays if self.elementwise or array.dtype.kind == "f"]
 
-    def _masks(self, target: Activity) -> "list[tuple[Criterion, Activity]]":
+    def _masking_members(self, target: Activity) -> "list[tuple[Criterion, Activity]]":
         """Each criterion in this one that masks padding, with its part of the target."""
         return []
 
@@ -156,7 +157,7 @@ class Criterion(Trainable, abc.ABC):
         """What a loss of this size shows to be wrong with the input, if anything."""
         return None
 
-    def _decoder(self, owner: str) -> "Decoder":
+    def _only_decoder(self, owner: str) -> "Decoder":
         """The one member that turns a model's output into labels."""
         found = [member for member in self._members() if isinstance(member, Decoder)]
         if len(found) != 1:
@@ -185,7 +186,10 @@ class BuiltInCriterion(Criterion):
     """A criterion of this package. It defines `_bind`, and every call follows from that."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         cls._built_in = cls.forward is BuiltInCriterion.forward and cls.backward is BuiltInCriterion.backward
+
+    __repr__ = config_repr
 
     def forward(self, input: ActivityLike, target: "ActivityLike | None") -> float:
         bound = bind(self, input, target, WHOLE_BATCH, ignore_overrides=True)

@@ -7,7 +7,7 @@ weights, and add each item's result to its segment. `KernelLoss` runs them.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -196,7 +196,8 @@ def buffered(block: Callable[..., None]) -> Callable[..., None]:
 class ReductionLoop:
     """The items of one batch, and the `sums` of its segments, to which kernels add."""
 
-    __slots__ = ("info", "per_sample", "samples", "sums")
+    #: On a GPU, the weights and segments once they are uploaded.
+    cuda_tiling: Any = None
 
     def __init__(self, info: BatchInfo, samples: int, per_sample: int) -> None:
         self.info, self.samples, self.per_sample = info, samples, per_sample

@@ -100,7 +100,7 @@ class Cell(Layer):
         trace = Trace(ih, aligned_empty((steps, 2 * size), dtype), aligned_empty((steps, size), dtype))
         y = np.empty((steps, size), dtype)
         kernel, args = self._kernels[0], (pack(weight_hh.T, dtype).ravel(), np.stack(biases), trace, y)
-        _run(lambda chunk: kernel(chunk, *args, _buffers(dtype, size, gates_size)), schedule, size * gates_size)
+        _run(lambda chunk: kernel(chunk, *args, _all_buffers(dtype, size, gates_size)), schedule, size * gates_size)
         saved = CellSaved(schedule, trace, input_masks) if context.needs_grad else None
         return like(x, y.reshape(*values.shape[:-1], size)), saved
 
@@ -114,7 +114,7 @@ class Cell(Layer):
             kernel, weight_hh = self._kernels[1], self._weight_hh.value.astype(dtype, copy=False)
             args = pack(weight_hh, dtype).ravel(), trace, grad, (grad_ih, grad_hh)
             _run(
-                lambda chunk: kernel(chunk, *args, _buffers(dtype, size, gates_size, size), NEGLIGIBLE[dtype]),
+                lambda chunk: kernel(chunk, *args, _all_buffers(dtype, size, gates_size, size), NEGLIGIBLE[dtype]),
                 schedule,
                 size * gates_size,
             )
@@ -258,6 +258,6 @@ def _masked(rows: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     return rows if masks is None else rows * masks
 
 
-def _buffers(dtype: np.dtype, *widths: int) -> tuple[np.ndarray, ...]:
+def _all_buffers(dtype: np.dtype, *widths: int) -> tuple[np.ndarray, ...]:
     """One thread's arrays with a row for each sequence of a group."""
     return tuple(aligned_empty((GROUP_SIZE, columns), dtype) for columns in widths)

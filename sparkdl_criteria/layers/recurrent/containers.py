@@ -16,7 +16,7 @@ from sparkdl_criteria.layers.shapes import Spec, rank_of
 
 class _CellContainer(Container):
     # Unlike other containers, it refuses a table itself.
-    _check_input = Layer._check_input
+    _check_nesting = Layer._check_nesting
 
     def _cells(self) -> list[Cell]:
         if not self._layers:
@@ -121,7 +121,7 @@ class BiRecurrent(_CellContainer):
     def _keeps_steps(self) -> bool:  # type: ignore[override]
         return self._merge._keeps_steps
 
-    def _children(self) -> list[Layer]:
+    def _child_members(self) -> list[Layer]:
         return [*self._layers, self.merge] if self.merge else self._layers
 
     def _infer_output(self, spec: ArraySpec) -> Spec:

@@ -103,7 +103,9 @@ def _bind_labels(
 
 
 def _tiling(device: Device, loop: ReductionLoop) -> Tiling:
-    return Tiling(device, loop.info, loop.samples, loop.per_sample)
+    if loop.cuda_tiling is None:
+        loop.cuda_tiling = Tiling(device, loop.info, loop.samples, loop.per_sample)
+    return loop.cuda_tiling
 
 
 def _count(device: Device, loop: ReductionLoop, kernel: object, *data: object) -> None:
