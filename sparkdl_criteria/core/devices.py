@@ -16,12 +16,12 @@ class Holder:
 
 def is_on_gpu(value: object) -> bool:
     """Whether the value or any member of it is on a GPU. A list that begins with a number is not searched."""
+    if type(value) is np.ndarray:
+        return False
     if isinstance(value, (list, tuple)):
         return bool(value) and not isinstance(value[0], (int, float, np.generic)) and any(map(is_on_gpu, value))
     if isinstance(value, Holder):
-        value = value._values
-    if type(value) is np.ndarray:
-        return False
+        return is_on_gpu(value._values)
     # A tensor that requires a gradient raises when asked for its interface, and numba's simulator has none.
     if getattr(value, "is_cuda", None) is True or hasattr(type(value), "__cuda_ndarray__"):
         return True

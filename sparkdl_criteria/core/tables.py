@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeGuard, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparkdl_criteria.core.sequences import Sequences, describe_shape, like, values_of
+from sparkdl_criteria.core.sequences import Sequences, describe_shape, values_of
 
 #: What passes between layers, in BigDL's word: a checked array, `Sequences`, or a table of them.
 Activity: TypeAlias = "np.ndarray | Sequences | Sequence[Activity]"
@@ -27,6 +27,8 @@ def is_table(value: object) -> TypeGuard[Sequence[Any]]:
 
 def converted(owner: str, name: str, value: object, convert: Callable[[str, str, object], np.ndarray]) -> Any:
     """Apply a function of `checks` to an array, `Sequences` or each member of a table. An unused target stays None."""
+    if type(value) is np.ndarray:
+        return convert(owner, name, value)
     if is_table(value):
         return [converted(owner, name, member, convert) for member in value]
     if isinstance(value, Sequences):
@@ -45,14 +47,25 @@ def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: object) -> An
     """Apply `function` to each array in an array, `Sequences` or nested list of them, keeping the form."""
     if isinstance(tree, np.ndarray):
         return function(tree)
-    return map_leaves(lambda batch: like(batch, function(values_of(batch))), tree)
+    if isinstance(tree, _LISTS):
+        return [map_arrays(function, member) for member in tree]
+    return (
+        tree._with(function(tree.values))
+        if isinstance(tree, Sequences)
+        else tree
+        if tree is None
+        else function(cast(np.ndarray, tree))
+    )
 
 
 def leaves(tree: object) -> list[Any]:
     """The members of nested lists, in order, without None."""
-    if isinstance(tree, _LISTS):
-        return [leaf for member in tree for leaf in leaves(member)]
-    return [] if tree is None else [tree]
+    if not isinstance(tree, _LISTS):
+        return [] if tree is None else [tree]
+    found: list[object] = []
+    for member in tree:
+        found += [member] if type(member) is np.ndarray else leaves(member)
+    return found
 
 
 def shapes_of(tree: object) -> str:

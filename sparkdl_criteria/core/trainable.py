@@ -1,6 +1,6 @@
 """What layers and criteria have in common: a tree of members, each of which may hold parameters and buffers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -78,14 +78,14 @@ class Trainable(Configurable):
         """By attribute, the layers through which a user reaches `_local_parameters`, if there are any."""
         return {}
 
-    def _members(self) -> Iterator[Any]:
-        """This object and all inside it. One that is used twice comes once."""
-        seen, waiting = set(), [self]
+    def _members(self) -> list[Any]:
+        """This object and all inside it, outer ones first. One that is used twice comes once."""
+        found, waiting = {id(self): self}, [*reversed(self._child_members())]
         while waiting:
-            if id(member := waiting.pop()) not in seen:
-                seen.add(id(member))
-                yield member
+            if id(member := waiting.pop()) not in found:
+                found[id(member)] = member
                 waiting.extend(reversed(member._child_members()))
+        return list(found.values())
 
     def _parameters(self) -> list[Parameter]:
         """The parameters of all members, each once."""

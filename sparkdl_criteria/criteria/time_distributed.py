@@ -51,13 +51,13 @@ class _TimeDistributed(BuiltInCriterion):
         self.fused = checks.flag(self._name, "fused", fused)
         # A call takes a set of clones from here and puts it back, so calls from two threads never share one.
         self._spare_clones: list[Clones] = []
-        self._check_members(list(criterion._members()))
+        self._check_members(criterion._members())
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_spare_clones": []}
 
     def _bind_steps(self, steps: TimeSteps, outer: BatchInfo, over_time: OverTime, padding: float | None) -> BoundLoss:
-        members, (info, offsets) = list(self.criterion._members()), steps.step_info(outer, padding)
+        members, (info, offsets) = self.criterion._members(), steps.step_info(outer, padding)
         self._check_members(members)
         x, y = steps.folded_input, steps.folded_target
         fused = (self.fused or isinstance(x, DeviceArray)) and all(member._built_in for member in members)

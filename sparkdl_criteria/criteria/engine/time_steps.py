@@ -26,6 +26,8 @@ class TimeSteps:
             raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
         self._first: Any = self._time_second(first)
         self.n_sequences = len(self._first)
+        # The first two axes of an array that folds as it is.
+        self._lead = first.shape[:2] if self.is_rectangular and time_axis == 1 else None
         self.folded_input, self.folded_target = self.fold(self.input), self.fold(self._target)
 
     @functools.cached_property
@@ -62,6 +64,8 @@ class TimeSteps:
 
     def fold(self, activity: "Activity | None") -> Any:
         """Merge batch and time. The result is a view if time is the second axis."""
+        if type(activity) is np.ndarray and (shape := activity.shape)[:2] == self._lead:
+            return activity.reshape((shape[0] * shape[1], *shape[2:]))
         if activity is None:
             return None
         if isinstance(activity, (list, tuple)):

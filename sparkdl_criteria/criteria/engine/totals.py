@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparkdl_criteria.backend.jit import kernel
+
 # Each term of a loss keeps a [3, segments] array of sums. These are its rows.
 SUM, DIVISOR, COUNT = range(3)
 
@@ -19,6 +21,25 @@ class OverTime(enum.IntEnum):
     MASKED = 3
 
 
+_MEAN, _MASKED = int(OverTime.MEAN), int(OverTime.MASKED)
+
+
+@kernel
+def _reduce_steps(sums: np.ndarray, averages: bool, weight: float, over_time: int, grad_scales: np.ndarray) -> float:
+    """The loss of segments that are time steps. In NumPy this took a quarter of the time of a small masked call."""
+    masked, steps = over_time == _MASKED, sums.shape[1]
+    loss, count = 0.0, 0.0
+    for t in range(steps):
+        factor, divisor = weight, sums[DIVISOR, t]
+        if averages:
+            factor = 0.0 if divisor == 0 else weight * (sums[COUNT, t] / divisor) if masked else weight / divisor
+        grad_scales[t], loss, count = factor, loss + factor * sums[SUM, t], count + sums[COUNT, t]
+    total = (count or 1.0) if masked else max(steps, 1) if over_time == _MEAN else 1
+    for t in range(steps):
+        grad_scales[t] /= total
+    return loss / total
+
+
 class Reduction(NamedTuple):
     """How the sums of one term become a loss. `averages` is None for a user's criterion that does not say."""
 
@@ -28,26 +49,19 @@ class Reduction(NamedTuple):
 
     def loss(self, sums: np.ndarray) -> float:
         """The sums, divided at the very end."""
-        factors, divisor = self._fraction(sums)
-        if isinstance(factors, float):
-            return factors * sums.item(SUM) / divisor
-        with np.errstate(invalid="ignore", over="ignore"):
-            return float((factors * sums[SUM]).sum()) / divisor
+        if self.over_time:
+            return _reduce_steps(sums, bool(self.averages), self.weight, int(self.over_time), np.empty(sums.shape[1]))
+        divisor = sums.item(DIVISOR) if self.averages else 1.0
+        return self.weight * sums.item(SUM) / divisor if divisor else 0.0 * sums.item(SUM)
 
     def grad_scales(self, sums: np.ndarray) -> np.ndarray:
         """The derivative of the loss in each segment's sum, which scales the gradient of that segment's samples."""
-        factors, divisor = self._fraction(sums)
-        return factors / divisor if isinstance(factors, np.ndarray) else np.array([factors / divisor])
-
-    def _fraction(self, sums: np.ndarray) -> tuple[float | np.ndarray, float]:
-        """What each segment's sum is multiplied by, and what all are then divided by."""
-        if self.over_time is OverTime.NO_TIME:
-            divisor = sums.item(DIVISOR) if self.averages else 1.0
-            return (self.weight, divisor) if divisor else (0.0, 1.0)
-        if self.over_time is OverTime.MASKED:
-            factors = ratio(sums[COUNT], sums[DIVISOR]) if self.averages else np.ones(sums.shape[1])
-            return self.weight * factors, float(sums[COUNT].sum()) or 1.0
-        return self.step_scales(sums), max(sums.shape[1], 1) if self.over_time is OverTime.MEAN else 1
+        if self.over_time:
+            scales = np.empty(sums.shape[1])
+            _reduce_steps(sums, bool(self.averages), self.weight, int(self.over_time), scales)
+            return scales
+        divisor = sums.item(DIVISOR) if self.averages else 1.0
+        return np.array([self.weight / divisor if divisor else 0.0])
 
     def group_losses(self, sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """`loss` for each group of segments at once."""
@@ -226,8 +240,6 @@ class Totals:
 
 def ratio(numerator: float | np.ndarray, divisors: np.ndarray) -> np.ndarray:
     """`numerator / divisors`, with 0 where there is nothing to divide by."""
-    if np.count_nonzero(divisors) == len(divisors):
-        return numerator / divisors
     return np.divide(numerator, divisors, out=np.zeros(len(divisors)), where=divisors != 0)
 
 
