@@ -12,6 +12,7 @@ from sparkdl_criteria.core.devices import DeviceArray, is_on_gpu
 from sparkdl_criteria.core.remedies import Remedy
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_FLOAT_TYPES = frozenset((FLOAT32, FLOAT64))
 KERNEL_TYPES = frozenset(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32, np.float64)))
 COPY_TO_HOST = "copy it to the host, as with .cpu(), .get() or .copy_to_host()"
 
@@ -141,16 +142,18 @@ def numeric(owner: str, name: str, value: Any) -> np.ndarray:
 
 def floats(owner: str, name: str, value: object, dtype: np.dtype | None = None) -> np.ndarray:
     """`value` in `dtype`. Without one float32 and float64 stay, float16 becomes float32, and integers float64."""
+    if type(value) is np.ndarray and dtype is None and value.dtype in _FLOAT_TYPES and value.flags.carray:
+        return value
     array = numeric(owner, name, value)
     if dtype is None:
-        if array.dtype is FLOAT32 or array.dtype is FLOAT64:
-            return array
         dtype = FLOAT32 if array.dtype.kind == "f" and array.dtype.itemsize <= 4 else FLOAT64
     return array if array.dtype == dtype else array.astype(dtype)
 
 
 def targets(owner: str, name: str, value: object) -> np.ndarray:
     """Targets or ids in one of the few types that kernels are compiled for. Their range is not checked here."""
+    if type(value) is np.ndarray and value.dtype in KERNEL_TYPES and value.flags.carray:
+        return value
     array = numeric(owner, name, value)
     if array.dtype in KERNEL_TYPES:
         return array

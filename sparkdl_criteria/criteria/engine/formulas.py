@@ -1,6 +1,5 @@
 """What pointwise and row-wise criteria share: a formula that is compiled into a loop, and its checked operands."""
 
-import functools
 import inspect
 import pickle
 from collections.abc import Callable
@@ -27,11 +26,14 @@ KernelFactory = Callable[[Formula, type], ParallelKernel]
 
 class _Compiled(NamedTuple):
     kernel: ParallelKernel
-    parameters: list[inspect.Parameter]
+    #: The formula's parameters, and their defaults.
+    names: list[str]
+    defaults: list[object]
+    can_warn: bool
 
 
-# The key holds the code, not the function: Spark sends a script's class with every task, as new function objects.
-_COMPILED: dict[tuple[type, CodeType, bytes], _Compiled] = {}
+# A user's formula is found by its code, since Spark sends a script's class with every task as new function objects.
+_COMPILED: dict[tuple[type, str] | tuple[type, CodeType, bytes], _Compiled] = {}
 _NUMBERS = int, float, np.number
 
 
@@ -69,23 +71,18 @@ class FormulaCriterion(BuiltInCriterion):
 
     def _compiled(
         self, factory: KernelFactory, operands: int, name: str = "formula"
-    ) -> tuple[ParallelKernel, list[float]]:
-        """The kernel of the formula called `name`, and the values of its parameters after the first `operands`."""
-        cls = defining_class(type(self), name)
-        formula = getattr(cls, name)
-        if (compiled := _COMPILED.get(key := (cls, formula.__code__, _constants(formula)))) is None:
-            made = _Compiled(factory(helper(formula), cls), list(inspect.signature(formula).parameters.values()))
-            compiled = _COMPILED.setdefault(key, made)
-        kernel, parameters = compiled
-        settings = [getattr(self, setting.name, setting.default) for setting in parameters[operands:]]
-        numeric = not settings or all(isinstance(value, _NUMBERS) for value in settings)
-        if not numeric or (parameters and parameters[0].name == "self"):
-            names = ", ".join(parameter.name for parameter in parameters)
+    ) -> tuple[ParallelKernel, list[float], bool]:
+        """The kernel of the formula `name`, the values of its parameters after `operands`, and whether it can warn."""
+        kernel, names, defaults, can_warn = _COMPILED.get((type(self), name)) or _compile(type(self), name, factory)
+        settings: list[Any] = []
+        for k in range(operands, len(names)):
+            settings.append(getattr(self, names[k], defaults[k]))
+        if names[:1] == ["self"] or (settings and not all(isinstance(value, _NUMBERS) for value in settings)):
             raise TypeError(
-                f"{self._name}: formula takes ({names}), expected a static method "
+                f"{self._name}: formula takes ({', '.join(names)}), expected a static method "
                 "of (x, y) whose further parameters name attributes that hold numbers"
             )
-        return kernel, settings
+        return kernel, settings, can_warn
 
     def _operands(self, owner: str, input: ActivityLike, target: object, batched: bool) -> tuple[Any, Any]:
         """The input in one float type, and the target, each an array, `Sequences` or a list of them."""
@@ -105,6 +102,22 @@ class FormulaCriterion(BuiltInCriterion):
         return x, one_array(owner, "target", target, checks.targets, batched)
 
 
+def _compile(cls: type, name: str, factory: KernelFactory) -> _Compiled:
+    """The compiled formula that `cls` defines or inherits. Only the package's own classes are then found by name."""
+    base = next((base for base in cls.__mro__ if name in vars(base)), None)
+    if base is None:
+        raise TypeError(f"{cls.__name__}: there is no formula; define a static method formula(x, y)")
+    formula = getattr(base, name)
+    if (key := (base, formula.__code__, _constants(formula))) not in _COMPILED:
+        parameters = inspect.signature(formula).parameters
+        defaults = [parameter.default for parameter in parameters.values()]
+        made = _Compiled(factory(helper(formula), base), list(parameters), defaults, "_is_suspect" in vars(base))
+        _COMPILED.setdefault(key, made)
+    if cls.__module__.startswith("sparkdl_criteria."):
+        _COMPILED[cls, name] = _COMPILED[key]
+    return _COMPILED[key]
+
+
 def _constants(formula: Formula) -> bytes:
     """A fingerprint of the outside values that a user's formula reads, which numba freezes when it compiles."""
     if formula.__module__.startswith("sparkdl_criteria."):
@@ -114,12 +127,3 @@ def _constants(formula: Formula) -> bytes:
     modules = [vars(value) for value in values if inspect.ismodule(value)]
     values += [module.get(name) for module in modules for name in formula.__code__.co_names]
     return pickle.dumps([value for value in values if isinstance(value, int | float | tuple | np.generic | np.ndarray)])
-
-
-@functools.cache
-def defining_class(cls: type, name: str) -> type:
-    """The class from which `cls` inherits the formula of that name."""
-    for base in cls.__mro__:
-        if name in vars(base):
-            return base
-    raise TypeError(f"{cls.__name__}: there is no formula; define a static method formula(x, y)")

@@ -18,7 +18,7 @@ from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
 from sparkdl_criteria.criteria.engine.batch import WHOLE_BATCH, BatchInfo, weight_vector
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, count_labels
-from sparkdl_criteria.criteria.engine.loops import KernelArgs, KernelLoss, ReductionLoop, Rows
+from sparkdl_criteria.criteria.engine.loops import KernelArgs, KernelLoss, ReductionLoop
 from sparkdl_criteria.criteria.engine.operands import one_array
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.criteria.engine.totals import Reduction
@@ -157,5 +157,5 @@ class LabelCriterion(LabelReader):
         if isinstance(x, DeviceArray):
             return self._cuda_loss(x, labels, loop)
         kernel, settings = self._kernel(labels.n_classes, loop.per_sample, labels.weights)
-        rows = Rows(labels.n_classes) if self._buffered else None
-        return KernelLoss(x, loop, Reduction(self.size_average), kernel, (labels, *settings), rows)
+        row_size = labels.n_classes if self._buffered else None
+        return KernelLoss(x, loop, Reduction(self.size_average), kernel, (labels, *settings), row_size)

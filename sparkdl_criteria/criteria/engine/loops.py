@@ -7,12 +7,12 @@ weights, and add each item's result to its segment. `KernelLoss` runs them.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.jit import CompileError, helper, named_after
+from sparkdl_criteria.backend.jit import CompileError, helper, kernel, named_after
+from sparkdl_criteria.backend.parallel import PYTHON_GRAIN, chunk_count, parallel_for
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, scratch
 from sparkdl_criteria.backend.simd.streaming import (
     BUFFER_SIZE,
@@ -38,6 +38,8 @@ KernelArgs = tuple[object, ...]
 
 # What counting an item costs, in elements read.
 _COUNT_COST = 2
+# Each chunk has its own sums, which must stay small beside the elements that the chunk reads.
+_GRAIN_PER_SUM = 16
 # How the rows of a `buffered` block reach the gradient. Only a large gradient is streamed.
 _WRITE, _STREAM, _ADD = range(3)
 _NO_SCALES = np.empty(0)
@@ -153,17 +155,8 @@ def loss_kernel(block: Callable[..., None]) -> ParallelKernel:
     return total
 
 
-class Rows(NamedTuple):
-    """What the loop around a `buffered` block must know."""
-
-    #: How many numbers of each input belong to one item.
-    size: int
-    #: Targets of the input's shape, which are prefetched with it.
-    targets: Arrays = ()
-
-
 def buffered(block: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a block of `loss_kernel` whose items are whole rows of the gradient. Its `KernelLoss` needs the `Rows`.
+    """Wrap a block of `loss_kernel` whose items are whole rows of the gradient. Its `KernelLoss` needs a `row_size`.
 
     The rows can then be computed in a small buffer, and from there be streamed to a large gradient or added to one.
     """
@@ -193,6 +186,17 @@ def buffered(block: Callable[..., None]) -> Callable[..., None]:
     return through_buffer
 
 
+@kernel
+def _add_chunks(chunk_sums: np.ndarray, sums: np.ndarray) -> None:
+    """`sums += chunk_sums.sum(axis=0)`, without NumPy's overhead and its warnings about infinity."""
+    for row in range(3):
+        for segment in range(sums.shape[1]):
+            total = 0.0
+            for chunk in range(len(chunk_sums)):
+                total += chunk_sums[chunk, row, segment]
+            sums[row, segment] += total
+
+
 class ReductionLoop:
     """The items of one batch, and the `sums` of its segments, to which kernels add."""
 
@@ -203,9 +207,9 @@ class ReductionLoop:
         self.info, self.samples, self.per_sample = info, samples, per_sample
         self.sums = np.zeros((3, info.n_segments))
 
-    def count(self, kernel: ParallelKernel, args: KernelArgs) -> int:
+    def count(self, body: ParallelKernel, args: KernelArgs) -> int:
         """Fill divisors and counts with a `count_kernel`. Returns the index of the first bad target, or -1."""
-        return self.run(kernel, _COUNT_COST, args) - 1
+        return self.run(body, _COUNT_COST, args) - 1
 
     def count_all(self, times: int) -> None:
         """Fill divisors and counts for a batch without a mask, in which every sample counts so many `times`."""
@@ -215,75 +219,78 @@ class ReductionLoop:
         else:
             sums[DIVISOR:] = info.segment_weights(self.samples) * times
 
-    def run(self, kernel: ParallelKernel, cost: int, *args: object) -> int:
+    def run(self, body: ParallelKernel, cost: int, *args: object) -> int:
         """Run a kernel over all items, which each read about `cost` elements. Returns its error code, or 0."""
-        info, size = self.info, self.samples * self.per_sample
-        chunks = parallel.chunk_count(size, cost, self.grain)
-        chunk_sums = self.sums[None] if chunks == 1 else np.zeros((chunks, *self.sums.shape))
-        code = parallel.parallel_for(
-            kernel, size, chunks, chunk_sums, self.per_sample, info.segments, info.weights, *args
-        )
+        info, sums, size = self.info, self.sums, self.samples * self.per_sample
+        chunks = chunk_count(size, cost, _GRAIN_PER_SUM * sums.size)
+        chunk_sums = sums[None] if chunks == 1 else np.zeros((chunks, 3, info.n_segments))
+        code = parallel_for(body, size, chunks, chunk_sums, self.per_sample, info.segments, info.weights, *args)
         if chunks > 1:
-            self.add(chunk_sums)
+            _add_chunks(chunk_sums, sums)
         return code
-
-    @property
-    def grain(self) -> int:
-        """Each chunk has sums of its own, which must stay small beside what the chunk reads."""
-        return 16 * self.sums.size
-
-    def add(self, chunk_sums: np.ndarray) -> None:
-        """Add the sums of several chunks, in order."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            self.sums += np.add.reduce(chunk_sums)
 
 
 class KernelLoss(BoundLoss):
-    """A batch that one `loss_kernel` computes. `loop` has counted its divisors."""
+    """A batch that one `loss_kernel` computes. `loop` has counted its divisors.
 
-    #: Called after each run, with whether a sum is NaN. It raises or warns if bad input shows in the results.
-    check: Callable[[bool], None] | None = None
-    #: For a kernel that holds a user's code: the message if numba cannot compile it.
-    compile_error: str | None = None
+    A `buffered` block needs `row_size`, the numbers of each input that belong to one item. Targets of the input's
+    shape can be given as `prefetched`.
+    """
+
+    #: Called if a sum is NaN. It raises if bad input is the cause.
+    on_nan: Callable[[], None] | None = None
+    #: Called after each run.
+    on_done: Callable[[], None] | None = None
+    #: For a kernel that holds a user's formula: the name of the user's class.
+    formula_owner: str | None = None
 
     def __init__(
-        self, input: Activity, loop: ReductionLoop, reduction: Reduction, kernel: ParallelKernel, args: KernelArgs,
-        rows: Rows | None = None,
+        self, input: Activity, loop: ReductionLoop, reduction: Reduction, body: ParallelKernel, args: KernelArgs,
+        row_size: int | None = None, prefetched: Arrays = (),
     ) -> None:  # fmt: skip
         self.input, self.totals = input, Totals._of([reduction], [loop.sums])
-        self._loop, self._kernel, self._args, self._rows = loop, kernel, args, rows
+        self._loop, self._kernel, self._args = loop, body, args
+        self._row_size, self._prefetched = row_size, prefetched
 
     def run(
         self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
     ) -> None:
-        loop, rows, inputs = self._loop, self._rows, _flat(self.input)
+        loop, row_size, inputs = self._loop, self._row_size, _flat(self.input)
         if not (elements := inputs[0].size):
             return
         if grad_scales is None:
-            scales, grads, accumulate = _NO_SCALES, (_NO_GRAD[inputs[0].dtype],) * len(inputs), False
+            scales, grads, mode, needs_fixup = _NO_SCALES, (_NO_GRAD[inputs[0].dtype],) * len(inputs), _STREAM, False
         else:
             scales, grads = grad_scales[0], _flat(grad_input)
-        kernel_can_add = rows is not None and rows.size * len(inputs) <= BUFFER_SIZE
-        needs_fixup = (accumulate and not kernel_can_add) or (grad_scales is not None and len(loop.info.weights) > 0)
-        mode = _WRITE if needs_fixup else _ADD if accumulate else _STREAM
-        args = (grads, inputs, *self._args) if rows is None else (grads, inputs, mode, *rows, self._args)
+            cannot_add = accumulate and (row_size is None or row_size * len(inputs) > BUFFER_SIZE)
+            needs_fixup = cannot_add or len(loop.info.weights) > 0
+            mode = _WRITE if needs_fixup else _ADD if accumulate else _STREAM
+        if row_size is None:
+            args = (grads, inputs, *self._args)
+        else:
+            args = (grads, inputs, mode, row_size, self._prefetched, self._args)
         try:
             if needs_fixup:
                 self._run_with_fixup(scales, grads, args, accumulate)
             else:
                 loop.run(self._kernel, elements // (loop.samples * loop.per_sample), scales, args)
         except CompileError as error:
-            if self.compile_error is None:
+            if self.formula_owner is None:
                 raise
-            raise TypeError(self.compile_error) from error
-        if self.check:
-            self.check(any(map(math.isnan, loop.sums[SUM].tolist())))
+            raise TypeError(
+                f"{self.formula_owner}: numba cannot compile formula; it must use plain arithmetic and the math "
+                "module, and return the pair (loss, derivative)"
+            ) from error
+        if self.on_nan and any(map(math.isnan, loop.sums.tolist()[SUM])):
+            self.on_nan()
+        if self.on_done:
+            self.on_done()
 
     def _run_with_fixup(self, scales: np.ndarray, grads: Arrays, args: KernelArgs, accumulate: bool) -> None:
         """Run on chunks of whole samples, and finish each chunk's gradient in NumPy while it is in cache."""
         loop, info, per_sample = self._loop, self._loop.info, self._loop.per_sample
         cost = grads[0].size // loop.samples
-        chunks = parallel.chunk_count(loop.samples, cost, max(parallel.PYTHON_GRAIN, loop.grain))
+        chunks = chunk_count(loop.samples, cost, max(PYTHON_GRAIN, _GRAIN_PER_SUM * loop.sums.size))
         chunk_sums = np.zeros((chunks, *loop.sums.shape))
 
         def run_chunk(chunk: int, start: int, stop: int) -> None:
@@ -296,8 +303,8 @@ class KernelLoss(BoundLoss):
             if accumulate:
                 copy_or_add(parts, before, True)
 
-        parallel.parallel_for(run_chunk, loop.samples, chunks)
-        loop.add(chunk_sums)
+        parallel_for(run_chunk, loop.samples, chunks)
+        _add_chunks(chunk_sums, loop.sums)
 
 
 def _flat(activity: "Activity | None") -> Arrays:

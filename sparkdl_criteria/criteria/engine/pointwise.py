@@ -1,5 +1,6 @@
 """The base of criteria that compare each input element with one target element."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -19,13 +20,12 @@ from sparkdl_criteria.core.warn import WarnOnce
 from sparkdl_criteria.criteria.engine.advice import for_sequences, for_steps
 from sparkdl_criteria.criteria.engine.batch import BatchInfo, is_padding
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
-from sparkdl_criteria.criteria.engine.formulas import Formula, FormulaCriterion, defining_class
+from sparkdl_criteria.criteria.engine.formulas import Formula, FormulaCriterion
 from sparkdl_criteria.criteria.engine.loops import (
     BLOCK,
     Arrays,
     KernelLoss,
     ReductionLoop,
-    Rows,
     buffered,
     count_kernel,
     loss_kernel,
@@ -34,10 +34,6 @@ from sparkdl_criteria.criteria.engine.time_steps import TimeSteps
 from sparkdl_criteria.criteria.engine.totals import Reduction
 
 _ARRAY_TYPES = frozenset((np.ndarray, DeviceArray))
-_CANNOT_COMPILE = (
-    ": numba cannot compile formula; it must use plain arithmetic and the math module, "
-    "and return the pair (loss, derivative)"
-)
 
 
 @count_kernel
@@ -168,7 +164,7 @@ class PointwiseCriterion(FormulaCriterion):
             loop = ReductionLoop(info, samples, per_sample)
             return bind_pointwise(type(self).formula, first, targets[0], loop, self._reduction())
 
-        flat_targets = tuple([array.ravel() for array in targets])
+        flat_targets = tuple(map(np.ndarray.ravel, targets))
         # Without a mask, an empty array of the target's dtype picks the same compiled variant as with one.
         mask, padding = (flat_targets[0] if targets else first.ravel())[:0], math.nan
         if info.padding is not None:
@@ -177,10 +173,9 @@ class PointwiseCriterion(FormulaCriterion):
                 mask = all_targets[0].ravel()
             else:
                 info = info.with_padding_as_weights(all_targets[0], samples)
-        kernel, settings = self._compiled(
-            _pointwise_kernel, len(inputs) + len(targets), self._formula_name(len(targets))
-        )
-        found_suspect = np.zeros(1, np.bool_) if "_is_suspect" in vars(defining_class(type(self), "formula")) else None
+        name = self._formula_name(len(targets))
+        kernel, settings, can_warn = self._compiled(_pointwise_kernel, len(inputs) + len(targets), name)
+        found_suspect = np.zeros(1, np.bool_) if can_warn else None
         weights, period = self._repeating_weights(first, info.batched)
         args = flat_targets, tuple(map(first.dtype.type, settings)), mask, padding, weights, period, found_suspect
         loop = ReductionLoop(info, samples, per_sample)
@@ -189,23 +184,32 @@ class PointwiseCriterion(FormulaCriterion):
         else:
             loop.count_all(per_sample if self.elementwise else 1)
 
-        def check(loss_is_nan: bool) -> None:
-            if loss_is_nan:
-                try:
-                    self._check_domain(inputs, targets, info, samples)
-                except checks.BadElement as error:
-                    raise (steps.reindex_error(error) if steps else error) from None
-            if found_suspect is not None and found_suspect[0] and self._warn_once.is_due:
-                self._warn_of_suspects(first.reshape(samples, -1), targets[0], info)
-
-        bound = KernelLoss(input, loop, self._reduction(), kernel, args, Rows(1, flat_targets))
-        bound.check, bound.compile_error = check, owner + _CANNOT_COMPILE
+        bound = KernelLoss(input, loop, self._reduction(), kernel, args, 1, flat_targets)
+        bound.formula_owner = owner
+        bound.on_nan = functools.partial(self._check_folded_domain, steps, inputs, targets, info, samples)
+        if found_suspect is not None:
+            bound.on_done = functools.partial(self._warn_of_suspects, found_suspect, first, targets[0], info, samples)
         return bound
 
-    def _warn_of_suspects(self, x: np.ndarray, y: np.ndarray, info: BatchInfo) -> None:
+    def _check_folded_domain(
+        self,
+        steps: TimeSteps | None,
+        inputs: list[np.ndarray],
+        targets: list[np.ndarray],
+        info: BatchInfo,
+        samples: int,
+    ) -> None:
+        try:
+            self._check_domain(inputs, targets, info, samples)
+        except checks.BadElement as error:
+            raise (steps.reindex_error(error) if steps else error) from None
+
+    def _warn_of_suspects(self, found: np.ndarray, x: np.ndarray, y: np.ndarray, info: BatchInfo, samples: int) -> None:
         """Look again in NumPy, since the kernel's test does not know which samples and elements have weight 0."""
-        if self._only_counted(type(self)._is_suspect(x, y.reshape(x.shape)), [y], info).any():
-            self._warn_once(f"{self._name}: {self._warning}")
+        if found[0] and self._warn_once.is_due:
+            suspects = type(self)._is_suspect(x.reshape(samples, -1), y.reshape(samples, -1))
+            if self._only_counted(suspects, [y], info).any():
+                self._warn_once(f"{self._name}: {self._warning}")
 
     def _only_counted(self, marks: np.ndarray, targets: list[np.ndarray], info: BatchInfo) -> np.ndarray:
         if (weights := self._element_weights()) is not None:

@@ -1,5 +1,6 @@
 """The base of criteria that read a whole row at a time."""
 
+import functools
 import math
 from typing import ClassVar
 
@@ -16,7 +17,7 @@ from sparkdl_criteria.criteria.engine.advice import for_sequences, for_steps
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.formulas import Formula, FormulaCriterion
-from sparkdl_criteria.criteria.engine.loops import Arrays, KernelLoss, ReductionLoop, Rows, buffered, loss_kernel
+from sparkdl_criteria.criteria.engine.loops import Arrays, KernelLoss, ReductionLoop, buffered, loss_kernel
 from sparkdl_criteria.criteria.engine.totals import Reduction
 
 
@@ -67,15 +68,10 @@ class RowCriterion(FormulaCriterion):
         info = info.for_samples(owner, samples).with_padding_as_weights(y, samples)
         loop = ReductionLoop(info, samples, sample_size // (size or 1))
         loop.count_all(loop.per_sample)
-        kernel, settings = self._compiled(_row_kernel, 2 * len(inputs) + 2)
+        kernel, settings, _ = self._compiled(_row_kernel, 2 * len(inputs) + 2)
         targets = (y.ravel(),)
         args = targets, size, 1 if paired else size, loop.per_sample, info.weights, tuple(map(float, settings))
-
-        def check(loss_is_nan: bool) -> None:
-            if loss_is_nan:
-                self._check_domain(inputs, [y], info, samples)
-
-        rows = Rows(size, () if paired else targets)
-        bound = KernelLoss(checked_input, loop, Reduction(self.size_average), kernel, args, rows)
-        bound.check = check
+        reduction, prefetched = Reduction(self.size_average), () if paired else targets
+        bound = KernelLoss(checked_input, loop, reduction, kernel, args, size, prefetched)
+        bound.on_nan = functools.partial(self._check_domain, inputs, [y], info, samples)
         return bound
