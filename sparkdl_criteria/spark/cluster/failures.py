@@ -50,7 +50,7 @@ def _java_class(error: Exception) -> str | None:
     # A Spark Connect client gets it in the status of the gRPC call whose error it has converted.
     if not hasattr(call := error.__context__, "trailing_metadata"):
         return None
-    from google.rpc.error_details_pb2 import ErrorInfo  # type: ignore[import-untyped]
+    from google.rpc.error_details_pb2 import ErrorInfo
     from grpc_status import rpc_status  # type: ignore[import-untyped]
 
     status, info = rpc_status.from_call(call), ErrorInfo()
