@@ -160,7 +160,7 @@ def test_every_criterion_takes_the_empty_batch(name, rng):
         (sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()), (2, 3), (1, 2)),
         (sdc.TimeDistributedMaskCriterion(sdc.LinearCrossEntropyCriterion(3, 2)), (2, 3), (2,)),
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__ if isinstance(value, sdc.Criterion) else str(value),
 )
 def test_the_empty_batch_may_have_the_shapes_that_rows_may(criterion, input_shape, target_shape, rng):
     data = rng.random((4, *input_shape)), np.ones((4, *target_shape))
