@@ -15,6 +15,8 @@ Activity: TypeAlias = "np.ndarray | Sequences | Sequence[Activity]"
 ActivityLike: TypeAlias = "ArrayLike | Sequences | Sequence[ActivityLike]"
 #: All rows of an array, some by their indices, or single elements by an index array for each axis.
 Index: TypeAlias = EllipsisType | np.ndarray | tuple[np.ndarray, ...]
+#: `checks.floats` or its like, called with the owner, the argument's name and its value.
+Convert: TypeAlias = Callable[[str, str, object], np.ndarray]
 
 # A union written in a call of isinstance is built on every call, which shows in the time of a small batch.
 _LISTS, _BATCHES = (list, tuple), (np.ndarray, Sequences)
@@ -25,7 +27,7 @@ def is_table(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, _LISTS) and any(isinstance(member, _BATCHES) or is_table(member) for member in value)
 
 
-def converted(owner: str, name: str, value: object, convert: Callable[[str, str, object], np.ndarray]) -> Any:
+def converted(owner: str, name: str, value: object, convert: Convert) -> Any:
     """Apply a function of `checks` to an array, `Sequences` or each member of a table. An unused target stays None."""
     if type(value) is np.ndarray:
         return convert(owner, name, value)
@@ -49,13 +51,9 @@ def map_arrays(function: Callable[[np.ndarray], np.ndarray], tree: object) -> An
         return function(tree)
     if isinstance(tree, _LISTS):
         return [map_arrays(function, member) for member in tree]
-    return (
-        tree._with(function(tree.values))
-        if isinstance(tree, Sequences)
-        else tree
-        if tree is None
-        else function(cast(np.ndarray, tree))
-    )
+    if isinstance(tree, Sequences):
+        return tree._with(function(tree.values))
+    return None if tree is None else function(cast(np.ndarray, tree))
 
 
 def leaves(tree: object) -> list[Any]:
@@ -72,13 +70,9 @@ def shapes_of(tree: object) -> str:
     """The shapes of an array, `Sequences` or table, for messages."""
     if is_table(tree):
         return f"[{', '.join(map(shapes_of, tree))}]"
-    return (
-        "None"
-        if tree is None
-        else describe_shape(tree)
-        if isinstance(tree, Sequences)
-        else str(np.shape(cast(ArrayLike, tree)))
-    )
+    if isinstance(tree, Sequences):
+        return describe_shape(tree)
+    return "None" if tree is None else str(np.shape(cast(ArrayLike, tree)))
 
 
 def copy_or_add(out: "Activity | None", source: Activity, add: bool, rows: Index = ...) -> None:

@@ -1,11 +1,9 @@
 """`_bind` and `BoundLoss` carry criteria over a whole sequence and over the global batch, with weights and decode."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
+from replica import in_threads, queued
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.parameter import Parameter, standard_normal
@@ -15,6 +13,7 @@ from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.loops import ReductionLoop
 from sparkdl_criteria.criteria.engine.totals import SUM, Reduction
+from sparkdl_criteria.training.replicas import all_reduce_totals
 
 
 class Bound(BoundLoss):
@@ -96,23 +95,6 @@ def test_a_criterion_over_sequences_with_weights_and_decode(rng):
     assert criterion._only_decoder("test") is inner
 
 
-class Threads:
-    """A collective whose workers are threads."""
-
-    def __init__(self, rank, slots, barrier):
-        self.rank, self.size, self._slots, self._barrier = rank, len(slots), slots, barrier
-
-    def all_gather(self, message):
-        self._slots[self.rank] = message
-        self._barrier.wait()
-        gathered = list(self._slots)
-        self._barrier.wait()
-        return gathered
-
-    def all_reduce(self, vector):
-        vector[:] = sum(message["part"] for message in self.all_gather({"part": vector.copy()}))
-
-
 @pytest.mark.parametrize("cuts", [[], [2], [0, 5], [1, 1, 6]])
 @pytest.mark.parametrize(
     "wrap",
@@ -126,18 +108,14 @@ def test_a_criterion_over_the_global_batch_gives_one_result_for_any_split(rng, c
     """Some workers have no rows."""
     x, y = rng.random((7, 3)), rng.random((7, 3))
     parts = list(zip(np.split(x, cuts), np.split(y, cuts), strict=True))
-    slots, barrier = [None] * len(parts), threading.Barrier(len(parts), timeout=30)
 
-    def step(rank):
-        collective = Threads(rank, slots, barrier)
-        bound = bind(wrap(GlobalDice()), *parts[rank], BatchInfo(batched=True, collective=collective))
-        divisors = sum(message["totals"] for message in collective.all_gather({"totals": bound.totals}))
-        scales = divisors._grad_scales()
+    def step(group):
+        bound = bind(wrap(GlobalDice()), *parts[group.rank], BatchInfo(batched=True, collective=group))
+        scales = all_reduce_totals(group, bound.totals)._grad_scales()
         bound.run(scales, grad := bound.new_grad_input())
         return bound.totals, grad
 
-    with ThreadPoolExecutor(len(parts)) as pool:
-        totals, grads = zip(*pool.map(step, range(len(parts))), strict=True)
+    totals, grads = zip(*in_threads(queued(len(parts)), step), strict=True)
     tensor, target = torch.tensor(x, requires_grad=True), torch.tensor(y)
     expected = 1 - 2 * (tensor * target).sum() / (tensor.sum() + target.sum())
     expected.backward()

@@ -1,15 +1,11 @@
 """A user's input or target as the one checked array that a criterion expects."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from sparkdl_criteria.core.sequences import Sequences
-from sparkdl_criteria.core.tables import is_table
-
-#: `checks.floats` or its like, called with the owner, the argument's name and its value.
-Convert = Callable[[str, str, object], np.ndarray]
+from sparkdl_criteria.core.tables import Convert, converted, is_table
 
 
 def one_array(owner: str, name: str, value: object, convert: Convert, batched: bool) -> Any:
@@ -26,5 +22,5 @@ def one_array(owner: str, name: str, value: object, convert: Convert, batched: b
             )
         value = value[0]
     if isinstance(value, Sequences):
-        return value._with(convert(owner, name, value.values))
+        return converted(owner, name, value, convert)
     return convert(owner, name, value)

@@ -26,8 +26,6 @@ class TimeSteps:
             raise self.bad_shapes(f"a batch axis, and time on axis {time_axis + 1} (counted from 1)")
         self._first: Any = self._time_second(first)
         self.n_sequences = len(self._first)
-        # The first two axes of an array that folds as it is.
-        self._lead = first.shape[:2] if self.is_rectangular and time_axis == 1 else None
         self.folded_input, self.folded_target = self.fold(self.input), self.fold(self._target)
 
     @functools.cached_property
@@ -45,27 +43,25 @@ class TimeSteps:
         With it comes where each group's segments start, or None if the whole batch is one group.
         """
         info = outer.for_samples(self._owner, self.n_sequences)
-        if weighted := len(info.weights) > 0:
+        weighted, cyclic = len(info.weights) > 0, info.n_segments == 1 and self.is_rectangular
+        if weighted or not cyclic:
             info = info.for_steps(self._owner, self.lengths)
-        if info.n_segments == 1 and self.is_rectangular:  # Every sequence repeats the segments of the first.
+        if cyclic:  # Every sequence repeats the segments of the first.
             count = self._first.shape[1] if self.n_sequences else 0
             count = min(count, 1) if weighted and not info.weights.any() else count
             return BatchInfo(True, info.weights, np.arange(count), count, padding, info.collective), None
-        info, steps = info if weighted else info.for_steps(self._owner, self.lengths), self._sequences._steps()
+        steps = self._sequences._steps()
         if weighted:  # A sequence of weight 0 must add no time step.
             steps[info.weights == 0] = 0
         if info.n_segments == 1:
             return info._replace(segments=steps, n_segments=int(steps.max(initial=-1)) + 1, padding=padding), None
         np.maximum.at(longest := np.zeros(info.n_segments, np.int64), info.segments, steps + 1)
         offsets = offsets_of(longest)
-        return info._replace(
-            segments=offsets[info.segments] + steps, n_segments=int(offsets[-1]), padding=padding
-        ), offsets
+        segments = offsets[info.segments] + steps
+        return info._replace(segments=segments, n_segments=int(offsets[-1]), padding=padding), offsets
 
     def fold(self, activity: "Activity | None") -> Any:
         """Merge batch and time. The result is a view if time is the second axis."""
-        if type(activity) is np.ndarray and (shape := activity.shape)[:2] == self._lead:
-            return activity.reshape((shape[0] * shape[1], *shape[2:]))
         if activity is None:
             return None
         if isinstance(activity, (list, tuple)):

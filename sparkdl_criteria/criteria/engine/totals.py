@@ -30,11 +30,22 @@ def _reduce_steps(sums: np.ndarray, averages: bool, weight: float, over_time: in
     masked, steps = over_time == _MASKED, sums.shape[1]
     loss, count = 0.0, 0.0
     for t in range(steps):
-        factor, divisor = weight, sums[DIVISOR, t]
-        if averages:
-            factor = 0.0 if divisor == 0 else weight * (sums[COUNT, t] / divisor) if masked else weight / divisor
-        grad_scales[t], loss, count = factor, loss + factor * sums[SUM, t], count + sums[COUNT, t]
-    total = (count or 1.0) if masked else max(steps, 1) if over_time == _MEAN else 1
+        if not averages:
+            factor = weight
+        elif sums[DIVISOR, t] == 0:
+            factor = 0.0
+        elif masked:
+            factor = weight * (sums[COUNT, t] / sums[DIVISOR, t])
+        else:
+            factor = weight / sums[DIVISOR, t]
+        grad_scales[t] = factor
+        loss += factor * sums[SUM, t]
+        count += sums[COUNT, t]
+    total = 1.0
+    if masked:
+        total = count or 1.0
+    elif over_time == _MEAN:
+        total = max(steps, 1)
     for t in range(steps):
         grad_scales[t] /= total
     return loss / total
