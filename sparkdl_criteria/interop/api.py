@@ -1,8 +1,25 @@
 """The public functions that need PyTorch. Each imports it when it is called."""
 
+import importlib
 from typing import Any
 
 from sparkdl_criteria.criteria.engine.base import Criterion
+
+_EXTRAS = {"torch": ("PyTorch", "torch"), "transformers": ("transformers", "huggingface")}
+
+
+def require(owner: str, module: str) -> None:
+    """Raise the error that names the extra, if "torch" or "transformers" is not installed."""
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        name, extra = _EXTRAS[module]
+        raise ModuleNotFoundError(
+            f"{owner}: {name} is not installed; pip install {module}, or this package with its extra: "
+            f'pip install ".[{extra}]"'
+        ) from None
 
 
 def as_torch_loss(criterion: Criterion) -> Any:
@@ -31,10 +48,7 @@ def as_torch_loss(criterion: Criterion) -> Any:
     >>> loss.item(), x.grad
     (5.0, tensor([1., 3.]))
     """
-    try:
-        from sparkdl_criteria.interop.torch_loss import TorchLoss
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise ModuleNotFoundError("as_torch_loss: PyTorch is not installed; pip install torch") from None
+    require("as_torch_loss", "torch")
+    from sparkdl_criteria.interop.torch_loss import TorchLoss
+
     return TorchLoss(criterion)
