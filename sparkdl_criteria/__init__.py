@@ -1,6 +1,7 @@
 """BigDL-style criteria and layers as numba kernels. `sparkdl_criteria.spark` runs them on DataFrames."""
 
 from sparkdl_criteria.backend.parallel import get_num_threads, set_num_threads
+from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.regularizers import L1L2Regularizer, L1Regularizer, L2Regularizer
 from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.criteria.binary import (
@@ -93,7 +94,7 @@ from sparkdl_criteria.layers.recurrent.containers import BiRecurrent, Recurrent
 from sparkdl_criteria.layers.reshape import Reshape
 from sparkdl_criteria.layers.row_gradient import RowGradient
 from sparkdl_criteria.layers.time_distributed import TimeDistributed
-from sparkdl_criteria.training.optimizers import SGD, Adam, Optimizer, clip_gradient_norm
+from sparkdl_criteria.training.optimizers import SGD, Adam, AdamW, Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.schedules import Cosine, LearningRateSchedule, SequentialSchedule, Step, Warmup
 
 __version__ = "0.1.0"
@@ -104,9 +105,11 @@ __all__ = [
     "SGD",
     "AbsCriterion",
     "Adam",
+    "AdamW",
     "BCECriterion",
     "BCEWithLogitsCriterion",
     "BiRecurrent",
+    "Buffer",
     "CAddTable",
     "CategoricalCrossEntropy",
     "ClassNLLCriterion",
@@ -154,6 +157,7 @@ __all__ = [
     "PGCriterion",
     "ParallelCriterion",
     "ParallelTable",
+    "Parameter",
     "PointwiseCriterion",
     "PoissonCriterion",
     "ReLU",
@@ -204,5 +208,5 @@ __all__ = [
     "set_num_threads",
 ]
 
-# Every public layer, criterion, optimizer and schedule can be saved and loaded.
-_register(globals()[name] for name in __all__)
+# Every public layer, criterion, optimizer and schedule can be saved and loaded, unless its code is the user's.
+_register(globals()[name] for name in __all__ if name not in ("Layer", "TorchModule"))

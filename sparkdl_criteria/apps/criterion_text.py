@@ -25,7 +25,7 @@ def parse(owner: str, text: str, options: Sequence[str] = ()) -> sdc.Criterion:
         criterion = _value(owner, _tree(owner, text))
     if not isinstance(criterion, sdc.Criterion):
         raise ValueError(f"{owner}: --criterion is {text!r:.80}, expected a criterion such as CrossEntropyCriterion")
-    if any(parameter.unseeded for parameter in criterion._parameters()):
+    if any(parameter._unseeded for parameter in criterion._parameters()):
         raise ValueError(f"{owner}: {text:.60} has untrained weights; store logits and use CrossEntropyCriterion")
     return criterion
 

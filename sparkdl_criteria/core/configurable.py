@@ -45,6 +45,11 @@ class Configurable:
         return f".add({', '.join(map(repr, (part.member, *part.options.values())))})"
 
 
+def is_built_in(definition: object) -> bool:
+    """Whether this package defines a class or a function."""
+    return definition.__module__.startswith("sparkdl_criteria.")
+
+
 def settings_of(configurable: Configurable) -> dict[str, object]:
     """The arguments of its constructor, as they stand now."""
     names = inspect.signature(type(configurable)).parameters

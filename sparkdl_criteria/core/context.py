@@ -17,6 +17,8 @@ class Context(NamedTuple):
     replicated: bool = False
     #: A backward pass may follow.
     needs_grad: bool = True
+    #: That pass may ask for the gradient of the input.
+    needs_input_grad: bool = True
     #: A random key for each sample, or None to draw from NumPy's global state.
     keys: np.ndarray | None = None
     #: How many times each sample counts, or None for once.

@@ -34,21 +34,23 @@ class Trainable(Configurable):
             raise ValueError(
                 f"{self._name}: set_weights got {len(arrays)} arrays, expected a list with shapes {shapes}"
             )
-        checked = list(map(Parameter.checked, parameters, arrays))
+        checked = [parameter._checked(array) for parameter, array in zip(parameters, arrays, strict=True)]
         for parameter, array in zip(parameters, checked, strict=True):
-            parameter.assign(array)
+            parameter._assign(array)
 
     def get_gradients(self) -> list[np.ndarray]:
         """Dense copies of the gradients of `get_weights`."""
-        return [np.array(parameter.grad) for parameter in self._parameters()]
+        return [parameter._dense_grad() for parameter in self._parameters()]
 
     def zero_grad_parameters(self) -> None:
         """Set the gradients of all weights to 0."""
         for parameter in self._parameters():
-            parameter.zero_grad()
+            parameter._zero_grad()
 
     def reset(self: AnyTrainable, *, seed: int | None = None) -> AnyTrainable:
-        """Draw all weights anew, and return this object.
+        """Draw the weights anew, and return this object.
+
+        Those of a `TorchModule`, and a `Parameter` without an initialiser, stay as they are.
 
         Parameters
         ----------
@@ -59,7 +61,7 @@ class Trainable(Configurable):
             seed = checks.whole_number(self._name, "seed", seed, 0)
         random = random_source() if seed is None else np.random.default_rng(seed)
         for parameter in self._parameters():
-            parameter.reset(random, seed is not None)
+            parameter._reset(random, seed is not None)
         return self
 
     def _child_members(self) -> Sequence[Any]:
@@ -73,6 +75,18 @@ class Trainable(Configurable):
     def _local_buffers(self) -> list[Buffer]:
         """The buffers of this object, without those of its children."""
         return []
+
+    def _local_state(self) -> dict[str, Buffer]:
+        """The local parameters and buffers, by their names in a file. One array may have several names."""
+        return {array._name: array for array in (*self._local_parameters(), *self._local_buffers())}
+
+    def _stored_options(self) -> dict[str, Any]:
+        """Of a layer that holds user code, the attributes that a file keeps. They are JSON."""
+        return {}
+
+    def _foreign_code(self) -> str | None:
+        """A text that changes with the structure of another framework's model inside this object, if there is one."""
+        return None
 
     def _parameter_holders(self) -> dict[str, "Trainable"]:
         """By attribute, the layers through which a user reaches `_local_parameters`, if there are any."""
@@ -92,8 +106,8 @@ class Trainable(Configurable):
         return list(dict.fromkeys(parameter for member in self._members() for parameter in member._local_parameters()))
 
     def _all_buffers(self) -> list[Buffer]:
-        """The buffers of all members."""
-        return [buffer for member in self._members() for buffer in member._local_buffers()]
+        """The buffers of all members, each once."""
+        return list(dict.fromkeys(buffer for member in self._members() for buffer in member._local_buffers()))
 
 
 Trainables = Trainable | Sequence[Trainable]

@@ -26,7 +26,8 @@ from sparkdl_criteria.criteria.engine.operands import one_array
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.criteria.engine.totals import Reduction, Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
-from sparkdl_criteria.layers.base import Layer, checked_layer, with_zeros
+from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.layers.batches import with_zeros
 
 Container = TypeVar("Container", bound="WeightedSum")
 
@@ -203,7 +204,7 @@ class _TransformedLoss(BoundLoss):
         if grad is None:
             return
         if self._layer is not None:
-            grad = self._layer._backward(self._x, self._saved, grad, True)
+            grad = self._layer._call_backward(self._x, self._saved, grad, True)
         if not accumulate:
             clear(grad_input)
         if grad is not None:
@@ -242,11 +243,7 @@ class TransformerCriterion(BuiltInCriterion):
         self.target_transformer = self._frozen("target_transformer", target_transformer)
 
     def _frozen(self, name: str, layer: Layer | None) -> Layer | None:
-        if layer is not None:
-            layer = copy.deepcopy(checked_layer(self._name, name, layer)).evaluate()
-            for parameter in layer._parameters():
-                parameter.frozen = True
-        return layer
+        return None if layer is None else copy.deepcopy(checked_layer(self._name, name, layer)).evaluate().freeze()
 
     def _child_members(self) -> list[Criterion]:
         return [self.criterion]

@@ -67,14 +67,16 @@ class _LinearLoss(BoundLoss):
                     )
             self._loop.sums[SUM] += np.bincount(segments, weights * losses, info.n_segments)
             for parameter, summed in zip(parameters, parameter_grads, strict=False) if grad_scales is not None else ():
-                if parameter.value.dtype != summed.dtype:
-                    parameter.grad_values[...] += summed.reshape(parameter.shape)
+                if parameter.value.dtype != summed.dtype and not parameter.frozen:
+                    parameter._grad_values[...] += summed.reshape(parameter.shape)
 
 
 def _grad_buffers(parameters: list[Parameter], dtype: np.dtype, n_classes: int) -> list[np.ndarray]:
-    """The flat gradients of weight and bias, or zeros in place of one that has another dtype or does not exist."""
+    """The flat gradients of weight and bias, or zeros in place of one that is frozen, absent or of another dtype."""
     buffers = [
-        parameter.grad_values.ravel() if parameter.value.dtype == dtype else np.zeros(parameter.value.size, dtype)
+        parameter._grad_values.ravel()
+        if parameter.value.dtype == dtype and not parameter.frozen
+        else np.zeros(parameter.value.size, dtype)
         for parameter in parameters
     ]
     return buffers if len(buffers) == 2 else [*buffers, np.zeros(n_classes, dtype)]
@@ -145,7 +147,7 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
             init_bias = checked_weights(owner, "bias", init_bias, (self.n_classes,))
         self._linear = Linear(self.input_size, self.n_classes, with_bias, None, None, init_weight, init_bias)
         for parameter in self._linear._parameters():
-            parameter.owner = owner
+            parameter._owner = owner
 
     @property
     def linear(self) -> Linear:

@@ -48,7 +48,7 @@ class TorchLoss(torch.nn.Module):
         for parameter, tensor in zip(criterion._parameters(), self.weights, strict=True):
             # The two stop sharing memory when the module is copied or converted. PyTorch's values then win.
             if tensor.data_ptr() != parameter.value.ctypes.data:
-                parameter.assign(parameter.checked(_as_array("a weight", tensor)))
+                parameter._assign(parameter._checked(_as_array("a weight", tensor)))
         if not needs_grad:
             return criterion.forward(x.arrays, y.arrays), []
         criterion.zero_grad_parameters()

@@ -1,19 +1,21 @@
 """The serialiser: layers, criteria, optimizers and schedules as JSON and named arrays, and back.
 
 It knows no class. Each object describes itself as a `Configurable`, and only the classes in `PUBLIC_CLASSES` are ever
-stored or built, so a file never names code to import. Layers are listed flat and refer to each other by number,
+stored or built, so a file never names code to import. A model with any other layer is read into a copy of one that
+the user gives. Layers are listed flat and refer to each other by number,
 because one may be used twice; everything else nests. docs/reference/file-formats.md describes the JSON.
 """
 
+import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.core.checks import UNSTATED_ZERO
+from sparkdl_criteria.core.checks import UNSTATED_ZERO, real_number
 from sparkdl_criteria.core.configurable import Configurable, settings_of
-from sparkdl_criteria.core.parameter import Buffer
+from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.regularizers import L1L2Regularizer
 from sparkdl_criteria.core.trainable import Trainable
 
@@ -35,6 +37,14 @@ class TooNew(Exception):
             f"load: {file} has {self}, which this release does not know; upgrade sparkdl_criteria, or if the file is "
             "damaged, copy it again"
         )
+
+
+class NeedsLike(Exception):
+    """A sound file holds a layer whose code is the user's, and no model that fits it was given."""
+
+    def of(self, file: object, remedy: str) -> ValueError:
+        """The error for the user."""
+        return ValueError(f"load: {file} {self}; build the model as it was saved, and {remedy}")
 
 
 class Config(NamedTuple):
@@ -64,42 +74,108 @@ def to_config(value: object) -> Config:
     return Config(writer.value(value), writer.arrays)
 
 
-def from_config(json: Json, arrays: Arrays) -> Any:
+def from_config(json: Json, arrays: Arrays, likes: Sequence[Trainable] = ()) -> Any:
     """Build what `to_config` was given. The constructors check every value.
 
-    Each array is taken out of `arrays`, and no weight is drawn, so a small file cannot ask for much memory.
+    Each array is taken out of `arrays`, and no weight is drawn, so a small file cannot ask for much memory. A model
+    with user code is a copy of the first of `likes` that fits.
     """
-    return _Reader(arrays).value(json)
+    return _Reader(arrays, likes).value(json)
 
 
 def layer_graph(model: Trainable) -> LayerGraph:
     """The structure of any model. A layer of the user's own class is only named, and has no settings."""
     writer = _GraphWriter()
     writer.number(model)
-    return LayerGraph(writer.records, writer.state)
+    return LayerGraph(writer.records, _stored_state(writer.records, writer.layers))
 
 
 def model_to_config(model: Trainable) -> Config:
     """The records and arrays of a model that `model_from_config` can build again."""
-    for layer in model._members():
-        if not _is_public(layer):
-            raise TypeError(f"save: {layer._name} is not a layer of this package; store get_weights() yourself")
     records, state = layer_graph(model)
     _check_size("save", records)
-    return Config(records, {name: array.value for name, array in state.items()})
+    arrays = {name: array.value for name, array in state.items()}
+    if len(records) == 1 and model._foreign_code():  # Then the other framework can read the tensors as they are.
+        records[0]["prefix"], arrays = "", {name.removeprefix("0."): array for name, array in arrays.items()}
+    return Config(records, arrays)
 
 
-def model_from_config(records: list[Record], arrays: Arrays) -> Any:
+def model_from_config(records: list[Record], arrays: Arrays, likes: Sequence[Trainable] = ()) -> Any:
     """The model that `model_to_config` was given. This empties `arrays`."""
     _check_size("load", records)
-    reader = _Reader(arrays)
+    if unknown := [record["class"] for record in records if record["settings"] is None]:
+        problems = [_misfit(records, arrays, like) for like in likes]
+        if None in problems:
+            return _read_into(copy.deepcopy(likes[problems.index(None)]), records, arrays)
+        reason = f", and {problems[0]}" if problems else ", whose code no file stores"
+        raise NeedsLike(f"holds a {unknown[0]!s:.60}{reason}")
+    reader = _Reader(arrays, likes)
     for number, record in enumerate(records):
-        if record["settings"] is None:
-            raise ValueError(f"{record['class']!r:.60} is not a layer of this package")
-        reader.layers[number] = reader.construct(record, f"{number}.")
+        reader.layers[number] = layer = reader.construct(record, f"{number}.")
+        _restore_training(layer, record)
     if arrays:
         raise ValueError(f"no layer owns {min(arrays)!r:.60}")
     return reader.layers[len(records) - 1]
+
+
+def _stored_state(records: list[Record], layers: list[Trainable]) -> dict[str, Buffer]:
+    """The arrays of `layers`, by the names that a file with these records gives them."""
+    return {
+        f"{record.get('prefix', f'{number}.')}{name}": array
+        for number, (record, layer) in enumerate(zip(records, layers, strict=True))
+        for name, array in layer._local_state().items()
+    }
+
+
+def _misfit(records: list[Record], arrays: Arrays, like: Trainable) -> str | None:
+    """The first difference between a file and the model that is to take its weights."""
+    writer = _GraphWriter()
+    writer.number(like)
+    if (stored := [record["class"] for record in records]) != (given := [record["class"] for record in writer.records]):
+        return f"its layers are {stored!r:.300} where like has {given!r:.300}"
+    for record, other in zip(records, writer.records, strict=True):
+        # A later release may add settings.
+        settings, others = ((entry["settings"] or {}) | {"members": entry.get("members")} for entry in (record, other))
+        for name in settings:
+            if settings[name] != others.get(name):
+                return (
+                    f"its {record['class']} has {name}={settings[name]!r:.60} where like has {others.get(name)!r:.60}"
+                )
+    state = _stored_state(records, writer.layers)
+    for name, array in arrays.items():
+        if name not in state or state[name].shape != array.shape:
+            found = state[name].shape if name in state else "none"
+            return f"its {name!r:.100} has shape {array.shape} where like has {found}"
+    filled = {state[name] for name in arrays}  # A checkpoint holds a tied weight under one of its names.
+    return next((f"it lacks the {name!r:.100} of like" for name, array in state.items() if array not in filled), None)
+
+
+def _read_into(model: Trainable, records: list[Record], arrays: Arrays) -> Trainable:
+    writer = _GraphWriter()
+    writer.number(model)
+    for name, array in _stored_state(records, writer.layers).items():
+        if name in arrays:
+            array._assign(array._checked(arrays.pop(name)))
+    for record, layer in zip(records, writer.layers, strict=True):
+        _restore_training(layer, record)
+        for name in layer._stored_options():
+            setattr(layer, name, record["options"][name])
+    return model
+
+
+def _training_entries(layer: Trainable) -> Record:
+    """Which parameters of a layer are frozen or have their own learning rate, if any."""
+    parameters = {name: array for name, array in layer._local_state().items() if isinstance(array, Parameter)}
+    frozen = [name for name, parameter in parameters.items() if parameter.frozen]
+    scales = {name: parameter._rate_scale for name, parameter in parameters.items() if parameter._rate_scale != 1}
+    return {key: value for key, value in (("frozen", frozen), ("rate_scales", scales)) if value}
+
+
+def _restore_training(layer: Trainable, record: Record) -> None:
+    frozen, scales = set(record.get("frozen", ())), record.get("rate_scales", {})
+    for name, array in layer._local_state().items():
+        if isinstance(array, Parameter):
+            array.frozen, array._rate_scale = name in frozen, real_number("load", name, scales.get(name, 1), "[0, inf)")
 
 
 class _Writer:
@@ -126,8 +202,8 @@ class _Writer:
             )
         settings = dict.fromkeys(inspect.signature(type(value)).parameters) | settings_of(value)
         for parameter in value._local_parameters() if isinstance(value, Trainable) else ():
-            settings[f"init_{parameter.name}"] = parameter.value
-        return {
+            settings[f"init_{parameter._name}"] = parameter.value
+        return (_training_entries(value) if isinstance(value, Trainable) else {}) | {
             "class": type(value).__name__,
             "settings": {key: self.value(setting) for key, setting in settings.items() if setting is not UNSTATED_ZERO},
             "parts": [[self.value(part.member), *part.options.values()] for part in value._added_parts()],
@@ -139,23 +215,28 @@ class _GraphWriter:
 
     def __init__(self) -> None:
         self.records: list[Record] = []
-        self.state: dict[str, Buffer] = {}
+        self.layers: list[Trainable] = []
+        self._open: set[int] = set()
         self._numbers: dict[int, int] = {}
 
     def number(self, layer: Trainable) -> int:
         """The number of a layer's record, which is written if this is its first use."""
         if id(layer) in self._numbers:
             return self._numbers[id(layer)]
-        record: Record = {"class": layer._name, "settings": None}
+        self._open.add(id(layer))
+        record: Record = {"class": layer._name, "settings": None, **_training_entries(layer)}
+        if options := layer._stored_options():
+            record["options"] = options
         if _is_public(layer):
             record["settings"] = {name: self._setting(value) for name, value in settings_of(layer).items()}
         for child in layer._child_members():
-            self.number(child)
+            if id(child) not in self._open:  # A user's layer may refer to the one around it.
+                self.number(child)
         if hasattr(layer, "add"):
             record["members"] = [self._numbers[id(part.member)] for part in layer._added_parts()]
         number = self._numbers[id(layer)] = len(self.records)
         self.records.append(record)
-        self.state |= {f"{number}.{array.name}": array for array in layer._local_parameters() + layer._local_buffers()}
+        self.layers.append(layer)
         return number
 
     def _setting(self, value: object) -> Json:
@@ -167,8 +248,8 @@ class _GraphWriter:
 class _Reader:
     """Builds objects from records of both forms."""
 
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Arrays, likes: Sequence[Trainable]) -> None:
+        self._arrays, self._likes = arrays, likes
         self.layers: dict[int, Configurable] = {}
 
     def value(self, json: Json) -> Any:
@@ -183,10 +264,13 @@ class _Reader:
         if "layers" in json:
             prefix = json["arrays"]
             names = [name for name in self._arrays if prefix and name.startswith(prefix)]
-            return model_from_config(json["layers"], {name[len(prefix) :]: self._arrays.pop(name) for name in names})
-        return self.construct(json, None)
+            arrays = {name[len(prefix) :]: self._arrays.pop(name) for name in names}
+            return model_from_config(json["layers"], arrays, self._likes)
+        if isinstance(built := self.construct(json, None), Trainable):
+            _restore_training(built, json)
+        return built
 
-    def construct(self, record: Record, prefix: str | None) -> Configurable:
+    def construct(self, record: Record, prefix: str | None) -> Any:
         """The object of a record. A layer's arrays have names that start with `prefix`; other records have none."""
         cls = PUBLIC_CLASSES.get(record["class"])
         if cls is None or cls._by_reference != (prefix is not None):
@@ -200,8 +284,9 @@ class _Reader:
             elif settings.get(name) is None:
                 raise ValueError(f"the weights of its {cls.__name__} are missing")
         built: Any = cls(**settings)
-        for buffer in built._local_buffers() if prefix is not None else ():
-            buffer.assign(buffer.checked(self._arrays.pop(f"{prefix}{buffer.name}")))
+        for name, array in built._local_state().items() if prefix is not None else ():
+            if not isinstance(array, Parameter):
+                array._assign(array._checked(self._arrays.pop(f"{prefix}{name}")))
         for number in record.get("members", []):
             built.add(self.layers[number])
         for part, *options in record["parts"] if prefix is None else ():

@@ -14,10 +14,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sparkdl_criteria.core.configurable import Configurable, settings_of
+from sparkdl_criteria.core.configurable import Configurable, is_built_in, settings_of
+from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.io import checksums
 
 Fingerprint = dict[str, str]
+_FIRST_VALUES = "the first values of "
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 _SHOWN_BY_REPR = (enum.Enum, range, slice, bytes, complex, decimal.Decimal, fractions.Fraction)
 _COLLECTIONS = (list, tuple, set, frozenset)
@@ -30,12 +33,18 @@ def describe(**arguments: object) -> Fingerprint:
 
 
 def difference(stored: Fingerprint, given: Fingerprint) -> str | None:
-    """The first entry that differs, in words."""
+    """The first entry that differs, in words. Those of `other_first_values` do not count."""
     for name in [*given, *stored]:
-        if stored.get(name) != given.get(name):
+        if stored.get(name) != given.get(name) and not name.startswith(_FIRST_VALUES):
             absent = "absent" if name.endswith("]") else "the default"
             return f"{name} is {given.get(name, absent)} now, but was {stored.get(name, absent)}"
     return None
+
+
+def other_first_values(stored: Fingerprint, given: Fingerprint) -> str | None:
+    """A layer whose first values differ, where we cannot know whether they were drawn at random."""
+    names = (name for name in given if name.startswith(_FIRST_VALUES) and stored.get(name) != given[name])
+    return next((name.removeprefix(_FIRST_VALUES) for name in names), None)
 
 
 def _entries(name: str, value: object, seen: dict[int, str], trained: bool) -> Iterator[tuple[str, str]]:
@@ -44,7 +53,7 @@ def _entries(name: str, value: object, seen: dict[int, str], trained: bool) -> I
         yield name, _text(value)
         return
     # A layer used twice shares its weights, and a user's criterion may refer to itself.
-    tracked = isinstance(value, Trainable) and (value._by_reference or not _is_ours(type(value)))
+    tracked = isinstance(value, Trainable) and (value._by_reference or not is_built_in(type(value)))
     if tracked and seen.setdefault(id(value), name) != name:
         yield name, f"the same as {seen[id(value)]}"
         return
@@ -55,26 +64,47 @@ def _entries(name: str, value: object, seen: dict[int, str], trained: bool) -> I
     if isinstance(value, Trainable):
         for attribute, layer in value._parameter_holders().items():
             yield from _entries(f"{name}.{attribute}", layer, seen, True)
-        for parameter in [] if value._parameter_holders() else value._local_parameters():
-            # A script that is run again draws other first weights, which does no harm where a checkpoint replaces them.
-            any_draw = parameter.unseeded and trained
-            text = f"drawn at random in {parameter.value.dtype}" if any_draw else _text(parameter.value)
-            yield f"the first {name}.{parameter.name}", text
+        if code := value._foreign_code():
+            yield f"the code of {name}", f"a module with checksum {zlib.crc32(code.encode()):08x}"
+        yield from _state_entries(name, {} if value._parameter_holders() else value._local_state(), trained)
+
+
+def _state_entries(name: str, state: dict[str, Buffer], trained: bool) -> Iterator[tuple[str, str]]:
+    of_unknown_origin = []
+    for attribute, array in state.items():
+        # A script that is run again draws other first weights, which does no harm where a checkpoint replaces them.
+        if trained and array._unseeded is None:
+            of_unknown_origin.append((attribute, array.value))
+        else:
+            any_draw = trained and array._unseeded
+            text = f"drawn at random in {array.value.dtype}" if any_draw else _text(array.value)
+            yield f"the first {name}.{attribute}", text
+        if trained and isinstance(array, Parameter) and (array.frozen or array._rate_scale != 1):
+            yield f"the rate of {name}.{attribute}", "frozen" if array.frozen else f"scaled by {array._rate_scale}"
+    if of_unknown_origin:
+        layout = _text([(attribute, str(value.dtype), value.shape) for attribute, value in of_unknown_origin])
+        yield f"the shapes of {name}", f"those with checksum {zlib.crc32(layout.encode()):08x}"
+        yield _FIRST_VALUES + name, f"checksum {checksums.of_tensors(of_unknown_origin):08x}"
 
 
 def _contents(value: Configurable) -> dict[str, object]:
     """The settings that differ from their defaults and the added parts, by the suffix of their entries."""
     settings, classes = settings_of(value), type(value).__mro__
-    if user_classes := [cls for cls in reversed(classes) if not _is_ours(cls) and cls not in (object, abc.ABC)]:
+    if user_classes := [cls for cls in reversed(classes) if not is_built_in(cls) and cls not in (object, abc.ABC)]:
         # Arrays that are no argument of the constructor are left out: they may be results of an earlier call.
         attributes = {name: item for holder in (*user_classes, value) for name, item in vars(holder).items()}
         settings |= {name: item for name, item in attributes.items() if name[0] != "_" and _is_plain(item)}
     # Without the defaults, a checkpoint stays valid when a later release adds an option.
-    options = inspect.signature(next(filter(_is_ours, classes))).parameters
+    options = inspect.signature(next(filter(is_built_in, classes))).parameters
     unchanged = [name for name in options if name in settings and _text(settings[name]) == _text(options[name].default)]
     contents = {f".{name}": setting for name, setting in settings.items() if name not in unchanged}
     for k, part in enumerate(value._added_parts()):
         contents |= {f"[{k}]": part.member} | {f"[{k}]'s {name}": option for name, option in part.options.items()}
+    if isinstance(value, Trainable) and value._by_reference:  # A user's layer may hold others privately or in lists.
+        listed = set(map(id, contents.values()))
+        contents |= {
+            f"'s layer {k}": inner for k, inner in enumerate(value._child_members()) if id(inner) not in listed
+        }
     return contents
 
 
@@ -85,10 +115,6 @@ def _is_plain(value: object) -> bool:
         if members is None
         else all(map(_is_plain, members))
     )
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("sparkdl_criteria.")
 
 
 def _text(value: object) -> str:

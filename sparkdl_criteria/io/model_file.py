@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import safetensors.numpy
 from sparkdl_criteria.core.files import local_path, write_atomically
 from sparkdl_criteria.core.trainable import Trainable
 from sparkdl_criteria.io import checksums
-from sparkdl_criteria.io.config import Arrays, Record, TooNew, model_from_config, model_to_config
+from sparkdl_criteria.io.config import Arrays, NeedsLike, Record, TooNew, model_from_config, model_to_config
 
 FORMAT_VERSION = 1
 HEADER_KEY = "sparkdl_criteria"
@@ -47,13 +48,15 @@ def _require_memory(size: int) -> None:
     np.empty(size, np.uint8)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The model in a model file or a checkpoint."""
+def load(path: str | os.PathLike[str], likes: Sequence[Trainable]) -> Any:
+    """The model in a model file or a checkpoint. If it holds user code, it is a copy of one of `likes`."""
     file = local_path("load", path)
     if not file.is_file():
         raise FileNotFoundError(f"load: {file} is {'a folder' if file.is_dir() else 'missing'}, expected a model file")
     try:
-        return _read(file)
+        return _read(file, likes)
+    except NeedsLike as error:
+        raise error.of(file, "pass it as like=") from None
     except TooNew as error:
         raise error.of(file) from None
     except MemoryError:
@@ -73,7 +76,7 @@ def too_large(file: object, size: int) -> ValueError:
     )
 
 
-def _read(file: Path) -> Any:
+def _read(file: Path, likes: Sequence[Trainable]) -> Any:
     with safetensors.safe_open(file, "np") as stored:
         metadata = stored.metadata() or {}
         header = json.loads(text := metadata[HEADER_KEY])
@@ -82,7 +85,8 @@ def _read(file: Path) -> Any:
         checksums.verify(metadata.get(checksums.KEY), checksums.of_text(text), "header")
         _require_memory(file.stat().st_size)
         names = sorted(stored.keys())
-        tensors = {name: stored.get_tensor(name) for name in names if not name.startswith(("training.", "criterion."))}
+        skipped = ("training.", "criterion.") if header["kind"] == "checkpoint" else ()
+        tensors = {name: stored.get_tensor(name) for name in names if not name.startswith(skipped)}
         everything = ((name, tensors[name] if name in tensors else stored.get_tensor(name)) for name in names)
         checksums.verify(header.get(checksums.KEY), checksums.of_tensors(everything), "weights")
-    return model_from_config(header["layers"], tensors)
+    return model_from_config(header["layers"], tensors, likes)

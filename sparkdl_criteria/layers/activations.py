@@ -16,7 +16,8 @@ from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_of
-from sparkdl_criteria.layers.base import Layer, float_values, has_features
+from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.batches import float_values, has_features
 
 
 class _Activation(Layer):

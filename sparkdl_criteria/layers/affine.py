@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from sparkdl_criteria.core.parameter import Parameter, uniform
 from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite, weight_grad
-from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type
+from sparkdl_criteria.layers.base import ArraySpec, Layer
+from sparkdl_criteria.layers.batches import float_type
 
 
 class InitialValues(NamedTuple):
@@ -36,17 +37,17 @@ class Affine(Layer):
         """`regularizers` are that of the weight and that of the bias, under the names that the subclass gives them."""
         owner, fan_in = self._name, math.prod(weight_shape) // outputs
         initialiser = functools.partial(uniform, 1 / math.sqrt(fan_in))
-        self._weight = Parameter(owner, "weight", weight_shape, initialiser, initial.weight)
-        self._bias = Parameter(owner, "bias", (outputs,), initialiser, initial.bias) if with_bias else None
+        self._weight = Parameter._drawn(owner, "weight", weight_shape, initialiser, initial.weight)
+        self._bias = Parameter._drawn(owner, "bias", (outputs,), initialiser, initial.bias) if with_bias else None
         if not with_bias and (initial.bias is not None or initial.grad_bias is not None):
             raise ValueError(f"{owner}: an initial bias is given but with_bias is false; drop one of them")
         parameters, grads = (self._weight, self._bias), (initial.grad_weight, initial.grad_bias)
         for (name, regularizer), parameter, grad in zip(regularizers.items(), parameters, grads, strict=True):
             setattr(self, name, checked_regularizer(owner, name, regularizer))
             if parameter:
-                parameter.regularizer = regularizer
+                parameter._regularizer = regularizer
                 if grad is not None:
-                    parameter.grad_values[...] = parameter.checked(grad)
+                    parameter._grad_values[...] = parameter._checked(grad)
 
     @property
     def weight(self) -> np.ndarray:
@@ -68,9 +69,6 @@ class Affine(Layer):
         """The gradient of the bias, summed over the backward passes since `zero_grad_parameters`."""
         return self._bias.grad if self._bias else None
 
-    def _local_parameters(self) -> list[Parameter]:
-        return [self._weight, self._bias] if self._bias else [self._weight]
-
     def _infer_output(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.rank, float_type(spec.dtype, self.weight.dtype))
 
@@ -85,7 +83,7 @@ class Affine(Layer):
         """Add to the gradients of weight and bias, and return that of `rows` if it is needed."""
         with allow_nonfinite():
             if not self._weight.frozen:
-                self._weight.grad_values[...] += weight_grad(grad_output.T, rows)
+                self._weight._grad_values[...] += weight_grad(grad_output.T, rows)
             if self._bias and not self._bias.frozen:
-                self._bias.grad_values[...] += np.ones(len(grad_output), grad_output.dtype) @ grad_output
+                self._bias._grad_values[...] += np.ones(len(grad_output), grad_output.dtype) @ grad_output
             return grad_output @ self.weight.astype(grad_output.dtype, copy=False) if needs_input_grad else None

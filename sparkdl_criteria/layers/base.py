@@ -1,31 +1,38 @@
-"""The layer contract: the calls that every layer has, and the two methods that a layer defines."""
+"""The layer contract: the calls that every layer has, and the methods that a layer defines."""
 
 import abc
 import dataclasses
 import os
+from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.configurable import config_repr
+from sparkdl_criteria.core.configurable import config_repr, is_built_in
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.sequences import Batch, Sequences, like, same_layout, values_of
+from sparkdl_criteria.core.parameter import Buffer, Parameter
+from sparkdl_criteria.core.sequences import Sequences, values_of
 from sparkdl_criteria.core.tables import (
     Activity,
     ActivityLike,
     converted,
     is_table,
     leaves,
-    map_arrays,
     map_leaves,
     shapes_of,
 )
 from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.io import model_file
+from sparkdl_criteria.layers import attributes, custom
+from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form, shapes_only, unshared, with_zeros
 
 AnyLayer = TypeVar("AnyLayer", bound="Layer")
-_ZERO_BYTES = bytes(16)
+_GRADIENT_ARGUMENTS = "input, saved, grad_output, context"
+#: Each turns another framework's model into a layer, and gives None for anything else. `interop` adds PyTorch's.
+WRAPPERS: list[Callable[[object], "Layer | None"]] = []
 #: The note of a layer whose output has zeros that stand for padding.
 PADDED = object()
 
@@ -38,8 +45,8 @@ class ArraySpec:
     dtype: np.dtype
 
 
-class _LatestPass(NamedTuple):
-    """The latest `forward`. Input and output are kept for their shapes alone."""
+class _Pass(NamedTuple):
+    """A forward pass whose backward pass a user will ask for. Input and output are kept for their shapes alone."""
 
     input: Any
     output: Any
@@ -49,17 +56,31 @@ class _LatestPass(NamedTuple):
 class Layer(Trainable, abc.ABC):
     """The base of all layers: a differentiable function of an array, `Sequences` or a list of them.
 
-    Inputs are never written to and results belong to the caller. The output has the float type of the input.
+    Inputs are never written to and results belong to the caller. A built-in layer's output has its input's float type.
+
+    For a layer of your own, define `compute_output` and `compute_gradient`. Attributes that are a `Parameter`, a
+    `Buffer` or a `Layer` are found, also inside lists, tuples and dicts, and so are trained and saved.
 
     Examples
     --------
-    >>> layer, x = sdc.Linear(2, 1, init_weight=[[3.0, 4.0]], init_bias=[0.5]), np.ones((1, 2))
+    >>> class Scale(sdc.Layer):
+    ...     def __init__(self, size):
+    ...         super().__init__()
+    ...         self.weight = sdc.Parameter(np.ones(size, np.float32))
+    ...
+    ...     def compute_output(self, input, context):
+    ...         return input * self.weight.value, None
+    ...
+    ...     def compute_gradient(self, input, saved, grad_output, context):
+    ...         self.weight.grad += (input * grad_output).sum(axis=0)
+    ...         return grad_output * self.weight.value
+    >>> layer, x = Scale(2), np.array([[3.0, 4.0]])
     >>> layer.forward(x)
-    array([[7.5]])
-    >>> layer.backward(x, np.ones((1, 1)))
     array([[3., 4.]])
+    >>> layer.backward(x, np.ones((1, 2)))
+    array([[1., 1.]])
     >>> layer.get_gradients()
-    [array([[1., 1.]]), array([1.])]
+    [array([3., 4.], dtype=float32)]
     """
 
     #: Whether step t of the output belongs to step t of the input, in sequences of unchanged length.
@@ -70,11 +91,9 @@ class Layer(Trainable, abc.ABC):
     _mixes_steps: bool = False
     #: Whether training draws random numbers.
     _random: bool = False
-    #: Whether the input may be a table.
-    _takes_tables: bool = False
     _by_reference = True
     _training = True
-    _latest: _LatestPass | None = None
+    _latest: _Pass | None = None
     #: What this layer added to `Context.notes` in the latest `forward` of itself or of a container around it.
     _note: Any = None
 
@@ -91,8 +110,8 @@ class Layer(Trainable, abc.ABC):
         y, saved = self._call(x, context)
         for layer, note in context.notes.items():
             layer._note = note
-        self._latest = _LatestPass(_shapes_only(x), _shapes_only(y), saved)
-        return _unshared(y, x)
+        self._latest = _Pass(shapes_only(x), shapes_only(y), saved)
+        return unshared(y, x)
 
     def backward(self, input: ActivityLike, grad_output: ActivityLike) -> Any:
         """The gradient of the input. The gradients of the weights add up until `zero_grad_parameters`.
@@ -104,20 +123,106 @@ class Layer(Trainable, abc.ABC):
         grad_output : array-like, Sequences, or a list of them
             The gradient of the loss in the output, in the output's shape.
         """
-        x, latest = self._checked("input", input, self._takes_tables), self._latest
-        if latest is None:
+        x = self._checked("input", input, self._takes_tables)
+        if self._latest is None:
             raise ValueError(f"{self._name}: backward belongs to a forward pass; call forward(input) first")
-        grad = self._checked("grad_output", grad_output, isinstance(latest.output, list))
-        for name, given, expected in (("input", x, latest.input), ("grad_output", grad, latest.output)):
-            if not same_form(given, expected):
-                raise ValueError(
-                    f"{self._name}: {name} has shape {shapes_of(given)}, expected {shapes_of(expected)} "
-                    f"{'and the lengths ' if isinstance(expected, Sequences) else ''}as in the latest forward"
-                )
-        grad = map_leaves(in_type_of, grad, latest.output)
-        result = self._backward(x, latest.saved, grad, True)
+        grad = self._checked_grad_output(x, self._latest, grad_output)
+        result = self._call_backward(x, self._latest.saved, grad, True)
         self._finish_backward(replicated=False)
-        return _unshared(with_zeros(result, x, values_of(leaves(grad)[0]).dtype), grad)
+        return unshared(with_zeros(result, x, values_of(leaves(grad)[0]).dtype), grad)
+
+    def compute_output(self, input: Any, context: Context) -> tuple[Any, Any]:
+        """The forward pass. Define it in your layer, and call it on the layers that yours holds.
+
+        Keep nothing of the pass in the layer, which may be used twice in one model. `is_training` gives the mode.
+
+        Parameters
+        ----------
+        input : array, Sequences, or a list of them
+            Read-only. On Spark axis 0 counts the rows, of which a worker may have none in a step, and rows that differ
+            in length are `Sequences`.
+        context : object
+            Pass it on to inner layers. In `fit`, its `collective` has `all_reduce(vector)` and `all_gather(dict)` over
+            the workers, `keys` has a random uint64 for each row, and `weights` the rows' weights or None.
+
+        Returns
+        -------
+        output : array, Sequences, or a list of them
+        saved : object
+            Anything that `compute_gradient` needs, or None.
+        """
+        x = self._checked("input", input, self._takes_tables)
+        self._check_nesting(x)
+        y, saved = self._forward(x, context)
+        return unshared(y, x), _Pass(shapes_only(x), shapes_only(y), saved)
+
+    def compute_gradient(self, input: Any, saved: Any, grad_output: Any, context: Context) -> Any:
+        """The backward pass. Add to the `grad` of each parameter, and return the gradient of the input.
+
+        Parameters
+        ----------
+        input, context : object
+            As `compute_output` got them.
+        saved : object
+            What it returned beside the output.
+        grad_output : array, Sequences, or a list of them
+            Read-only. The gradient of the loss in the output.
+
+        Returns
+        -------
+        array, Sequences, a list of them, or None
+            In the shape of the input. None stands for zeros, as for ids.
+        """
+        if type(self)._backward is Layer._backward:
+            raise TypeError(f"{self._name}: it has no gradient; define compute_gradient(self, {_GRADIENT_ARGUMENTS})")
+        if not isinstance(saved, _Pass):
+            raise TypeError(f"{self._name}: saved is {saved!r:.60}, expected what its compute_output returned second")
+        x = self._checked("input", input, self._takes_tables)
+        grad = self._checked_grad_output(x, saved, grad_output)
+        result = self._backward(x, saved.saved, grad, True)
+        return unshared(with_zeros(result, x, values_of(leaves(grad)[0]).dtype), grad)
+
+    def freeze(self: AnyLayer, *names: str) -> AnyLayer:
+        """Stop training this layer's weights and those inside it, and return the layer.
+
+        Nothing moves a frozen weight, weight decay included. Running statistics are no weights, and go on changing.
+
+        Parameters
+        ----------
+        *names : str
+            Only the weights with one of these names, such as "bias". For a `TorchModule` they are the names of
+            `named_parameters`, of submodules, or patterns such as "*.LayerNorm.*".
+        """
+        for parameter in self._named(names):
+            parameter.frozen = True
+        return self
+
+    def unfreeze(self: AnyLayer, *names: str) -> AnyLayer:
+        """Undo `freeze`, and return this layer.
+
+        Parameters
+        ----------
+        *names : str
+            As for `freeze`.
+        """
+        for parameter in self._named(names):
+            parameter.frozen = False
+        return self
+
+    def scale_learning_rate(self: AnyLayer, factor: float, *names: str) -> AnyLayer:
+        """Give this layer's weights and those inside it their own learning rate, and return the layer.
+
+        Parameters
+        ----------
+        factor : float
+            Their rate is the optimizer's, schedule included, times this. It replaces an earlier factor.
+        *names : str
+            As for `freeze`.
+        """
+        factor = checks.real_number(self._name, "factor", factor, "[0, inf)")
+        for parameter in self._named(names):
+            parameter._rate_scale = factor
+        return self
 
     def training(self: AnyLayer, is_training: bool = True) -> AnyLayer:
         """Switch training mode on or off, and return this layer. A new layer is in training mode.
@@ -142,6 +247,8 @@ class Layer(Trainable, abc.ABC):
     def save(self, path: str | os.PathLike[str], *, over_write: bool = True) -> None:
         """Write structure and weights to one file, which appears whole or not at all. `load` reads it.
 
+        No code is stored, so `load` needs `like=` if the model holds a `TorchModule` or a layer of your own.
+
         Parameters
         ----------
         path : str or path-like
@@ -156,26 +263,97 @@ class Layer(Trainable, abc.ABC):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None, "_note": None}
 
-    def _call(self, x: Activity, context: Context) -> tuple[Any, Any]:
-        """Check the input and run `_forward`. Containers and the training step call this."""
-        self._check_nesting(x)
-        return self._forward(x, context._replace(notes={}) if context.notes is None else context)
+    @property
+    def _is_custom(self) -> bool:
+        """Whether a user's class defines the passes."""
+        cls = type(self)
+        return cls.compute_output is not Layer.compute_output or cls.compute_gradient is not Layer.compute_gradient
 
-    # Any, so that a layer can narrow the types to those that it takes.
-    @abc.abstractmethod
+    @property
+    def _runs_user_code(self) -> bool:
+        """If so, it may draw random numbers, and only a trial shows the form of its output."""
+        return self._is_custom
+
+    @property
+    def _takes_tables(self) -> bool:
+        """Whether the input may be a table."""
+        return type(self)._forward is Layer._forward
+
+    def _local_state(self) -> dict[str, Buffer]:
+        state = attributes.find(self, Buffer, nested=self._is_custom)
+        for name, array in state.items():
+            if not array._owner:
+                array._owner, array._name = self._name, name
+        return state
+
+    def _local_parameters(self) -> list[Parameter]:
+        return [array for array in dict.fromkeys(self._local_state().values()) if isinstance(array, Parameter)]
+
+    def _local_buffers(self) -> list[Buffer]:
+        return [array for array in dict.fromkeys(self._local_state().values()) if not isinstance(array, Parameter)]
+
+    def _child_members(self) -> list["Layer"]:
+        return list(attributes.find(self, Layer).values()) if self._is_custom else self._inner_layers()
+
+    def _inner_layers(self) -> list["Layer"]:
+        """The children of a built-in container."""
+        return []
+
+    def _named(self, names: tuple[str, ...]) -> list[Parameter]:
+        """The parameters that `names` select, or all if there are none."""
+        members, chosen = self._members(), []
+        known = [
+            entry for member in members for entry in member._local_state().items() if isinstance(entry[1], Parameter)
+        ]
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"{self._name}: a name is {name!r:.60}, expected a string; pass several one by one")
+            if not (
+                found := [array for full, array in known if fnmatchcase(full, name) or fnmatchcase(full, f"{name}.*")]
+            ):
+                starts = dict.fromkeys(".".join(full.split(".")[:2]) for full, _ in known)
+                raise ValueError(f"{self._name}: no weight has the name {name!r}, expected one like {[*starts]!r:.400}")
+            chosen += found
+        return chosen if names else self._parameters()
+
+    def _call(self, x: Activity, context: Context) -> tuple[Any, Any]:
+        """Check the input and run the forward pass. Containers and the training step call this."""
+        self._check_nesting(x)
+        context = context._replace(notes={}) if context.notes is None else context
+        return custom.forward(self, x, context) if self._is_custom else self._forward(x, context)
+
+    def _call_backward(self, x: Activity, saved: Any, grad_output: Activity, needs_input_grad: bool) -> Any:
+        """The backward pass of `_call`."""
+        if self._is_custom:
+            return custom.backward(self, x, saved, grad_output, needs_input_grad)
+        return self._backward(x, saved, grad_output, needs_input_grad)
+
+    # Built-in layers define these two, which trust their arguments. Any, so that a layer can narrow the types.
     def _forward(self, x: Any, context: Context) -> tuple[Any, Any]:
         """The output, which may be `x` itself, and whatever `_backward` needs saved. The layer itself keeps nothing."""
+        raise TypeError(f"{self._name}: it has no forward pass; define compute_output(self, input, context)")
 
-    @abc.abstractmethod
     def _backward(self, x: Any, saved: Any, grad_output: Any, needs_input_grad: bool) -> Any:
         """Add to the weights' gradients, and return that of `x`, or None where it is 0 or not needed."""
+        raise NotImplementedError
+
+    def _checked_grad_output(self, x: Activity, forward: _Pass, grad_output: ActivityLike) -> Any:
+        """A user's `grad_output` in the output's dtype, if it and `x` fit the forward pass."""
+        grad = self._checked("grad_output", grad_output, isinstance(forward.output, list))
+        for name, given, expected in (("input", x, forward.input), ("grad_output", grad, forward.output)):
+            if not same_form(given, expected):
+                raise ValueError(
+                    f"{self._name}: {name} has shape {shapes_of(given)}, expected {shapes_of(expected)} "
+                    f"{'and the lengths ' if isinstance(expected, Sequences) else ''}as in the latest forward"
+                )
+        return map_leaves(in_type_of, grad, forward.output)
 
     def _finish_backward(self, replicated: bool) -> None:
         """Do what is done once for the whole batch. If `replicated`, all replicas' gradients have been added up."""
         for member in self._members():
             member._finalize_grad(replicated)
             for parameter in member._local_parameters():
-                parameter.regularize()
+                parameter._finish_grad()
 
     def _finalize_grad(self, replicated: bool) -> None:
         """This layer's part of `_finish_backward`, without its children."""
@@ -203,13 +381,16 @@ class Layer(Trainable, abc.ABC):
         return checks.numeric(self._name, name, value)
 
 
-def load(path: str | os.PathLike[str]) -> Layer:
+def load(path: str | os.PathLike[str], like: object = None) -> Layer:
     """Read a model that `Layer.save` wrote, or the model in a checkpoint. Nothing in the file is run.
 
     Parameters
     ----------
     path : str or path-like
         A file on a local or mounted disk.
+    like : Layer or torch.nn.Module, optional
+        A model built by the same code as the saved one. A copy of it gets the file's weights and buffers. It is needed
+        if the model holds a `TorchModule` or a layer of your own, since a file never names code to import.
 
     Returns
     -------
@@ -222,68 +403,30 @@ def load(path: str | os.PathLike[str]) -> Layer:
     >>> sdc.load("model.safetensors")
     Linear(input_size=3, output_size=2)
     """
-    return model_file.load(path).evaluate()
+    return model_file.load(path, [] if like is None else [checked_layer("load", "like", like)]).evaluate()
+
+
+def as_layer(value: object) -> Layer | None:
+    """A layer itself, a `TorchModule` around a PyTorch module, and None for anything else."""
+    return value if isinstance(value, Layer) else next(filter(None, (wrap(value) for wrap in WRAPPERS)), None)
 
 
 def checked_layer(owner: str, name: str, value: object) -> Layer:
-    """An argument that must be a layer."""
-    if not isinstance(value, Layer):
+    """An argument that must be a layer or a PyTorch module."""
+    if (layer := as_layer(value)) is None:
         raise TypeError(f"{owner}: {name} is {value!r:.80}, expected an instance of a layer, such as Sequential()")
-    return value
+    return layer
 
 
-def float_type(dtype: np.dtype, for_integers: np.dtype) -> np.dtype:
-    """The type that a layer computes in."""
-    return for_integers if dtype.kind != "f" else checks.FLOAT32 if dtype.itemsize <= 4 else checks.FLOAT64
-
-
-def float_values(x: Batch, for_integers: np.dtype = checks.FLOAT32) -> np.ndarray:
-    """The numbers of `x` in `float_type`."""
-    values = values_of(x)
-    return values.astype(float_type(values.dtype, for_integers), copy=False)
-
-
-def has_features(x: Batch, context: Context) -> bool:
-    """Whether the last axis is something other than the samples or the steps of sequences."""
-    return values_of(x).ndim > (context.batched or isinstance(x, Sequences))
-
-
-def in_type_of(grad: Batch, x: Batch) -> Batch:
-    """`grad` in the float type of `x`."""
-    values = values_of(grad)
-    dtype = float_type(values_of(x).dtype, float_type(values.dtype, checks.FLOAT32))
-    return like(grad, values.astype(dtype, copy=False))
-
-
-def same_form(first: Any, second: Activity) -> bool:
-    """Whether two arrays, `Sequences` or tables have the same members, shapes and lengths."""
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(same_form, first, second))
-    return isinstance(second, np.ndarray | Sequences) and same_layout(first, second)
-
-
-def with_zeros(grad: object, x: Any, for_integers: np.dtype) -> Any:
-    """The gradient of `x` from `_backward`, with zeros in place of each None."""
-    if grad is None:
-        return map_arrays(lambda array: np.zeros(array.shape, float_type(array.dtype, for_integers)), x)
-    if isinstance(grad, list):
-        return [with_zeros(part, member, for_integers) for part, member in zip(grad, x, strict=True)]
-    return grad
-
-
-def _shapes_only(activity: Activity) -> Any:
-    """The same shapes and dtypes, in arrays that take no memory."""
-    return map_arrays(lambda array: np.ndarray(array.shape, array.dtype, _ZERO_BYTES, 0, (0,) * array.ndim), activity)
-
-
-def _unshared(result: Activity, given: Activity) -> Any:
-    """`result`, in arrays that overlap neither those of `given` nor each other."""
-    if isinstance(result, np.ndarray) and isinstance(given, np.ndarray):
-        return result.copy() if np.may_share_memory(result, given) else result
-    taken = [values_of(batch) for batch in leaves(given)]
-
-    def separate(array: np.ndarray) -> np.ndarray:
-        taken.append(array.copy() if any(np.may_share_memory(array, other) for other in taken) else array)
-        return taken[-1]
-
-    return map_arrays(separate, result)
+def warn_of_untrained(owner: str, model: Layer) -> None:
+    """Warn of attributes of users' layers that look like weights but are neither trained nor saved."""
+    for layer in model._members():
+        if layer._is_custom or not is_built_in(type(layer)._forward):
+            for name in attributes.plain_weights(layer, bool(layer._local_parameters())):
+                warn(
+                    f"{owner}: {layer._name}.{name} is a plain array, which is neither trained nor saved; "
+                    "make it an sdc.Parameter to train it, or an sdc.Buffer to save it as it is"
+                )
+            for name, value in attributes.find(layer, Callable).items():  # type: ignore[arg-type, var-annotated]
+                if not isinstance(value, Layer) and (wrapped := as_layer(value)) and wrapped._parameters():
+                    warn(f"{owner}: {layer._name}.{name} is neither trained nor saved; wrap it in sdc.TorchModule")

@@ -69,7 +69,7 @@ class _Branches(Container):
     ) -> "list[Activity | None]":
         """Run each layer's backward pass, and return the gradients of what they read."""
         return [
-            None if grad is None else layer._backward(input, layer_saved, grad, needs_input_grad)
+            None if grad is None else layer._call_backward(input, layer_saved, grad, needs_input_grad)
             for (layer, layer_saved), input, grad in zip(saved, self._branch_inputs(x), grad_output, strict=True)
         ]
 
@@ -84,7 +84,7 @@ class ConcatTable(_Branches):
     """
 
     @property
-    def _takes_tables(self) -> bool:  # type: ignore[override]
+    def _takes_tables(self) -> bool:
         return all(layer._takes_tables for layer in self._layers)
 
     def _branch_inputs(self, x: _Input) -> list[_Input]:

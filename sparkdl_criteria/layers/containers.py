@@ -7,7 +7,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.configurable import Part
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
-from sparkdl_criteria.core.tables import Activity, map_leaves
+from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.layers.base import PADDED, Layer, checked_layer
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.layers.packing import Packing
@@ -28,10 +28,11 @@ class Container(Layer):
 
         Parameters
         ----------
-        model : Layer
+        model : Layer or torch.nn.Module
             The layer. One that is added in two places shares its weights between them.
         """
-        if any(member is self for member in checked_layer(self._name, "model", model)._members()):
+        model = checked_layer(self._name, "model", model)
+        if any(member is self for member in model._members()):
             raise ValueError(f"{self._name}: a container cannot hold itself; add its layers to a new one")
         self._layers.append(model)
         self._latest = None
@@ -42,7 +43,7 @@ class Container(Layer):
         """The layers, in order."""
         return list(self._layers)
 
-    def _child_members(self) -> list[Layer]:
+    def _inner_layers(self) -> list[Layer]:
         return self._layers
 
     def _added_parts(self) -> list[Part]:
@@ -71,6 +72,13 @@ class _Call(NamedTuple):
     saved: object
 
 
+class _Saved(NamedTuple):
+    calls: list[_Call]
+    packing: Packing | None
+    #: For each member of the output, whether it was unpacked. None if none was.
+    unpacked: object
+
+
 class Sequential(Container):
     """Applies the layers given to `add` one after another.
 
@@ -86,7 +94,7 @@ class Sequential(Container):
     """
 
     @property
-    def _takes_tables(self) -> bool:  # type: ignore[override]
+    def _takes_tables(self) -> bool:
         return not self._layers or self._layers[0]._takes_tables
 
     @property
@@ -98,11 +106,13 @@ class Sequential(Container):
             spec = layer._output_spec(spec)
         return spec
 
-    def _forward(self, x: Activity, context: Context) -> tuple[Activity, tuple[Packing | None, list[_Call]]]:
+    def _forward(self, x: Activity, context: Context) -> tuple[Activity, _Saved]:
         packing, calls = self._packing(x, context), []
         y = x if packing is None else packing.pack(packing.ids)
         try:
             for number, layer in enumerate(self._layers):
+                if number == 1:
+                    context = context._replace(needs_input_grad=True)
                 input, (y, saved) = y, layer._call(y, context.branch(number))
                 if context.needs_grad:
                     calls.append(_Call(layer, input, saved))
@@ -113,19 +123,20 @@ class Sequential(Container):
         except checks.BadShape as error:
             error.source = error.source or self._last_with_weights(number)
             raise
-        if packing is not None and self._keeps_steps:
-            y = map_leaves(packing.unpack, y)
+        # Only its output tells whether a user's layer has kept the steps.
+        unpacked = None
+        if packing is not None and self._keeps_steps and any(leaves(kept := map_leaves(packing.has_steps, y))):
+            y, unpacked = map_leaves(lambda batch, steps: packing.unpack(batch) if steps else batch, y, kept), kept
             context.notes[self] = PADDED
-        return y, (packing, calls)
+        return y, _Saved(calls, packing, unpacked)
 
-    def _backward(
-        self, x: Activity, saved: tuple[Packing | None, list[_Call]], grad_output: Activity, needs_input_grad: bool
-    ) -> "Activity | None":
-        packing, calls = saved
-        grad = map_leaves(packing.pack, grad_output) if packing is not None and self._keeps_steps else grad_output
+    def _backward(self, x: Activity, saved: _Saved, grad_output: Activity, needs_input_grad: bool) -> "Activity | None":
+        (calls, packing, unpacked), grad = saved, grad_output
+        if packing is not None and unpacked is not None:
+            grad = map_leaves(lambda batch, steps: packing.pack(batch) if steps else batch, grad, unpacked)
         for number, call in reversed(list(enumerate(calls))):
             input = x if number == 0 and packing is None else call.input
-            grad = call.layer._backward(input, call.saved, grad, needs_input_grad or number > 0)
+            grad = call.layer._call_backward(input, call.saved, grad, needs_input_grad or number > 0)
             if grad is None:
                 return None
         return grad

@@ -15,7 +15,8 @@ from sparkdl_criteria.core import checks, hashing
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import random_source
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, values_of
-from sparkdl_criteria.layers.base import Layer, float_values
+from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.batches import float_values
 
 _random_bits = helper(hashing.draw)
 

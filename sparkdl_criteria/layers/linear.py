@@ -8,7 +8,7 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.regularizers import Regularizer
 from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_of
 from sparkdl_criteria.layers.affine import Affine, InitialValues
-from sparkdl_criteria.layers.base import float_values, has_features
+from sparkdl_criteria.layers.batches import float_values, has_features
 
 
 class Linear(Affine):

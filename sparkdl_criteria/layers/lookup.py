@@ -14,7 +14,7 @@ from sparkdl_criteria.backend.simd.streaming import BUFFER_SIZE, BUFFER_STEP, fi
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.parameter import Parameter, standard_normal
+from sparkdl_criteria.core.parameter import standard_normal
 from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, values_of
 from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer
@@ -94,7 +94,7 @@ class LookupTable(Layer):
     index_base : {1, 0}
         The first id.
     scale_w : float
-        Multiplies all that a backward pass adds to the gradient.
+        Multiplies all that a backward pass adds to the gradient. Weight decay acts even at 0; `freeze` stops that too.
     init_weight : array-like, optional
         The first weight, (n_index, n_output). By default it is drawn from N(0, 1).
 
@@ -134,7 +134,9 @@ class LookupTable(Layer):
         self.max_norm = min(checks.real_number(owner, "max_norm", max_norm, "(0, inf]"), _NO_LIMIT)
         self.norm_type = min(checks.real_number(owner, "norm_type", norm_type, "(0, inf]"), _NO_LIMIT)
         self.should_scale_grad_by_freq = checks.flag(owner, "should_scale_grad_by_freq", should_scale_grad_by_freq)
-        self._weight = EmbeddingParameter(owner, "weight", (self.n_index, self.n_output), standard_normal, init_weight)
+        self._weight = EmbeddingParameter._drawn(
+            owner, "weight", (self.n_index, self.n_output), standard_normal, init_weight
+        )
         #: The gradient of the running backward pass, until it can be divided by its rows' counts.
         self._pending_grad: RowGradient | None = None
 
@@ -148,9 +150,6 @@ class LookupTable(Layer):
         """The gradient of the weight, summed over the backward passes since `zero_grad_parameters`."""
         return self._weight.grad
 
-    def _local_parameters(self) -> list[Parameter]:
-        return [self._weight]
-
     def _infer_output(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.rank + 1, self.weight.dtype)
 
@@ -161,13 +160,14 @@ class LookupTable(Layer):
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, _Saved]:
         rows = self._checked_rows(x)
-        if not context.replicated:
+        # A replica changes its weight only in `_finalize_grad`, and a frozen layer never. Both renormalise copies.
+        in_place = not (context.replicated or self._weight.frozen)
+        if in_place:
             self._constrain(rows)
         y = np.empty((len(rows), self.n_output), self.weight.dtype)
         chunks = parallel.chunk_count(len(rows), self.n_output)
         parallel.parallel_for(_gather_rows, len(rows), chunks, self.weight, rows, y.ravel())
-        # A replica may change its weight only in `_finalize_grad`, so until then it renormalises the copies.
-        if context.replicated and self.max_norm < _NO_LIMIT:
+        if not in_place and self.max_norm < _NO_LIMIT:
             y = self._renormalized(y)
         if self.mask_zero:
             y[padded := rows == self._padding_row] = 0

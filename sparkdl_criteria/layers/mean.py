@@ -7,7 +7,8 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.core.warn import WarnOnce
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite
-from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer, float_type, float_values
+from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer
+from sparkdl_criteria.layers.batches import float_type, float_values
 from sparkdl_criteria.layers.shapes import axis_of, checked_dimension, rank_of
 
 _BATCH_AXIS, _TIME_AXIS = 0, 1

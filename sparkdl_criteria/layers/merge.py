@@ -10,7 +10,8 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.tables import Activity, converted, shapes_of
 from sparkdl_criteria.layers.arithmetic import add_activities
-from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type, in_type_of, same_form
+from sparkdl_criteria.layers.base import ArraySpec, Layer
+from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form
 from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
 
 

@@ -37,6 +37,10 @@ class Packing(NamedTuple):
         step_shape = values.shape[values_of(self.ids).ndim :]
         return Sequences._trusted(values.reshape(-1, *step_shape)[self.kept], self.offsets)
 
+    def has_steps(self, batch: Batch) -> bool:
+        """Whether a batch has a value for each kept step."""
+        return isinstance(batch, Sequences) and np.array_equal(batch._offsets, self.offsets)
+
     def unpack(self, batch: Batch) -> Batch:
         """The inverse of `pack`, with zeros at the steps that were cut off."""
         packed, ids = values_of(batch), values_of(self.ids)

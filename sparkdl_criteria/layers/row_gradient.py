@@ -13,7 +13,8 @@ from sparkdl_criteria.backend.jit import helper, kernel
 from sparkdl_criteria.backend.simd.intrinsics import prefetch
 from sparkdl_criteria.backend.simd.vectors import width
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.collective import Message
+from sparkdl_criteria.core.parameter import GradForm, Parameter
 
 _PREFETCH_ROWS_AHEAD, _MAX_PREFETCHED_ELEMENTS = 8, 128
 # In place of the counts, if each lookup counts once.
@@ -146,13 +147,31 @@ class RowGradient:
 class EmbeddingParameter(Parameter):
     """A parameter whose gradient is a `RowGradient`."""
 
+    _has_sparse_updates = True
+
     @property
-    def grad_values(self) -> np.ndarray:
-        """A view of the gradient of the rows that were looked up."""
+    def _grad_form(self) -> GradForm:
+        return GradForm.ABSENT if self.frozen else GradForm.ROWS
+
+    @property
+    def _grad_rows(self) -> np.ndarray:
+        return self.grad.rows
+
+    @property
+    def _grad_values(self) -> np.ndarray:
         return self.grad.values
 
-    def zero_grad(self) -> None:
-        """Set the gradient to 0, in time proportional to the rows that were looked up."""
+    def _take_rows(self) -> Message:
+        grad = self.grad
+        part = {"rows": grad.rows.copy(), "values": grad.values.copy(), "counts": grad._counts.copy()}
+        grad._clear()
+        return part
+
+    def _add_rows(self, part: Message) -> None:
+        self.grad._add(part["rows"], part["values"], part["counts"])
+
+    def _zero_grad(self) -> None:
+        """It takes time in proportion to the rows that were looked up."""
         if self._grad is not None:
             self._grad._clear()
 

@@ -29,10 +29,10 @@ class TimeDistributed(Layer):
         self.model = checked_layer(self._name, "model", model)
 
     @property
-    def _takes_tables(self) -> bool:  # type: ignore[override]
+    def _takes_tables(self) -> bool:
         return self.model._takes_tables
 
-    def _child_members(self) -> list[Layer]:
+    def _inner_layers(self) -> list[Layer]:
         return [self.model]
 
     def _infer_output(self, spec: Spec) -> Spec:
@@ -53,7 +53,7 @@ class TimeDistributed(Layer):
         return map_leaves(lambda steps: _as_sequences_like(steps, members[0]), y), saved
 
     def _backward(self, x: Activity, saved: object, grad_output: Activity, needs_input_grad: bool) -> "Activity | None":
-        grad = self.model._backward(_steps_as_batch(x), saved, _steps_as_batch(grad_output), needs_input_grad)
+        grad = self.model._call_backward(_steps_as_batch(x), saved, _steps_as_batch(grad_output), needs_input_grad)
         return map_leaves(_as_sequences_like, grad, x)
 
 

@@ -176,7 +176,7 @@ def fit(
         stopping=Stopping.checked(patience, min_delta, keep_best, validation is not None),
     )
     for parameter in plan.parameters():
-        parameter.zero_grad()
+        parameter._zero_grad()
     workers = checks.whole_number("fit", "num_workers", num_workers, 1, SHARDS)
     timeouts = Timeouts(
         checks.real_number("fit", "heartbeat_timeout", heartbeat_timeout, "[1, inf]"),
@@ -235,7 +235,7 @@ def _decode_results(plan: Plan, results: list[bytes]) -> Run:
     for array in plan.state():
         data.readinto(array.value.data)
     for parameter in plan.parameters():
-        parameter.unseeded = False
+        parameter._mark_changed()
     for file in outcome.damaged:
         warnings.warn(f"fit: {file} was damaged, so the run went on from step {outcome.resumed_steps}", stacklevel=3)
     return Run(plan.model.evaluate(), outcome.history, outcome.resumed_steps, plan.criterion)

@@ -13,10 +13,11 @@ import numpy as np
 
 from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.parameter import Buffer, Parameter
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.io import checksums, config, model_file
-from sparkdl_criteria.io.fingerprint import Fingerprint, difference
+from sparkdl_criteria.io.fingerprint import Fingerprint, difference, other_first_values
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.training.folder import Folder
 from sparkdl_criteria.training.group import ProcessGroup
@@ -92,8 +93,9 @@ class Checkpoints:
         others = [
             array for array in (*criterion._parameters(), *criterion._all_buffers()) if array not in of_model.values()
         ]
-        #: All parameters and buffers, by their names in the file.
-        self._arrays = of_model | {f"criterion.{k}.{array.name}": array for k, array in enumerate(others)}
+        named = of_model | {f"criterion.{k}.{array._name}": array for k, array in enumerate(others)}
+        #: All parameters and buffers, each under one name in the file.
+        self._arrays = {name: array for array, name in {array: name for name, array in named.items()}.items()}
         self._folder = Folder(settings.location)
         self._latest, self._saved_at = 0, time.monotonic()
         #: The files that `restore` had to skip.
@@ -112,7 +114,8 @@ class Checkpoints:
             array.value[...] = state[name]
             if isinstance(array, Parameter):
                 steps, first, second = (state[f"training.{name}.{part}"] for part in ("steps", "first", "second"))
-                self._optimizer._states[array] = ParameterState(int(steps), first, second)
+                skipped = int(state.get(f"training.{name}.skipped", 0))
+                self._optimizer._states[array] = ParameterState(int(steps), first, second, skipped)
             if self._group.rank == 0 and f"training.{name}.best" in state:
                 best[array] = state[f"training.{name}.best"]
         header: _Header = json.loads(state["header"].tobytes())
@@ -141,8 +144,9 @@ class Checkpoints:
         for name, array in self._arrays.items():
             state = {}
             if isinstance(array, Parameter):
-                steps, first, second = self._optimizer._states[array]
+                steps, first, second, skipped = self._optimizer._states[array]
                 state = {"steps": np.array(steps, np.int64), "first": first, "second": second}
+                state |= {"skipped": np.array(skipped, np.int64)} if skipped else {}
             if position.best:
                 state["best"] = position.best[array]
             tensors |= {name: array.value} | {f"training.{name}.{part}": value for part, value in state.items()}
@@ -163,6 +167,11 @@ class Checkpoints:
                 header = _read_header(folder, name)
                 if header and (tensors := _read_tensors(folder, name, header, largest)):
                     _check_header(folder, header, self._settings.fingerprint, self._epochs)
+                    if layer := other_first_values(header["identity"], self._settings.fingerprint):
+                        warn(
+                            f"fit: {layer} has other first weights than the run in checkpoint_dir {folder.name}, which "
+                            "goes on; that is right if they were drawn at random, else choose another folder"
+                        )
                     return tensors | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
                 self.damaged.append(f"{folder.name}/{name}")
         return {}
@@ -225,8 +234,7 @@ def _check_header(folder: Folder, header: _Header, fingerprint: Fingerprint, epo
         name: text for name, text in header["identity"].items() if name in fingerprint or name not in DATA_ENTRIES
     }
     if differs := difference(stored, fingerprint):
-        entry = next(name for name in fingerprint | stored if stored.get(name) != fingerprint.get(name))
-        hint = f"{_NONDETERMINISTIC_ROWS}; " if entry in DATA_ENTRIES else ""
+        hint = f"{_NONDETERMINISTIC_ROWS}; " if differs.split()[0] in DATA_ENTRIES else ""
         raise ValueError(
             f"fit: checkpoint_dir {folder.name} belongs to another run: {differs}; {hint}"
             "repeat the earlier call to continue it, or choose another folder to start anew"

@@ -129,7 +129,7 @@ class Replica:
     def __init__(self, plan: Plan, group: ProcessGroup, store: Store, validation: Store | None) -> None:
         self._plan, self._group, self._store, self._validation = plan, group, store, validation
         self._parameters = plan.parameters()
-        self._needs_keys = any(layer._random for layer in plan.model._members())
+        self._needs_keys = any(layer._random or layer._runs_user_code for layer in plan.model._members())
         validation_data = (0, 0) if validation is None else (len(validation), validation.checksum)
         sums = np.append(store.shard_sizes, [len(store), store.checksum, *validation_data])
         group.all_reduce(sums)
@@ -213,10 +213,11 @@ class Replica:
         if samples.is_blank:
             samples, keys = empty_batch.without_rows(self._example), keys[:0]
         for parameter in self._parameters:
-            parameter.zero_grad()
+            parameter._zero_grad()
         context = Context(
             batched=True,
             replicated=True,
+            needs_input_grad=False,
             keys=keys if self._needs_keys else None,
             weights=samples.weights,
             collective=self._group,
@@ -246,7 +247,7 @@ class Replica:
             bound = samples.bind(self._plan.criterion, y, collective=context.collective)
             grad_output = bound.new_grad_input()
             bound.run(all_reduce_totals(self._group, bound.totals)._grad_scales(), grad_output)
-        model._backward(x, saved, grad_output, False)
+        model._call_backward(x, saved, grad_output, False)
         return bound.totals
 
     def _validate(self, store: Store, epoch: int) -> float:

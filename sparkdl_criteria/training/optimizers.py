@@ -15,9 +15,9 @@ from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.configurable import Configurable, config_repr
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.parameter import GradForm, Parameter
 from sparkdl_criteria.core.trainable import Trainables, parameters_of
-from sparkdl_criteria.layers.row_gradient import EmbeddingParameter, fetch_row
+from sparkdl_criteria.layers.row_gradient import fetch_row
 from sparkdl_criteria.training.schedules import LearningRateSchedule, checked_schedule
 
 _ALL_ROWS = np.empty(0, np.int64)
@@ -37,6 +37,8 @@ class ParameterState(NamedTuple):
     first: np.ndarray
     #: The second moment of Adam.
     second: np.ndarray
+    #: In how many of the steps it was frozen or had no gradient. They count for the schedule, but not for the moments.
+    skipped: int = 0
 
 
 def _update_kernel(rule: Callable[..., None]) -> ParallelKernel:
@@ -88,22 +90,23 @@ def _sgd(weight: np.ndarray, grad: np.ndarray, velocity: np.ndarray, _: np.ndarr
 @_update_kernel
 @helper
 def _adam(weight: np.ndarray, grad: np.ndarray, first: np.ndarray, second: np.ndarray, settings: Settings) -> None:
-    rate, one_minus_beta1, one_minus_beta2, correction, epsilon, negligible = settings
+    rate, one_minus_beta1, one_minus_beta2, correction, epsilon, kept, negligible = settings
     for c in range(len(grad)):
         g = grad[c]
         first[c] = m = _flush_to_zero(first[c] + one_minus_beta1 * (g - first[c]), negligible)
         second[c] = v = _flush_to_zero(second[c] + one_minus_beta2 * (g * g - second[c]), negligible)
-        weight[c] -= rate * m / (as_type_of(np.sqrt(v), weight) * correction + epsilon)
+        weight[c] = kept * weight[c] - rate * m / (as_type_of(np.sqrt(v), weight) * correction + epsilon)
 
 
 class Optimizer(Configurable, abc.ABC):
-    """The base class of `SGD` and `Adam`, which turn gradients into a change of the weights.
+    """The base class of `SGD`, `Adam` and `AdamW`, which turn gradients into a change of the weights.
 
     Step t, counted from 0, has the learning rate::
 
         learning_rate / (1 + t * learning_rate_decay)
 
     Of a `LookupTable`, only the rows that have a gradient move and update their state, unless there is weight decay.
+    Frozen weights do not move, and `Layer.scale_learning_rate` gives a layer its own rate.
 
     Parameters
     ----------
@@ -179,19 +182,29 @@ class Optimizer(Configurable, abc.ABC):
 
     def _update(self, parameter: Parameter) -> None:
         weight = parameter.value.reshape(-1)
-        steps, *before = self._states.get(parameter) or ParameterState(0, weight[:0], weight[:0])
-        rate = self._rate(steps)
+        steps, first, second, skipped = self._states.get(parameter) or ParameterState(
+            0, *np.empty((2, 0), weight.dtype)
+        )
+        if (form := parameter._grad_form) is GradForm.ABSENT:
+            self._states[parameter] = ParameterState(steps + 1, first, second, skipped + 1)
+            return
+        rate = self._rate(steps) * parameter._rate_scale
         first, second = (
             np.zeros(len(weight), weight.dtype) if k < self._state_count() and not len(state) else state
-            for k, state in enumerate(state.astype(weight.dtype, copy=False) for state in before)
+            for k, state in enumerate(state.astype(weight.dtype, copy=False) for state in (first, second))
         )
-        self._states[parameter], parameter.unseeded = ParameterState(steps + 1, first, second), False
-        if isinstance(parameter, EmbeddingParameter) and not self._moves_every_row():
-            rows, grad, size = parameter.grad.rows, parameter.grad_values.reshape(-1), parameter.shape[1]
+        self._states[parameter] = ParameterState(steps + 1, first, second, skipped)
+        parameter._mark_changed()
+        if form is GradForm.DENSE:
+            rows, grad, size = _ALL_ROWS, parameter._grad_values.reshape(-1), 1
+        elif parameter._has_sparse_updates and not self._moves_every_row():
+            rows, grad, size = parameter._grad_rows, parameter._grad_values.reshape(-1), parameter.shape[1]
         else:
-            rows, grad, size = _ALL_ROWS, np.asarray(parameter.grad).reshape(-1), 1
+            rows, grad, size = _ALL_ROWS, parameter._dense_grad().reshape(-1), 1
         with np.errstate(over="ignore"):
-            settings = tuple(np.array([*self._settings(rate, steps), _NEGLIGIBLE[weight.dtype]], weight.dtype))
+            settings = tuple(
+                np.array([*self._settings(rate, steps - skipped), _NEGLIGIBLE[weight.dtype]], weight.dtype)
+            )
         count, arguments = len(grad) // size, (rows, size, weight, grad, (first, second), settings)
         parallel.parallel_for(type(self)._kernel, count, parallel.chunk_count(count, size), *arguments)
 
@@ -312,10 +325,55 @@ class Adam(Optimizer):
 
     def _settings(self, rate: float, steps: int) -> Settings:
         correction = 1 / math.sqrt(1 - self.beta2 ** (steps + 1))
-        return rate / (1 - self.beta1 ** (steps + 1)), 1 - self.beta1, 1 - self.beta2, correction, self.epsilon
+        return rate / (1 - self.beta1 ** (steps + 1)), 1 - self.beta1, 1 - self.beta2, correction, self.epsilon, 1
 
     def _state_count(self) -> int:
         return 2
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), with the arithmetic of `torch.optim.AdamW`.
+
+    Each step multiplies the weights by 1 - rate * weight_decay, and then does what `Adam` does. Not in BigDL.
+
+    Parameters
+    ----------
+    learning_rate, learning_rate_decay, beta1, beta2, epsilon : float
+        As for `Adam`.
+    weight_decay : float
+        Above 0, every row of a `LookupTable` moves in every step.
+    learning_rate_schedule : LearningRateSchedule, optional
+        Gives the rate of each step, before the decay.
+
+    Examples
+    --------
+    >>> layer = sdc.Linear(1, 1, with_bias=False, init_weight=[[1.0]])
+    >>> sdc.AdamW(0.25, weight_decay=0.5).step(layer)       # The gradient is 0.
+    >>> layer.weight.tolist()
+    [[0.875]]
+    """
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-3,
+        learning_rate_decay: float = 0.0,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        weight_decay: float = 0.01,
+        learning_rate_schedule: LearningRateSchedule | None = None,
+    ) -> None:
+        super().__init__(
+            learning_rate, learning_rate_decay, beta1, beta2, epsilon, learning_rate_schedule=learning_rate_schedule
+        )
+        self.weight_decay = self._checked("weight_decay", weight_decay)
+
+    def _settings(self, rate: float, steps: int) -> Settings:
+        return *super()._settings(rate, steps)[:-1], 1 - rate * self.weight_decay
+
+    def _moves_every_row(self) -> bool:
+        return self.weight_decay > 0
 
 
 @kernel
@@ -353,9 +411,9 @@ def clip_gradient_norm(model: Trainables, max_norm: float) -> float:
     [[1.5, 2.0]]
     """
     max_norm = checks.real_number("clip_gradient_norm", "max_norm", max_norm, "(0, inf]")
-    parameters = parameters_of("clip_gradient_norm", model)
-    norm = math.sqrt(sum(_sum_of_squares(parameter.grad_values.reshape(-1)) for parameter in parameters))
+    parameters = [found for found in parameters_of("clip_gradient_norm", model) if found._grad_form]
+    norm = math.sqrt(sum(_sum_of_squares(parameter._grad_values.reshape(-1)) for parameter in parameters))
     if max_norm < norm < math.inf:
         for parameter in parameters:
-            parameter.grad_values[...] *= max_norm / norm
+            parameter._grad_values[...] *= max_norm / norm
     return norm

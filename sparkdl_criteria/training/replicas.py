@@ -3,9 +3,8 @@
 import numpy as np
 
 from sparkdl_criteria.core.collective import Message
-from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.parameter import GradForm, Parameter
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.layers.row_gradient import EmbeddingParameter
 from sparkdl_criteria.training.group import ProcessGroup
 
 
@@ -22,14 +21,14 @@ def all_reduce_gradients(group: ProcessGroup, parameters: list[Parameter], total
     """Give each parameter the gradient of the whole batch, and return its totals. Embeddings send touched rows."""
     if group.size == 1:
         return totals
-    sparse = [parameter.grad for parameter in parameters if isinstance(parameter, EmbeddingParameter)]
-    dense = [
-        parameter.grad_values.reshape(-1) for parameter in parameters if not isinstance(parameter, EmbeddingParameter)
-    ]
+    forms = np.array([parameter._grad_form for parameter in parameters], np.int8)
+    if not all(parameter._has_fixed_form for parameter in parameters):
+        forms = np.max([message["forms"] for message in group.all_gather({"forms": forms})], axis=0)
+    sparse = [parameters[k] for k in np.flatnonzero(forms == GradForm.ROWS)]
+    dense = [parameters[k].grad.reshape(-1) for k in np.flatnonzero(forms == GradForm.DENSE)]
     vector, local = np.concatenate([np.empty(0, np.float32), *dense]), _message(totals)
-    for k, grad in enumerate(sparse):
-        local |= {f"rows {k}": grad.rows.copy(), f"values {k}": grad.values.copy(), f"counts {k}": grad._counts.copy()}
-        grad._clear()
+    for k, parameter in enumerate(sparse):
+        local |= {f"{k} {name}": array for name, array in parameter._take_rows().items()}
     if group.size == 2:  # One exchange moves no more bytes than an all-reduce, and saves its two waits.
         messages = group.all_gather(local | {"dense": vector})
         with np.errstate(over="ignore", invalid="ignore"):
@@ -40,13 +39,17 @@ def all_reduce_gradients(group: ProcessGroup, parameters: list[Parameter], total
             group.all_reduce(vector)
     for flat in dense:
         flat[:], vector = vector[: len(flat)], vector[len(flat) :]
-    for k, grad in enumerate(sparse):
+    for k, parameter in enumerate(sparse):
         for message in messages:
-            rows, values = message[f"rows {k}"], message[f"values {k}"]
-            if values.shape != (len(rows), grad.shape[1]) or ((rows < 0) | (rows >= grad.shape[0])).any():
-                raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
-            grad._add(rows, values, message[f"counts {k}"])
+            _add_rows(parameter, {name.split()[1]: message[name] for name in message if name.startswith(f"{k} ")})
     return _summed_totals(messages) if messages else all_reduce_totals(group, totals)
+
+
+def _add_rows(parameter: Parameter, part: Message) -> None:
+    rows, (size, width) = part["rows"], parameter.shape
+    if part["values"].shape != (len(rows), width) or ((rows < 0) | (rows >= size)).any():
+        raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
+    parameter._add_rows(part)
 
 
 def _message(totals: Totals) -> Message:

@@ -38,7 +38,7 @@ class SequenceSum(BuiltInCriterion, Decoder):
     """(the sum over a sequence's steps of x · weight, minus the sum of its target)². The lengths need not agree."""
 
     def __init__(self):
-        self._weight = Parameter("SequenceSum", "weight", (2,), standard_normal, np.array([0.5, -2.0]))
+        self._weight = Parameter._drawn("SequenceSum", "weight", (2,), standard_normal, np.array([0.5, -2.0]))
 
     def _local_parameters(self):
         return [self._weight]
@@ -54,7 +54,7 @@ class SequenceSum(BuiltInCriterion, Decoder):
         def compute(scales):
             if scales is None:
                 return errors**2, None
-            self._weight.grad_values[...] += (2 * scales * errors) @ sums
+            self._weight._grad_values[...] += (2 * scales * errors) @ sums
             return errors**2, np.repeat(2 * scales * errors, x.lengths)[:, None] * self._weight.value
 
         return Bound(input, info, compute)

@@ -4,13 +4,11 @@ import copy
 import json
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from models import branches, chain
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.core.parameter import Buffer
 from sparkdl_criteria.io import config, fingerprint, model_file
 
 SIZE = 3
@@ -145,31 +143,3 @@ def test_a_damaged_config_builds_only_public_classes_or_fails_as_damage(value, d
     except (*model_file.DAMAGE, config.TooNew):
         return
     assert type(built).__name__ in sdc.__all__
-
-
-class Shift(sdc.Layer):
-    """Adds an offset that is stored but not trained."""
-
-    def __init__(self, size):
-        self.size, self._offset = size, Buffer("Shift", "offset", np.zeros(size))
-
-    def _local_buffers(self):
-        return [self._offset]
-
-    def _forward(self, x, context):
-        return x + self._offset.value, None
-
-    def _backward(self, x, saved, grad_output, needs_input_grad):
-        return grad_output
-
-
-def test_a_buffer_is_stored_but_is_no_weight(tmp_path, monkeypatch):
-    model = chain(sdc.Linear(2, 2), shift := Shift(2))
-    shift._offset.value[:] = 10, 20
-    with pytest.raises(TypeError, match="Shift is not a layer of this package"):
-        model.save(tmp_path / "model")
-    monkeypatch.setitem(config.PUBLIC_CLASSES, "Shift", Shift)
-    model.save(tmp_path / "model")
-    loaded = sdc.load(tmp_path / "model")
-    assert len(loaded.get_weights()) == 2
-    np.testing.assert_allclose(loaded.forward(np.zeros(2)), loaded.get_weights()[1] + [10, 20])

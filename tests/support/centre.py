@@ -4,27 +4,23 @@ import numpy as np
 from models import chain
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.core.parameter import Buffer
 
 
 class Centre(sdc.Layer):
     """Subtracts the mean of the global batch in training, and its running mean otherwise."""
 
     def __init__(self, size):
-        self.running_mean = Buffer("Centre", "running_mean", np.zeros(size))
+        self.running_mean = sdc.Buffer(np.zeros(size))
 
-    def _local_buffers(self):
-        return [self.running_mean]
-
-    def _forward(self, x, context):
-        if not self._training:
+    def compute_output(self, x, context):
+        if not self.is_training():
             return x - self.running_mean.value, None
         mean = _global_mean(x, context.collective)
         self.running_mean.value += 0.1 * (mean - self.running_mean.value)
-        return x - mean, context.collective
+        return x - mean, None
 
-    def _backward(self, x, collective, grad_output, wanted):
-        return grad_output - _global_mean(grad_output, collective)
+    def compute_gradient(self, x, saved, grad_output, context):
+        return grad_output - _global_mean(grad_output, context.collective)
 
 
 def _global_mean(rows, collective):

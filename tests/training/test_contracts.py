@@ -111,7 +111,7 @@ def test_keep_best_returns_the_buffer_of_the_best_epoch_also_from_a_checkpoint(t
 
 class CountsCalls(Quartic):
     def __init__(self):
-        self.calls = Buffer("CountsCalls", "calls", np.zeros(()))
+        self.calls = Buffer(np.zeros(()))
 
     def _local_buffers(self):
         return [self.calls]

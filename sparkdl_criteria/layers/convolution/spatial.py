@@ -12,7 +12,7 @@ from sparkdl_criteria.core.regularizers import Regularizer
 from sparkdl_criteria.core.sequences import Batch
 from sparkdl_criteria.layers.affine import Affine, InitialValues
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite
-from sparkdl_criteria.layers.base import float_values
+from sparkdl_criteria.layers.batches import float_values
 from sparkdl_criteria.layers.convolution import im2col
 from sparkdl_criteria.layers.convolution.direct import Layout
 from sparkdl_criteria.layers.convolution.im2col import Geometry
@@ -61,10 +61,10 @@ class _Convolution(Affine):
         with allow_nonfinite():
             grad_input, grad_weight = self._grads(saved, input, grad, needs_input_grad and self.propagate_back)
             if grad_weight is not None:
-                total = self._outputs_first(self._weight.grad_values)
+                total = self._outputs_first(self._weight._grad_values)
                 total += grad_weight.reshape(total.shape)
             if self._bias and not self._bias.frozen:
-                self._bias.grad_values[...] += grad.sum(axis=2).sum(axis=0, dtype=np.float64)
+                self._bias._grad_values[...] += grad.sum(axis=2).sum(axis=0, dtype=np.float64)
         return None if grad_input is None else self._from_channels_first(grad_input)
 
     def _grads(

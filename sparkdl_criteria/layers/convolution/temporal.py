@@ -12,7 +12,7 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.regularizers import Regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, describe_shape, like, offsets_of, values_of
 from sparkdl_criteria.layers.affine import Affine, InitialValues
-from sparkdl_criteria.layers.base import float_values
+from sparkdl_criteria.layers.batches import float_values
 from sparkdl_criteria.layers.shapes import check_sequence_input
 
 # Windows are unfolded in blocks of about this many elements, but in enough rows for BLAS to reach its speed.

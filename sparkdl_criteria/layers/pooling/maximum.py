@@ -6,7 +6,7 @@ import numpy as np
 
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, offsets_of, values_of
-from sparkdl_criteria.layers.base import float_values
+from sparkdl_criteria.layers.batches import float_values
 from sparkdl_criteria.layers.geometry import Sliding, checked_sizes
 from sparkdl_criteria.layers.pooling import global_kernels, kernels
 from sparkdl_criteria.layers.pooling.base import Pooling, SlidingPooling, SpatialAdaptive, VolumetricAdaptive

@@ -5,7 +5,8 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, describe_shape, same_layout
-from sparkdl_criteria.layers.base import Layer, float_values
+from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.batches import float_values
 from sparkdl_criteria.layers.pooling.indices import gather, scatter
 from sparkdl_criteria.layers.pooling.layout import Layout
 from sparkdl_criteria.layers.pooling.maximum import MaxPooling

@@ -17,7 +17,8 @@ from sparkdl_criteria.core.regularizers import Regularizer, checked_regularizer
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, values_of
 from sparkdl_criteria.layers.activations import Sigmoid, Tanh
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite, weight_grad
-from sparkdl_criteria.layers.base import ArraySpec, Layer, float_type, float_values
+from sparkdl_criteria.layers.base import ArraySpec, Layer
+from sparkdl_criteria.layers.batches import float_type, float_values
 from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.recurrent import kernels
 from sparkdl_criteria.layers.recurrent.loops import GROUP_SIZE, Kernel, Schedule, Trace
@@ -75,15 +76,12 @@ class Cell(Layer):
         self.bRegularizer = checked_regularizer(owner, "bRegularizer", bRegularizer)
         rows = self._gate_count * self.hidden_size
         initialiser = functools.partial(uniform, 1 / math.sqrt(self.hidden_size))
-        self._weight_ih = Parameter(owner, "weight_ih", (rows, self.input_size), initialiser, init_weight_ih)
-        self._weight_hh = Parameter(owner, "weight_hh", (rows, self.hidden_size), initialiser, init_weight_hh)
-        self._bias_ih = Parameter(owner, "bias_ih", (rows,), initialiser, init_bias_ih)
-        self._bias_hh = Parameter(owner, "bias_hh", (rows,), initialiser, init_bias_hh)
-        self._weight_ih.regularizer, self._weight_hh.regularizer = wRegularizer, uRegularizer
-        self._bias_ih.regularizer = self._bias_hh.regularizer = bRegularizer
-
-    def _local_parameters(self) -> list[Parameter]:
-        return [self._weight_ih, self._weight_hh, self._bias_ih, self._bias_hh]
+        self._weight_ih = Parameter._drawn(owner, "weight_ih", (rows, self.input_size), initialiser, init_weight_ih)
+        self._weight_hh = Parameter._drawn(owner, "weight_hh", (rows, self.hidden_size), initialiser, init_weight_hh)
+        self._bias_ih = Parameter._drawn(owner, "bias_ih", (rows,), initialiser, init_bias_ih)
+        self._bias_hh = Parameter._drawn(owner, "bias_hh", (rows,), initialiser, init_bias_hh)
+        self._weight_ih._regularizer, self._weight_hh._regularizer = wRegularizer, uRegularizer
+        self._bias_ih._regularizer = self._bias_hh._regularizer = bRegularizer
 
     def _infer_output(self, spec: ArraySpec) -> ArraySpec:
         return ArraySpec(spec.rank, float_type(spec.dtype, self._weight_ih.value.dtype))
@@ -95,7 +93,8 @@ class Cell(Layer):
         input_masks, hidden_masks = self._dropout_masks(sequences, dtype, context)
         schedule, steps = _schedule(sequences, direction, hidden_masks), len(sequences.values)
         with allow_nonfinite():
-            weight_ih, weight_hh, *biases = (p.value.astype(dtype, copy=False) for p in self._local_parameters())
+            parameters = self._weight_ih, self._weight_hh, self._bias_ih, self._bias_hh
+            weight_ih, weight_hh, *biases = (parameter.value.astype(dtype, copy=False) for parameter in parameters)
             ih = _matmul(_masked(values.reshape(steps, self.input_size), input_masks), weight_ih.T)
         trace = Trace(ih, aligned_empty((steps, 2 * size), dtype), aligned_empty((steps, size), dtype))
         y = np.empty((steps, size), dtype)
@@ -118,7 +117,7 @@ class Cell(Layer):
                 schedule,
                 size * gates_size,
             )
-            if not self._weight_ih.frozen:
+            if not all(parameter.frozen for parameter in self._local_parameters()):
                 inputs = _masked(values_of(x).astype(dtype, copy=False).reshape(steps, self.input_size), input_masks)
                 self._add_grads(inputs, trace.hidden_inputs, grad_ih, grad_ih if self._sums_ih_and_hh else grad_hh)
             if not needs_input_grad:
@@ -130,10 +129,10 @@ class Cell(Layer):
         """Add to the gradients of the four parameters. Each argument has a row for each step."""
         ones = np.ones((len(grad_ih), 1), grad_ih.dtype)
         grad_bias_ih = _matmul(grad_ih.T, ones)[:, 0]
-        self._weight_ih.grad_values[...] += _matmul(grad_ih.T, inputs, is_weight_grad=True)
-        self._weight_hh.grad_values[...] += _matmul(grad_hh.T, hidden, is_weight_grad=True)
-        self._bias_ih.grad_values[...] += grad_bias_ih
-        self._bias_hh.grad_values[...] += grad_bias_ih if grad_hh is grad_ih else _matmul(grad_hh.T, ones)[:, 0]
+        self._weight_ih._grad_values[...] += _matmul(grad_ih.T, inputs, is_weight_grad=True)
+        self._weight_hh._grad_values[...] += _matmul(grad_hh.T, hidden, is_weight_grad=True)
+        self._bias_ih._grad_values[...] += grad_bias_ih
+        self._bias_hh._grad_values[...] += grad_bias_ih if grad_hh is grad_ih else _matmul(grad_hh.T, ones)[:, 0]
 
     def _dropout_masks(
         self, sequences: Sequences, dtype: np.dtype, context: Context

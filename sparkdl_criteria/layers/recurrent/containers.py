@@ -28,6 +28,8 @@ class _CellContainer(Container):
             raise TypeError(
                 f"{self._name}: model is {model._name}, expected LSTM or GRU; put other layers in a Sequential"
             )
+        if model._is_custom:
+            raise TypeError(f"{self._name}: {model._name} has its own compute_output; put it in a Sequential")
         if is_full:
             raise ValueError(f"{self._name}: it has no room for another cell; to stack cells, use a Sequential")
 
@@ -121,7 +123,7 @@ class BiRecurrent(_CellContainer):
     def _keeps_steps(self) -> bool:  # type: ignore[override]
         return self._merge._keeps_steps
 
-    def _child_members(self) -> list[Layer]:
+    def _inner_layers(self) -> list[Layer]:
         return [*self._layers, self.merge] if self.merge else self._layers
 
     def _infer_output(self, spec: ArraySpec) -> Spec:
@@ -142,7 +144,7 @@ class BiRecurrent(_CellContainer):
     def _backward(self, x: Batch, saved: _Saved, grad_output: Activity, needs_input_grad: bool) -> Batch | None:
         if rank_of(x) == 2:
             grad_output = map_arrays(lambda array: array[None], grad_output)
-        grads = self._merge._backward(saved.merge_input, saved.merge, grad_output, True) or [None, None]
+        grads = self._merge._call_backward(saved.merge_input, saved.merge, grad_output, True) or [None, None]
         grad_inputs = [
             None if grad is None else cell._backward(x, cell_saved, grad, needs_input_grad)
             for cell, cell_saved, grad in zip(self._layers, saved.cells, grads, strict=True)
