@@ -1,8 +1,8 @@
 """Scoring and training on DataFrames.
 
-The public calls are in `_evaluate`, `_predict`, `_fit` and `ml`. They build on three sub-packages: `cluster` runs
-tasks, `data` turns columns into arrays and back, and `transport` connects the workers of `fit`. `cluster` is the lowest
-and imports nothing else from here; `data` and `transport` import it, and not each other.
+The public calls are in `_evaluate`, `_predict`, `_fit`, `ml` and `ml_tokenizer`. They build on three sub-packages:
+`cluster` runs tasks, `data` turns columns into arrays and back, and `transport` connects the workers of `fit`.
+`cluster` is the lowest and imports nothing else from here; `data` and `transport` import it, and not each other.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,12 @@ from sparkdl_criteria.spark._predict import predict, with_loss
 
 if TYPE_CHECKING:
     from sparkdl_criteria.spark.ml import CriterionEvaluator, NetworkEstimator, NetworkModel
+    from sparkdl_criteria.spark.ml_tokenizer import HuggingFaceTokenizer
 
 __all__ = [
     "CriterionEvaluator",
     "Evaluation",
+    "HuggingFaceTokenizer",
     "NetworkEstimator",
     "NetworkModel",
     "Run",
@@ -31,6 +33,6 @@ def __getattr__(name: str) -> Any:
     """Import the Spark ML stages on first use: pyspark.ml is slow to import, and the other calls never need it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sparkdl_criteria.spark import ml
+    from sparkdl_criteria.spark import ml, ml_tokenizer
 
-    return getattr(ml, name)
+    return getattr(ml if name in ml.__all__ else ml_tokenizer, name)
