@@ -31,6 +31,15 @@ def convolve(x: Any, weights: Any) -> Any:
     return jax.lax.conv(x, weights[0], (1,) * rank, "SAME") + weights[1].reshape(-1, *[1] * rank)
 
 
+def normalize(axis: int) -> Any:
+    def batch_norm(x: Any, weights: Any) -> Any:
+        others = tuple(k for k in range(x.ndim) if k != axis)
+        weight, bias = (jnp.expand_dims(vector, others) for vector in weights)
+        return (x - x.mean(others, keepdims=True)) * jax.lax.rsqrt(x.var(others, keepdims=True) + 1e-5) * weight + bias
+
+    return batch_norm
+
+
 class Apply(nn.Module):
     def __init__(self, inner: nn.Module, call: Any) -> None:
         super().__init__()
@@ -88,6 +97,12 @@ OTHERS: list[tuple[Any, ...]] = [
     ("Tanh", sdc.Tanh(), nn.Tanh(), lambda x, _: jnp.tanh(x), FLAT),
     ("Sigmoid", sdc.Sigmoid(), nn.Sigmoid(), lambda x, _: jax.nn.sigmoid(x), FLAT),
     ("LogSoftMax", sdc.LogSoftMax(), nn.LogSoftmax(1), lambda x, _: jax.nn.log_softmax(x), FLAT),
+    *(("batch norm", sdc.BatchNormalization(shape[1]), nn.BatchNorm1d(shape[1]), normalize(1), {shape: size})
+      for shape, size in FLAT.items()),
+    *(("batch norm of images", sdc.SpatialBatchNormalization(shape[1]), nn.BatchNorm2d(shape[1]), normalize(1),
+       {shape: size}) for shape, size in (IMAGES | {(64, 255, 7, 7): MEDIUM}).items()),
+    *(("batch norm, NHWC", sdc.SpatialBatchNormalization(shape[3], data_format="NHWC"), nn.BatchNorm2d(shape[3]),
+       normalize(3), {shape: size}) for shape, size in LAST.items()),
     ("Linear to 257", sdc.Linear(515, 257), nn.Linear(515, 257), lambda x, w: x @ w[0].T + w[1], {(1001, 515): MEDIUM}),
     ("convolution 3² to 32", sdc.SpatialConvolution(32, 32, 3, 3, 1, 1, 1, 1), nn.Conv2d(32, 32, 3, 1, 1), convolve,
      {(8, 32, 64, 64): MEDIUM}),

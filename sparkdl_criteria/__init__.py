@@ -73,6 +73,11 @@ from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.layers.mean import Mean
 from sparkdl_criteria.layers.merge import CAddTable, JoinTable
+from sparkdl_criteria.layers.normalization.batch import (
+    BatchNormalization,
+    SpatialBatchNormalization,
+    VolumetricBatchNormalization,
+)
 from sparkdl_criteria.layers.pooling.average import (
     SpatialAdaptiveAveragePooling,
     SpatialAveragePooling,
@@ -108,6 +113,7 @@ __all__ = [
     "AdamW",
     "BCECriterion",
     "BCEWithLogitsCriterion",
+    "BatchNormalization",
     "BiRecurrent",
     "Buffer",
     "CAddTable",
@@ -175,6 +181,7 @@ __all__ = [
     "SpatialAdaptiveAveragePooling",
     "SpatialAdaptiveMaxPooling",
     "SpatialAveragePooling",
+    "SpatialBatchNormalization",
     "SpatialClassNLLCriterion",
     "SpatialConvolution",
     "SpatialCrossEntropyCriterion",
@@ -194,6 +201,7 @@ __all__ = [
     "VolumetricAdaptiveAveragePooling",
     "VolumetricAdaptiveMaxPooling",
     "VolumetricAveragePooling",
+    "VolumetricBatchNormalization",
     "VolumetricConvolution",
     "VolumetricCrossEntropyCriterion",
     "VolumetricDilatedMaxPooling",

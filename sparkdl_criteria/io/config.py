@@ -278,14 +278,15 @@ class _Reader:
         settings = {name: self.value(setting) for name, setting in record["settings"].items()}
         # Given its weights, a constructor compares them with the stated sizes before it allocates anything.
         weights = ("init_weight", "init_bias") if settings.get("with_bias", True) else ("init_weight",)
-        for name in filter(lambda name: name.startswith(weights), inspect.signature(cls).parameters):
+        given = (*(weights if settings.get("affine", True) else ()), "init_running")
+        for name in filter(lambda name: name.startswith(given), inspect.signature(cls).parameters):
             if prefix is not None:
                 settings[name] = self._arrays.pop(prefix + name.removeprefix("init_"))
             elif settings.get(name) is None:
                 raise ValueError(f"the weights of its {cls.__name__} are missing")
         built: Any = cls(**settings)
         for name, array in built._local_state().items() if prefix is not None else ():
-            if not isinstance(array, Parameter):
+            if not isinstance(array, Parameter) and f"init_{name}" not in settings:
                 array._assign(array._checked(self._arrays.pop(f"{prefix}{name}")))
         for number in record.get("members", []):
             built.add(self.layers[number])

@@ -33,6 +33,19 @@ def recur(function, states, x, *weights):
     return function(x, zeros if states > 1 else zeros[0], weights, True, 1, 0.0, False, ways == 2, True)[0]
 
 
+def normalizing(kind, size, **options):
+    """With weights and running statistics that are not the neutral ones."""
+    ramp = np.arange(size)
+    weights = {"init_weight": ramp - 0.5, "init_bias": 2 - ramp} if options.get("affine", True) else {}
+    return lambda: kind(size, init_running_mean=ramp / 4, init_running_var=ramp + 0.5, **weights, **options)
+
+
+def normalize(x, *weights, axis=1):
+    """A loaded layer is in evaluation mode. tests/layers/normalization has the tests of training."""
+    ramp = torch.arange(x.shape[axis], dtype=x.dtype)
+    return F.batch_norm(x.movedim(axis, 1), ramp / 4, ramp + 0.5, *weights).movedim(1, axis)
+
+
 IMAGES, VOLUMES = (2, 3, 7, 9), (2, 2, 5, 6, 7)
 #: For each: how to make it, the shape of an input (ids if it is a table), and the same function in PyTorch.
 RECORDS = {
@@ -127,6 +140,15 @@ RECORDS = {
         VOLUMES,
         lambda x: unpool_with_pytorch(x, 3),
     ),
+    "batch-norm": (normalizing(sdc.BatchNormalization, 4), (2, 5, 4), lambda *a: normalize(*a, axis=2)),
+    "batch-norm-plain": (normalizing(sdc.BatchNormalization, 4, affine=False), (5, 4), normalize),
+    "image-batch-norm": (normalizing(sdc.SpatialBatchNormalization, 3), IMAGES, normalize),
+    "image-batch-norm-nhwc": (
+        normalizing(sdc.SpatialBatchNormalization, 9, data_format="NHWC"),
+        IMAGES,
+        lambda *a: normalize(*a, axis=3),
+    ),
+    "volume-batch-norm": (normalizing(sdc.VolumetricBatchNormalization, 2), VOLUMES, normalize),
     "empty": (sdc.Sequential, (3,), lambda x: 1 * x),
 }
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import as_type_of, prefetch, scratch
+from sparkdl_criteria.backend.simd.streaming import BUFFER_STEP, finish_streams, is_large, stream, until_aligned
 from sparkdl_criteria.backend.simd.strided import cast_vector, store_strided
 from sparkdl_criteria.backend.simd.vectors import Vector, load, load_part, splat, store, store_part, sum_of, width
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
@@ -85,11 +86,14 @@ def sum_rows(chunk: int, start: int, stop: int, data: Operands, sums: np.ndarray
     """`sum_planes` for a range of rows."""
     x, channels, firsts, seconds = data.x, len(data.centre), sums[chunk, 0], sums[chunk, 1]
     for top in range(start, stop, _BLOCK_ROWS):
+        ahead = top * channels + max(_BLOCK_ROWS * channels, _PREFETCH_DISTANCE)
         for channel in range(0, channels, width(x)):
             count = channels - channel
             centre, first = cast_vector(_load(data.centre, channel, count, 0), sums), cast_vector(splat(0, x), sums)
             second = first
             for row in range(top, min(top + _BLOCK_ROWS, stop)):
+                prefetch((x, data.grad), ahead)  # The next block, in the order of memory.
+                ahead += min(count, width(x))
                 weight = data.weights[row] if len(data.weights) else 1.0
                 if weight != 0:
                     at = row * channels + channel
@@ -99,46 +103,70 @@ def sum_rows(chunk: int, start: int, stop: int, data: Operands, sums: np.ndarray
 
 
 @helper
-def _write(
-    data: Operands, at: int, count: int, factors: tuple[Vector, Vector, Vector, Vector], weight: float, out: np.ndarray
-) -> None:
-    """(x - centre) * scale + shift, and backward that times the weight, plus grad * gain."""
+def _linear(
+    data: Operands, at: int, count: int, factors: tuple[Vector, Vector, Vector, Vector], weight: float
+) -> Vector:
+    """(x - centre) * scale + shift, and backward that times the weight, plus grad * gain. Weight 0 gives zeros."""
     centre, scale, shift, gain = factors
-    result = splat(0, out)
-    if weight != 0:
-        result = (_load(data.x, at, count, 0) - centre) * scale + shift
-        if len(data.grad):
-            result = _load(data.grad, at, count, 0) * gain + result * as_type_of(weight, out)
-    if count >= width(out):
-        store(out, at, result)
+    if weight == 0:
+        return splat(0, data.x)
+    result = (_load(data.x, at, count, 0) - centre) * scale + shift
+    return _load(data.grad, at, count, 0) * gain + result * as_type_of(weight, data.x) if len(data.grad) else result
+
+
+@helper
+def _store(array: np.ndarray, at: int, count: int, lanes: Vector) -> None:
+    if count >= width(array):
+        store(array, at, lanes)
     else:
-        store_part(out, at, count, result)
+        store_part(array, at, count, lanes)
 
 
-@parallel_kernel
-def write_planes(_: int, start: int, stop: int, data: Operands, factors: np.ndarray, out: np.ndarray) -> None:
-    """`_write` a range of planes. `factors` is [3, channels]: scale, shift and gain. Weight 0 gives zeros."""
-    size, channels = data.positions, len(data.centre)
-    sample, channel = start // channels, start % channels
-    for plane in range(start, stop):
-        weight = data.weights[sample] if len(data.weights) else 1.0
-        scale, shift, gain = factors[0, channel], factors[1, channel], factors[2, channel]
-        vectors = splat(data.centre[channel], out), splat(scale, out), splat(shift, out), splat(gain, out)
-        at, end = plane * size, (plane + 1) * size
+@helper
+def _fill_from_planes(data: Operands, factors: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    """Write `_linear` of the elements in `range(start, stop)` to the start of `out`."""
+    size, channels, at = data.positions, len(data.centre), start
+    plane = start // size
+    sample, c = plane // channels, plane % channels
+    while at < stop:
+        weight, end = data.weights[sample] if len(data.weights) else 1.0, min((plane + 1) * size, stop)
+        scale, shift, gain = splat(factors[0, c], out), splat(factors[1, c], out), splat(factors[2, c], out)
+        vectors = splat(data.centre[c], out), scale, shift, gain
         while at < end:
-            _write(data, at, end - at, vectors, weight, out)
+            _store(out, at - start, end - at, _linear(data, at, end - at, vectors, weight))
             at += width(out)
-        sample, channel = (sample + 1, 0) if channel + 1 == channels else (sample, channel + 1)
+        at, plane = end, plane + 1
+        sample, c = (sample + 1, 0) if c + 1 == channels else (sample, c + 1)
+
+
+@helper
+def _fill_from_rows(data: Operands, factors: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    channels, scales, shifts, gains, at = len(data.centre), factors[0], factors[1], factors[2], start
+    row = start // channels
+    while at < stop:
+        weight, end = data.weights[row] if len(data.weights) else 1.0, min((row + 1) * channels, stop)
+        while at < end:
+            c, n = at - row * channels, end - at
+            vectors = _load(data.centre, c, n, 0), _load(scales, c, n, 0), _load(shifts, c, n, 0), _load(gains, c, n, 0)
+            _store(out, at - start, n, _linear(data, at, n, vectors, weight))
+            at += width(out)
+        at, row = end, row + 1
 
 
 @parallel_kernel
-def write_rows(_: int, start: int, stop: int, data: Operands, factors: np.ndarray, out: np.ndarray) -> None:
-    """`write_planes` for a range of rows."""
-    channels, scales, shifts, gains = len(data.centre), factors[0], factors[1], factors[2]
-    for row in range(start, stop):
-        weight, c = data.weights[row] if len(data.weights) else 1.0, 0
-        while c < channels:
-            n = channels - c
-            vectors = _load(data.centre, c, n, 0), _load(scales, c, n, 0), _load(shifts, c, n, 0), _load(gains, c, n, 0)
-            _write(data, row * channels + c, n, vectors, weight, out)
-            c += width(out)
+def write_linear(_: int, start: int, stop: int, data: Operands, factors: np.ndarray, out: np.ndarray) -> None:
+    """Write `_linear` of a range of elements. `factors` is [3, channels]: scale, shift and gain."""
+    buffer, buffered = scratch(BUFFER_STEP, out), is_large(out)
+    while start < stop:
+        end = stop
+        if buffered:  # Each piece ends with a cache line.
+            end = min(start + (until_aligned(out[start:]) or BUFFER_STEP), stop)
+        target = buffer if buffered else out[start:end]
+        if data.positions == 1:
+            _fill_from_rows(data, factors, start, end, target)
+        else:
+            _fill_from_planes(data, factors, start, end, target)
+        if buffered:
+            stream(buffer, out[start:end], (data.x, data.grad), end)
+        start = end
+    finish_streams()

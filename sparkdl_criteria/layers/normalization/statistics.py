@@ -224,9 +224,6 @@ def _linear(
     centre, factors = mean.astype(x.dtype), np.empty((3, len(mean)), x.dtype)
     factors[0], factors[1], factors[2] = scale, shift - (mean - centre) * scale, gain
     data, repeats = _operands(x, grad, sample_weights, centre)
-    kernel, size = (kernels.write_rows, len(x)) if data.positions == 1 else (kernels.write_planes, len(x) * len(mean))
-    chunks = parallel.chunk_count(size, x.size // size)
-    parallel.parallel_for(
-        kernel, size, chunks, data, factors.repeat(repeats, 1) if repeats > 1 else factors, out.ravel()
-    )
+    args = data, factors.repeat(repeats, 1) if repeats > 1 else factors, out.ravel()
+    parallel.parallel_for(kernels.write_linear, x.size, parallel.chunk_count(x.size, 1), *args)
     return out

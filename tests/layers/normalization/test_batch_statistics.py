@@ -80,6 +80,13 @@ def test_threads_change_no_bit(shape, rng):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("shape", [(8200, 513, 1), (30, 7, 20001)], ids=str)
+def test_a_result_too_large_for_the_cache_is_that_of_its_parts(shape, rng):
+    x, (mean, weight, bias) = rng.random(shape, np.float32), rng.random((3, shape[1]))
+    parts = [statistics.normalize(part, mean, mean, weight, bias, EPS) for part in np.array_split(x, 2)]
+    assert np.array_equal(statistics.normalize(x, mean, mean, weight, bias, EPS), np.concatenate(parts))
+
+
 @pytest.mark.parametrize("weights", [[], [0, 0], [0, 1], [0.3]], ids=str)
 def test_fewer_than_two_values_give_the_bias_and_leave_the_running_statistics(weights, rng):
     x, grad_output, weight, bias = draw(rng, (len(weights), 3, 1))
