@@ -1,11 +1,13 @@
-"""A finite-difference test for a custom criterion."""
+"""A finite-difference test for a custom criterion or layer."""
 
 import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import Activity, ActivityLike, converted, leaves, map_arrays
-from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.layers.base import Layer, as_layer
+from sparkdl_criteria.layers.gradient_check import check_layer
 
 _OWNER = "check_gradient"
 _STEP = 1e-6
@@ -13,18 +15,24 @@ _MAX_ELEMENTS = 500
 
 
 def check_gradient(
-    criterion: Criterion, input: ActivityLike, target: "ActivityLike | None", *, tolerance: float = 1e-5
+    criterion: Criterion | Layer, input: ActivityLike, target: "ActivityLike | None" = None, *, tolerance: float = 1e-5
 ) -> float:
-    """Compare a criterion's `backward` with central differences of its `forward`.
+    """Compare the gradient of a criterion or a layer with central differences, in float64.
 
-    It works in float64, on up to 500 elements of each input. For a NumPy criterion it also tests `size_average`.
+    Of a criterion it tests up to 500 elements of each input, and for a NumPy criterion also `size_average`.
+
+    Of a layer it tests the input, unless that is integers, and every parameter that is not frozen: up to 64 elements
+    of each array, and the one that a search of the whole array finds most suspect. It also tests that gradients add
+    up, and that the input is not written to. It runs a copy of the layer in the layer's mode, with one dropout mask.
 
     Parameters
     ----------
-    criterion : Criterion
-        The criterion to test.
-    input, target : array-like, Sequences, or a list of them
-        A batch with a finite loss, away from the loss's kinks.
+    criterion : Criterion, Layer or torch.nn.Module
+        What to test.
+    input : array-like, Sequences, or a list of them
+        A small batch with a finite result, away from kinks.
+    target : array-like, Sequences, or a list of them, optional
+        For a criterion.
     tolerance : float, default 1e-5
         The largest difference allowed, as a fraction of the largest derivative.
 
@@ -36,15 +44,28 @@ def check_gradient(
     Raises
     ------
     ValueError
-        If that exceeds `tolerance`, the loss is not finite, or `size_average` does not match the loss.
+        If that exceeds `tolerance`, or another of these tests fails. It names the array and the position.
 
     Examples
     --------
     >>> sdc.check_gradient(sdc.MSECriterion(), [1.0, 3.0], [0.0, 0.0]) < 1e-5
     True
+    >>> sdc.check_gradient(sdc.Linear(2, 3), [[1.0, 3.0]]) < 1e-5
+    True
     """
-    checked_criterion(_OWNER, criterion)
     tolerance = checks.real_number(_OWNER, "tolerance", tolerance, "(0, inf)")
+    if isinstance(criterion, Criterion):
+        return _check_criterion(criterion, input, target, tolerance)
+    if (layer := as_layer(criterion)) is None:
+        raise TypeError(f"{_OWNER}: criterion is {criterion!r:.80}, expected an instance of a criterion or of a layer")
+    if target is not None:
+        raise TypeError(f"{_OWNER}: {layer._name} is a layer, which takes no target; pass several inputs as one list")
+    return check_layer(layer, input, tolerance)
+
+
+def _check_criterion(
+    criterion: Criterion, input: ActivityLike, target: "ActivityLike | None", tolerance: float
+) -> float:
     x = map_arrays(lambda array: array.astype(np.float64), converted(_OWNER, "input", input, checks.floats))
     loss, gradient = criterion.forward_backward(x, target)
     if not np.isfinite(loss):
