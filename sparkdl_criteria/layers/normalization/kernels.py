@@ -130,7 +130,7 @@ def _fill_from_planes(data: Operands, factors: np.ndarray, start: int, stop: int
     sample, c = plane // channels, plane % channels
     while at < stop:
         weight, end = data.weights[sample] if len(data.weights) else 1.0, min((plane + 1) * size, stop)
-        scale, shift, gain = splat(factors[0, c], out), splat(factors[1, c], out), splat(factors[2, c], out)
+        scale, shift, gain = splat(factors[1, c], out), splat(factors[2, c], out), splat(factors[3, c], out)
         vectors = splat(data.centre[c], out), scale, shift, gain
         while at < end:
             _store(out, at - start, end - at, _linear(data, at, end - at, vectors, weight))
@@ -141,7 +141,7 @@ def _fill_from_planes(data: Operands, factors: np.ndarray, start: int, stop: int
 
 @helper
 def _fill_from_rows(data: Operands, factors: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
-    channels, scales, shifts, gains, at = len(data.centre), factors[0], factors[1], factors[2], start
+    channels, scales, shifts, gains, at = len(data.centre), factors[1], factors[2], factors[3], start
     row = start // channels
     while at < stop:
         weight, end = data.weights[row] if len(data.weights) else 1.0, min((row + 1) * channels, stop)
@@ -155,7 +155,7 @@ def _fill_from_rows(data: Operands, factors: np.ndarray, start: int, stop: int, 
 
 @parallel_kernel
 def write_linear(_: int, start: int, stop: int, data: Operands, factors: np.ndarray, out: np.ndarray) -> None:
-    """Write `_linear` of a range of elements. `factors` is [3, channels]: scale, shift and gain."""
+    """Write `_linear` of a range of elements. `factors` is [4, channels]: centre, scale, shift and gain."""
     buffer, buffered = scratch(BUFFER_STEP, out), is_large(out)
     while start < stop:
         end = stop

@@ -14,9 +14,10 @@ import numpy as np
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite
-from sparkdl_criteria.layers.normalization import kernels
+from sparkdl_criteria.layers.normalization import channels, kernels
+from sparkdl_criteria.layers.normalization.channels import Channels
 
-_ALL_ONES = np.empty(0)
+_ABSENT, _NO_GRADS = np.empty(0), np.empty((0, 0))
 # Each chunk has its own sums for all channels. With fewer values of a channel, these would cost more than the values.
 _MIN_VALUES_PER_CHUNK = 32
 # Smaller planes are mostly masked lanes, so each of their positions is handled as a channel.
@@ -40,11 +41,10 @@ class Statistics:
 
         The correction uses `observations`, since with small weights `count` can be 1 or less in a batch of any size.
         """
-        if self.observations > 1:
-            unbiased = self.variance * (self.observations / (self.observations - 1))
-            with allow_nonfinite():
-                running_mean[...] = (1 - momentum) * running_mean.astype(np.float64) + momentum * self.mean
-                running_var[...] = (1 - momentum) * running_var.astype(np.float64) + momentum * unbiased
+        assert running_mean.shape == running_var.shape == self.mean.shape
+        if (n := self.observations) > 1:
+            channels.move_average(running_mean, float(momentum), self.mean, 1.0)
+            channels.move_average(running_var, float(momentum), self.variance, n / (n - 1))
 
 
 class Gradients(NamedTuple):
@@ -64,9 +64,9 @@ def training_forward(
     collective: Collective = SINGLE_WORKER,
 ) -> tuple[np.ndarray, Statistics]:
     """`x` normalised by the statistics of the batch, and those. A batch of one value gives the bias."""
-    with allow_nonfinite():
-        statistics = _local_statistics(x, sample_weights)
-        if collective.size > 1:
+    statistics = _local_statistics(x, sample_weights)
+    if collective.size > 1:
+        with allow_nonfinite():
             statistics = _merged(statistics, collective)
     return normalize(x, statistics.mean, statistics.variance, weight, bias, eps, sample_weights), statistics
 
@@ -85,16 +85,13 @@ def training_backward(
 
     That holds for `grad_output` too, as it comes from a weighted loss. All workers must agree on `needs_input_grad`.
     """
-    mean, inverse_std = statistics.mean, _inverse_std(statistics.variance, eps)
-    with allow_nonfinite():
-        grad_weight, grad_bias = _parameter_grads(x, grad_output, mean, inverse_std, sample_weights)
-        if not needs_input_grad:
-            return Gradients(None, grad_weight, grad_bias)
-        collective.all_reduce(totals := np.concatenate([grad_weight, grad_bias]))
-        gain = inverse_std if weight is None else inverse_std * weight
-        through_variance, through_mean = totals.reshape(2, -1) * (gain / -(statistics.count or 1))
-        factors = through_variance * inverse_std, through_mean, gain
-        return Gradients(_linear(x, grad_output, sample_weights, mean, *factors), grad_weight, grad_bias)
+    constants = _channels(x, statistics.mean, statistics.variance, weight, eps)
+    grads, grad_input = _parameter_grads(x, grad_output, sample_weights, constants), None
+    if needs_input_grad:
+        collective.all_reduce((totals := grads.copy()).ravel())
+        factors = _factors(x, constants, _ABSENT, totals, statistics.count or 1.0)
+        grad_input = _linear(x, grad_output, sample_weights, factors)
+    return Gradients(grad_input, grads[0], grads[1])
 
 
 def normalize(
@@ -107,10 +104,8 @@ def normalize(
     sample_weights: np.ndarray | None = None,
 ) -> np.ndarray:
     """(x - mean) / sqrt(variance + eps) * weight + bias"""
-    inverse_std = _inverse_std(variance, eps)
-    with allow_nonfinite():
-        scale = inverse_std if weight is None else inverse_std * weight
-        return _linear(x, None, sample_weights, mean, scale, 0.0 if bias is None else bias, 0.0)
+    factors = _factors(x, _channels(x, mean, variance, weight, eps), _vector(bias, x.shape[1]), _NO_GRADS, 1.0)
+    return _linear(x, None, sample_weights, factors)
 
 
 def normalize_backward(
@@ -124,33 +119,26 @@ def normalize_backward(
     needs_input_grad: bool = True,
 ) -> Gradients:
     """The derivative of `normalize`, whose mean and variance are constants."""
-    with allow_nonfinite():
-        grad_weight, grad_bias = _parameter_grads(x, grad_output, mean, _inverse_std(variance, eps), sample_weights)
-    zeros = np.zeros_like(mean)
-    grad_input = (
-        normalize(grad_output, zeros, variance, weight, None, eps, sample_weights) if needs_input_grad else None
-    )
-    return Gradients(grad_input, grad_weight, grad_bias)
-
-
-def _inverse_std(variance: np.ndarray, eps: float) -> np.ndarray:
-    """With an eps of 0 a constant channel gets 0, so that its output is the bias."""
-    std = np.sqrt(np.add(variance, eps, dtype=np.float64))
-    return 1 / (std if eps else np.where(std == 0, np.inf, std))
+    grads = _parameter_grads(x, grad_output, sample_weights, _channels(x, mean, variance, weight, eps))
+    grad_input = None
+    if needs_input_grad:
+        grad_input = normalize(grad_output, np.zeros(len(mean)), variance, weight, None, eps, sample_weights)
+    return Gradients(grad_input, grads[0], grads[1])
 
 
 def _local_statistics(x: np.ndarray, sample_weights: np.ndarray | None) -> Statistics:
-    samples, channels, positions = x.shape
+    samples, size, positions = x.shape
     count = observations = float(samples * positions)
     if sample_weights is not None:
         count = positions * float(sample_weights.sum(dtype=np.float64))
         observations = positions * float(np.maximum(sample_weights, sample_weights != 0).sum(dtype=np.float64))
     if not count:
-        return Statistics(np.zeros(channels), np.zeros(channels), 0.0, 0.0)
+        return Statistics(np.zeros(size), np.zeros(size), 0.0, 0.0)
     # A value of the heaviest sample lies within sqrt(values) standard deviations of the mean, so one pass is enough.
     centre = x[0 if sample_weights is None else sample_weights.argmax(), :, 0]
-    offset, square = _sums(x, None, sample_weights, centre) / count
-    return Statistics(centre + offset, np.maximum(square - offset * offset, 0), count, observations)
+    mean, variance, repeats = centre.astype(np.float64), np.empty(size), _repeats(x)
+    channels.moments(_sums(_operands(x, None, sample_weights, centre.repeat(repeats))), repeats, count, mean, variance)
+    return Statistics(mean, variance, count, observations)
 
 
 def _merged(local: Statistics, collective: Collective) -> Statistics:
@@ -167,63 +155,66 @@ def _merged(local: Statistics, collective: Collective) -> Statistics:
 
 
 def _parameter_grads(
-    x: np.ndarray, grad_output: np.ndarray, mean: np.ndarray, inverse_std: np.ndarray, sample_weights: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    centre = mean.astype(x.dtype)
-    grad_bias, products = _sums(x, grad_output, sample_weights, centre)
-    grad_weight = (products - (mean - centre) * grad_bias) * inverse_std
-    if not np.isfinite(grad_weight).all():
-        # Padding may hold NaN, which its gradient of 0 does not cancel.
-        used = (grad_output != 0) & (True if sample_weights is None else sample_weights[:, None, None] != 0)
-        terms = grad_output * (x - mean[:, None].astype(np.float64)) * inverse_std[:, None]
-        grad_weight = terms.sum(axis=(0, 2), where=used)
-    return grad_weight, grad_bias
+    x: np.ndarray, grad_output: np.ndarray, sample_weights: np.ndarray | None, constants: Channels
+) -> np.ndarray:
+    """[2, channels]: the gradients of weight and bias."""
+    grads, repeats = np.zeros((2, x.shape[1])), _repeats(x)
+    if not x.size:
+        return grads
+    with allow_nonfinite():
+        data = _operands(x, grad_output, sample_weights, constants.mean.astype(x.dtype).repeat(repeats))
+        if not channels.parameter_grads(_sums(data), repeats, data.centre, constants, grads):
+            # Padding may hold NaN, which its gradient of 0 does not cancel.
+            used = (grad_output != 0) & (True if sample_weights is None else sample_weights[:, None, None] != 0)
+            normalized = normalize(x, constants.mean, constants.variance, None, None, constants.eps)
+            grads[0] = (grad_output * normalized).sum(axis=(0, 2), dtype=np.float64, where=used)
+    return grads
+
+
+def _repeats(x: np.ndarray) -> int:
+    """As how many columns the kernels see each channel."""
+    return x.shape[2] if 0 < x.shape[2] < _MIN_POSITIONS else 1
+
+
+def _vector(values: np.ndarray | None, size: int) -> np.ndarray:
+    """An optional argument of a kernel, which checks no index."""
+    if values is None:
+        return _ABSENT
+    assert values.shape == (size,)
+    return np.ascontiguousarray(values, np.float64)
+
+
+def _channels(x: np.ndarray, mean: np.ndarray, variance: np.ndarray, weight: np.ndarray | None, eps: float) -> Channels:
+    size = x.shape[1]
+    return Channels(_vector(mean, size), _vector(variance, size), _vector(weight, size), float(eps))
 
 
 def _operands(
     x: np.ndarray, grad: np.ndarray | None, sample_weights: np.ndarray | None, centre: np.ndarray
-) -> tuple[kernels.Operands, int]:
-    """The kernels' arguments, and as how many channels they see each channel. Kernels check no index."""
-    samples, channels, positions = x.shape
-    assert centre.shape == (channels,)
+) -> kernels.Operands:
     assert grad is None or grad.shape == x.shape
-    assert sample_weights is None or sample_weights.shape == (samples,)
-    repeats, flat = positions if positions < _MIN_POSITIONS else 1, x.ravel()
+    flat = x.ravel()
     flat_grad = flat[:0] if grad is None else np.ascontiguousarray(grad, x.dtype).ravel()
-    weights = _ALL_ONES if sample_weights is None else np.ascontiguousarray(sample_weights, np.float64)
-    return kernels.Operands(flat, flat_grad, weights, centre.repeat(repeats), positions // repeats), repeats
+    return kernels.Operands(flat, flat_grad, _vector(sample_weights, len(x)), centre, x.shape[2] // _repeats(x))
 
 
-def _sums(x: np.ndarray, grad: np.ndarray | None, sample_weights: np.ndarray | None, centre: np.ndarray) -> np.ndarray:
-    """[2, channels]: the weighted sums of x - centre and of its square, or the sums of grad and grad * (x - centre)."""
-    if not x.size:
-        return np.zeros((2, len(centre)))
-    data, repeats = _operands(x, grad, sample_weights, centre)
+def _sums(data: kernels.Operands) -> np.ndarray:
+    """For each chunk, the weighted sums of x - centre and of its square, or those of grad and grad * (x - centre)."""
     columns = len(data.centre)
-    kernel, size = (kernels.sum_rows, len(x)) if data.positions == 1 else (kernels.sum_planes, len(x) * columns)
-    chunks = parallel.chunk_count(size, x.size // size, _MIN_VALUES_PER_CHUNK * columns)
+    kernel, cost = (kernels.sum_rows, columns) if data.positions == 1 else (kernels.sum_planes, data.positions)
+    chunks = parallel.chunk_count(size := len(data.x) // cost, cost, _MIN_VALUES_PER_CHUNK * columns)
     parallel.parallel_for(kernel, size, chunks, data, sums := np.zeros((chunks, 2, columns + kernels.LANES)))
-    totals = (sums.sum(axis=0) if chunks > 1 else sums[0])[:, :columns]
-    return totals if repeats == 1 else totals.reshape(2, -1, repeats).sum(axis=2)
+    return sums
+
+
+def _factors(x: np.ndarray, constants: Channels, bias: np.ndarray, grads: np.ndarray, count: float) -> np.ndarray:
+    channels.linear_factors(constants, bias, grads, count, factors := np.empty((4, x.shape[1] * _repeats(x)), x.dtype))
+    return factors
 
 
 def _linear(
-    x: np.ndarray,
-    grad: np.ndarray | None,
-    sample_weights: np.ndarray | None,
-    mean: np.ndarray,
-    scale: np.ndarray,
-    shift: np.ndarray | float,
-    gain: np.ndarray | float,
+    x: np.ndarray, grad: np.ndarray | None, sample_weights: np.ndarray | None, factors: np.ndarray
 ) -> np.ndarray:
-    """(x - mean) * scale + shift, or with `grad` that times the sample's weight, plus grad * gain."""
-    out = np.empty(x.shape, x.dtype)
-    if not x.size:
-        return out
-    # Subtracting the rounded mean is exact for values near it, and what the rounding lost goes into the shift.
-    centre, factors = mean.astype(x.dtype), np.empty((3, len(mean)), x.dtype)
-    factors[0], factors[1], factors[2] = scale, shift - (mean - centre) * scale, gain
-    data, repeats = _operands(x, grad, sample_weights, centre)
-    args = data, factors.repeat(repeats, 1) if repeats > 1 else factors, out.ravel()
-    parallel.parallel_for(kernels.write_linear, x.size, parallel.chunk_count(x.size, 1), *args)
+    out, data = np.empty(x.shape, x.dtype), _operands(x, grad, sample_weights, factors[0])
+    parallel.parallel_for(kernels.write_linear, x.size, parallel.chunk_count(x.size, 1), data, factors, out.ravel())
     return out

@@ -239,11 +239,18 @@ def test_a_checkpoint_and_keep_best_hold_the_running_statistics(tmp_path):
     assert_close(state_of(model), with_pytorch(batches(best)))
 
 
-def test_on_spark(spark, tmp_path):
+def test_on_spark(spark):
     df = spark.createDataFrame(list(zip(X.tolist(), Y.tolist(), REPEATS.tolist(), strict=True)), ["features", "y", "w"])
     settings = {"epochs": 2, "num_workers": 3, "target_col": "y", "weight_col": "w", "optimizer": sdc.SGD(0.1)}
     model = fit(df, network(), sdc.MSECriterion(), **settings).model
     assert_close(state_of(model), with_pytorch([np.repeat(np.arange(len(X)), REPEATS)] * 2))
-    NetworkModel(model=model).save(str(tmp_path / "stage"))
+    assert_close(state_of(config.from_config(*config.to_config(model))), state_of(model), 0)
+
+
+@pytest.mark.long
+def test_a_saved_spark_ml_stage_holds_the_running_statistics(spark, tmp_path):
+    df, model = spark.createDataFrame([(row,) for row in X.tolist()], ["features"]), network()
+    model.forward(X)
+    NetworkModel(model=model.evaluate()).save(str(tmp_path / "stage"))
     stage = NetworkModel.load(str(tmp_path / "stage"))
     assert_close([[row.prediction for row in stage.transform(df).collect()]], [model.forward(X)[:, 0]])
