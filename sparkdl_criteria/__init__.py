@@ -61,6 +61,7 @@ from sparkdl_criteria.criteria.similarity import (
 )
 from sparkdl_criteria.criteria.time_distributed import TimeDistributedCriterion, TimeDistributedMaskCriterion
 from sparkdl_criteria.interop.api import as_torch_loss
+from sparkdl_criteria.interop.module.layer import TorchModule
 from sparkdl_criteria.io.config import register as _register
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
 from sparkdl_criteria.layers.base import Layer, load
@@ -196,6 +197,7 @@ __all__ = [
     "TimeDistributed",
     "TimeDistributedCriterion",
     "TimeDistributedMaskCriterion",
+    "TorchModule",
     "Totals",
     "TransformerCriterion",
     "VolumetricAdaptiveAveragePooling",

@@ -1,6 +1,7 @@
 """No batch outlives its step, also with Python's collector of cycles switched off."""
 
 import contextlib
+import functools
 import gc
 
 import numpy as np
@@ -14,9 +15,11 @@ from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark._evaluate import _Tally
+from sparkdl_criteria.spark.cluster.shipping import Shipped
 from sparkdl_criteria.spark.data import arrow
 from sparkdl_criteria.spark.data.append import NewColumns
-from sparkdl_criteria.training.loop import SCORING
+from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store
 
@@ -45,19 +48,22 @@ def test_scoring_and_predicting_a_batch_leave_no_cycles(rng):
     masked = sdc.TimeDistributedMaskCriterion(sdc.MSECriterion(), fused=False)
     criteria = {name: (record.criterion, record.sample(rng, 4)) for name, record in RECORDS.items()}
     criteria["default padding"] = masked, (np.ones((4, 3)), np.ones((4, 3)))
-    predictions = NewColumns("y", ArraySpec(3, np.dtype(float)), lambda samples: model._call(samples.input, SCORING)[0])
+    predictions = NewColumns(
+        "y", ArraySpec(3, np.dtype(float)), lambda samples, chunks: chunks.output(Shipped(model), samples)
+    )
 
     def run():
         for criterion, batch in criteria.values():
             names = iter("abcde")
             roles = Roles(*map_leaves(lambda _: next(names), batch))  # noqa: B023
             samples = arrow.to_samples("job", roles, list(map(arrow.to_arrow, leaves(batch))), np.arange(4), print)
-            _Tally("key").score(samples, criterion, pa.array([1, 2, 1, 2]), None)
-            _Tally(None).score(samples, criterion, None, None)
+            score = functools.partial(Scorer(roles, Shipped(criterion), None).run, chunks=Chunks())
+            _Tally("key").score(samples, score, pa.array([1, 2, 1, 2]))
+            _Tally(None).score(samples, score, None)
             data_checks.TrueZeros(criterion).add(samples)
             data_checks.of_scores(criterion, roles.input).add(samples)
         for chunk in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).chunks():
-            predictions.of(chunk)
+            predictions.of(chunk, Chunks())
 
     assert cycles_left_by(run) == 0
 

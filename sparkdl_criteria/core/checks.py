@@ -29,15 +29,16 @@ UNSTATED_ZERO = _Unstated(0)
 
 
 class BadElement(ValueError):
-    """A wrong value in an array. Code that reshaped the array on its way here corrects the position with `at`."""
+    """A wrong number in an array, or a text about one row. Code that reshaped the array corrects the position."""
 
-    def __init__(self, owner: str, name: str, position: tuple[int, ...], value: float, expected: str) -> None:
+    def __init__(self, owner: str, name: str, position: tuple[int, ...], value: Any, expected: str) -> None:
         super().__init__(owner, name, position, value, expected)
         self.owner, self.name, self.position, self.value, self.expected = owner, name, position, value, expected
 
     def __str__(self) -> str:
         place = f"[{', '.join(str(index) for index in self.position)}]" if self.position else ""
-        shown = int(self.value) if float(self.value).is_integer() and abs(float(self.value)) < 1e15 else self.value
+        is_whole = not isinstance(self.value, str) and float(self.value).is_integer() and abs(float(self.value)) < 1e15
+        shown = int(self.value) if is_whole else self.value
         return f"{self.owner}: {self.name}{place} is {shown!s}, expected {self.expected}"
 
     def at(self, *position: int) -> "BadElement":

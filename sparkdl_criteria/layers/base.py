@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -256,6 +256,8 @@ class Layer(Trainable, abc.ABC):
         over_write : bool, default True
             Whether an existing file is replaced.
         """
+        for problem in untrained_attributes(self):
+            warn(f"save: {problem}")
         model_file.save(self, path, checks.flag(self._name, "over_write", over_write))
 
     __repr__ = config_repr
@@ -273,6 +275,9 @@ class Layer(Trainable, abc.ABC):
     def _runs_user_code(self) -> bool:
         """If so, it may draw random numbers, and only a trial shows the form of its output."""
         return self._is_custom
+
+    def _holds_user_code(self) -> bool:
+        return any(member._runs_user_code for member in self._members())
 
     @property
     def _takes_tables(self) -> bool:
@@ -363,6 +368,10 @@ class Layer(Trainable, abc.ABC):
         self._check_nesting(spec)
         return self._infer_output(spec)
 
+    def _check_input(self, spec: Any) -> None:
+        """Refuse a table that the model cannot take, as far as that is known before a row is run."""
+        (self._check_nesting if self._holds_user_code() else self._output_spec)(spec)
+
     def _infer_output(self, spec: Any) -> Any:
         return ArraySpec(spec.rank, float_type(spec.dtype, checks.FLOAT32))
 
@@ -418,15 +427,19 @@ def checked_layer(owner: str, name: str, value: object) -> Layer:
     return layer
 
 
-def warn_of_untrained(owner: str, model: Layer) -> None:
-    """Warn of attributes of users' layers that look like weights but are neither trained nor saved."""
+def untrained_attributes(model: Layer) -> list[str]:
+    """A sentence for each attribute of a user's layer that looks like weights, but is neither trained nor saved."""
+    found = []
     for layer in model._members():
         if layer._is_custom or not is_built_in(type(layer)._forward):
-            for name in attributes.plain_weights(layer, bool(layer._local_parameters())):
-                warn(
-                    f"{owner}: {layer._name}.{name} is a plain array, which is neither trained nor saved; "
-                    "make it an sdc.Parameter to train it, or an sdc.Buffer to save it as it is"
-                )
-            for name, value in attributes.find(layer, Callable).items():  # type: ignore[arg-type, var-annotated]
-                if not isinstance(value, Layer) and (wrapped := as_layer(value)) and wrapped._parameters():
-                    warn(f"{owner}: {layer._name}.{name} is neither trained nor saved; wrap it in sdc.TorchModule")
+            found += [
+                f"{layer._name}.{name} is a plain array, which is neither trained nor saved; "
+                "make it an sdc.Parameter to train it, or an sdc.Buffer to save it as it is"
+                for name in attributes.plain_weights(layer, bool(layer._local_parameters()))
+            ]
+            found += [
+                f"{layer._name}.{name} is neither trained nor saved; wrap it in sdc.TorchModule"
+                for name, value in attributes.find(layer, cast(type[object], Callable)).items()
+                if not isinstance(value, Layer) and (wrapped := as_layer(value)) and wrapped._parameters()
+            ]
+    return found

@@ -12,7 +12,7 @@ from sparkdl_criteria.spark._fit import Run, fit
 from sparkdl_criteria.spark._predict import predict, with_loss
 
 if TYPE_CHECKING:
-    from sparkdl_criteria.spark.ml import CriterionEvaluator, NetworkEstimator, NetworkModel
+    from sparkdl_criteria.spark.ml import CriterionEvaluator, NetworkEstimator, NetworkModel, loading_like
     from sparkdl_criteria.spark.ml_tokenizer import HuggingFaceTokenizer
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Run",
     "evaluate",
     "fit",
+    "loading_like",
     "predict",
     "with_loss",
 ]

@@ -1,8 +1,9 @@
 """The loss of a whole DataFrame, and of groups of its rows."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from pyspark.sql import DataFrame
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
+from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay
 from sparkdl_criteria.spark.data import arrow, batch_size, columns
+from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
 
@@ -73,7 +77,9 @@ class _Tally:
                 "group by a coarser column, or use with_loss for a loss per row"
             )
 
-    def score(self, samples: Samples, criterion: Criterion, keys: pa.Array | None, gpu: int | None) -> None:
+    def score(
+        self, samples: Samples, run: Callable[[Samples, np.ndarray | None], BoundLoss], keys: pa.Array | None
+    ) -> None:
         """Add the loss of one batch. `keys` has each row's value of the grouping column."""
         values, groups, sizes = [None], None, [len(samples.origins)]
         if keys is not None:
@@ -82,9 +88,7 @@ class _Tally:
             sizes = np.bincount(groups).tolist()
         totals = [Totals()] * len(values)
         if not samples.is_blank:
-            with samples.naming_rows():
-                bound = samples.bind(criterion, samples.input, groups, gpu)
-                bound.run()
+            bound = run(samples, groups)
             offsets = bound.group_offsets()
             totals = [bound.totals._group(number, offsets) for number in range(len(values))]
         for entry in zip(values, totals, sizes, strict=True):
@@ -116,12 +120,13 @@ class _Tally:
 def evaluate(
     df: DataFrame,
     criterion: Criterion,
-    input_col: str | Sequence[str] = "prediction",
+    input_col: str | Sequence[str] | None = None,
     target_col: str | Sequence[str] | None = "label",
     weight_col: str | None = None,
     *,
     by: str | None = None,
     device: str = "cpu",
+    model: Layer | None = None,
 ) -> Evaluation:
     """Compute the loss of a DataFrame, with one sample in each row.
 
@@ -134,8 +139,9 @@ def evaluate(
         The predictions and targets.
     criterion : Criterion
         The loss.
-    input_col : str or list of str
-        The criterion's input. A criterion that takes a table takes a list of columns.
+    input_col : str or list of str, optional
+        The criterion's input, by default "prediction". With `model` it is the model's input, by default "features".
+        A table is a list of columns.
     target_col : str, list of str or None
         The target, in the same form. None for a criterion without one.
     weight_col : str, optional
@@ -143,7 +149,10 @@ def evaluate(
     by : str, optional
         A column to group by, with at most 100,000 different values. The result's `groups` has the loss of each.
     device : {"cpu", "cuda"}
-        With "cuda", each task computes on the GPU that Spark assigned to it.
+        With "cuda", each task computes on the GPU that Spark assigned to it. A model still runs on the CPU.
+    model : Layer or torch.nn.Module, optional
+        A model whose output is the criterion's input. A copy runs in evaluation mode, in the same pass as the loss, so
+        its output never leaves the worker.
 
     Returns
     -------
@@ -163,24 +172,26 @@ def evaluate(
     columns.checked_frame("evaluate", "df", df)
     checked_criterion("evaluate", criterion)._require_additive("evaluate")
     task_gpu = gpus.chooser("evaluate", df.sparkSession, criterion, device)
-    roles, selected = columns.select_roles("evaluate", df, input_col, target_col, weight_col)
-    chosen, width = [source.column for source in selected], len(selected)
+    scorer, selected = Scorer.of("evaluate", df, criterion, model, input_col, target_col, weight_col)
+    roles, chosen, width = scorer.roles, [source.column for source in selected], len(selected)
     if by is not None:
         chosen.append(columns.key("evaluate", df, "by", by))
 
-    def new_checks() -> list[data_checks.Check]:
-        return [data_checks.TrueZeros(criterion), data_checks.of_scores(criterion, roles.input)]
-
-    def bind(samples: Samples) -> BoundLoss:
-        return samples.bind(criterion, samples.input)
+    def new_checks(criterion: Criterion) -> list[data_checks.Check]:
+        scores = roles.input if scorer.model is None else None
+        return [data_checks.TrueZeros(criterion), data_checks.of_scores(criterion, scores)]
 
     def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
         """Yields the state of each check, and then the partition's totals."""
-        tally, checks, rows, gpu = _Tally(by), new_checks(), 0, task_gpu()
+        criterion, chunks, gpu = scorer.criterion.value, Chunks(), task_gpu()
+        tally, checks, rows = _Tally(by), new_checks(criterion), 0
         for batch in batches:
-            origins = arrow.origins(tasks.context().partitionId(), rows, len(batch))
-            samples = arrow.to_samples("evaluate", roles, batch.columns[:width], origins, bind, criterion)
-            tally.score(samples, criterion, None if by is None else batch.column(width), gpu)
+            origins, start = arrow.origins(tasks.context().partitionId(), rows, len(batch)), 0
+            samples = arrow.to_samples("evaluate", roles, batch.columns[:width], origins, scorer.bind, criterion)
+            for chunk in [samples] if scorer.model is None else chunks.of(samples):
+                keys = None if by is None else batch.column(width).slice(start, len(chunk.origins))
+                tally.score(chunk, functools.partial(scorer.run, chunks=chunks, gpu=gpu), keys)
+                start += len(chunk.origins)
             for check in [] if samples.is_blank else checks:
                 check.add(samples)
             rows += len(batch)
@@ -188,7 +199,7 @@ def evaluate(
             yield check.maxima.tobytes()
         yield tally.encode()
 
-    joined, checks, relay = _Tally(by), new_checks(), Relay()
+    joined, checks, relay = _Tally(by), new_checks(criterion), Relay()
     narrowed = df.select(*(column.alias(f"c{k}") for k, column in enumerate(chosen)))
     with batch_size.by_bytes(df.sparkSession, (df, selected)), cancelling.cancellable(df.sparkSession):
         results = iter(tasks.collect("evaluate", narrowed, add_up, relay=relay))

@@ -14,11 +14,14 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.trainable import parameters_of
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.io import fingerprint
-from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.layers.base import Layer, checked_layer, untrained_attributes
 from sparkdl_criteria.spark import attempts
 from sparkdl_criteria.spark.cluster.sessions import is_connect, steady_splits
+from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.cluster.slots import check_slots
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.batch_size import by_bytes
@@ -41,7 +44,7 @@ class Run:
     Parameters
     ----------
     model : Layer
-        A trained copy of the model, in evaluation mode.
+        A trained copy of the model, in evaluation mode. For a PyTorch module it is a `TorchModule`.
     history : list of dict
         For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, its last learning_rate, and with
         validation data validation_loss.
@@ -97,13 +100,14 @@ def fit(
     """Train a copy of a model on a DataFrame, data-parallel, in one Spark stage.
 
     The batches and dropout masks follow from the rows and `seed`, and not from the rows' order, the partitions or
-    `num_workers`. A training or validation loss that is not finite, or in which no target counts, stops the run.
+    `num_workers`, except that dropout inside a PyTorch module follows `num_workers` too. A training or validation
+    loss that is not finite, or in which no target counts, stops the run.
 
     Parameters
     ----------
     df : DataFrame
         The training data, one sample in each row.
-    model : Layer
+    model : Layer or torch.nn.Module
         The model with its initial weights. It is not changed.
     criterion : Criterion
         The loss. If it has weights, as `LinearCrossEntropyCriterion` does, a copy of it is trained too.
@@ -160,8 +164,7 @@ def fit(
     """
     columns.checked_frame("fit", "df", df)
     checked_criterion("fit", criterion)._require_additive("fit")
-    if not checked_layer("fit", "model", model)._parameters() and not criterion._parameters():
-        raise ValueError(f"fit: this {model._name} has no weights to train; add a layer such as Linear")
+    _check_trainable(model := checked_layer("fit", "model", model), criterion)
     if not isinstance(optimizer := Adam() if optimizer is None else optimizer, Optimizer):
         raise TypeError(f"fit: optimizer is {optimizer!r}, expected an instance such as Adam() or SGD(0.1)")
     trains_criterion = criterion._parameters() or criterion._all_buffers()
@@ -186,7 +189,7 @@ def fit(
     spark, progress = df.sparkSession, checks.flag("fit", "progress", progress)
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
-    model._output_spec(columns.input_specs(roles, selected))  # Refuses a table that the model cannot take.
+    model._check_input(columns.input_specs(roles, selected))
     rows, sources = _with_hashes(df, selected, "training", 0), [(df, selected)]
     if weight_col is not None:  # Rows of weight 0 must not take up places in the batches.
         rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))
@@ -200,9 +203,10 @@ def fit(
     check_slots(spark, workers)
 
     shards = rows.repartition(workers, "shard")
+    job = Job(ship(spark, plan), roles, validation is not None, workers, timeouts, plan.checkpointing is not None)
     display = Display(progress, None if tensorboard_dir is None else TensorBoardWriter(tensorboard_dir))
     with contextlib.closing(display), steady_splits(spark), by_bytes(spark, *sources):
-        results = attempts.run(spark, shards, Job(plan, roles, validation is not None, workers, timeouts), display)
+        results = attempts.run(spark, shards, job, display)
         # The workers found no rows, or there were no workers: Spark runs no task for a DataFrame known to be empty.
         if not results:
             if weight_col is not None and not df.isEmpty():
@@ -216,6 +220,17 @@ def fit(
                 f"Stopped after epoch {len(run.history)}; epoch {run.best_epoch} had the lowest validation loss"
             )
     return run
+
+
+def _check_trainable(model: Layer, criterion: Criterion) -> None:
+    parameters, missed = parameters_of("fit", [model, criterion]), untrained_attributes(model)
+    if not parameters:
+        remedy = missed[0] if missed else "add a layer such as Linear"
+        raise ValueError(f"fit: this {model._name} has no weights to train; {remedy}")
+    if all(parameter.frozen for parameter in parameters):
+        raise ValueError(f"fit: all weights of this {model._name} are frozen; unfreeze some, or add a layer to train")
+    for problem in missed:
+        warn(f"fit: {problem}")
 
 
 def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: float) -> checkpoints.Checkpointing:

@@ -1,6 +1,5 @@
 """A model's output, or a criterion's loss, as a new column."""
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,9 +14,11 @@ from sparkdl_criteria.layers.base import ArraySpec, Layer, checked_layer
 from sparkdl_criteria.layers.branches import Identity
 from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import worker_warnings
-from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.cluster.shipping import ship
+from sparkdl_criteria.spark.data import columns, outputs
 from sparkdl_criteria.spark.data.append import NewColumns, append
-from sparkdl_criteria.training.loop import SCORING
+from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.training.samples import Samples
 
 
@@ -40,8 +41,9 @@ def predict(
     ----------
     df : DataFrame
         One sample in each row.
-    model : Layer
-        The model, such as the `model` of a `Run`.
+    model : Layer or torch.nn.Module
+        The model, such as the `model` of a `Run`. If it holds a `TorchModule` or a layer of your own, the type of the
+        new column comes from a trial on the first row, which this call runs at once.
     input_col, output_col : str or list of str
         The model's input, and the name of the new column. A model that takes or gives a table needs a list.
     criterion : Criterion, optional
@@ -70,14 +72,14 @@ def predict(
     [[2, 1], [1, 2]]
     """
     columns.checked_frame("predict", "df", df)
-    model = copy.deepcopy(checked_layer("predict", "model", model)).evaluate()
+    model = checked_layer("predict", "model", model)
     roles, sources = columns.select_roles("predict", df, input_col, None, None)
-    specs = model._output_spec(columns.input_specs(roles, sources))
+    form, shipped = outputs.form_of("predict", df, model, roles, sources), ship(df.sparkSession, model)
     output = NewColumns(
-        output_col, specs, lambda samples: model._call(samples.input, SCORING)[0], keeps_empty=not model._pools_steps
+        output_col, form.specs, lambda samples, chunks: chunks.output(shipped, samples), keeps_empty=form.keeps_empty
     )
     if criterion is not None:
-        output = _decoded(output, checked_criterion("predict", criterion), top_k, score_col)
+        output = _decoded(df, output, checked_criterion("predict", criterion), top_k, score_col)
     elif top_k is not None or score_col is not None:
         raise ValueError(
             "predict: top_k and score_col need a LinearCrossEntropyCriterion; pass criterion=run.criterion"
@@ -85,9 +87,11 @@ def predict(
     return append("predict", df, roles, sources, output)
 
 
-def _decoded(output: NewColumns, criterion: Criterion, top_k: int | None, score_col: str | None) -> NewColumns:
+def _decoded(
+    df: DataFrame, output: NewColumns, criterion: Criterion, top_k: int | None, score_col: str | None
+) -> NewColumns:
     """The columns of labels, and perhaps of their scores, that `criterion` makes of the model's output."""
-    decoder = copy.deepcopy(criterion._only_decoder("predict"))
+    decoder = criterion._only_decoder("predict")
     classes = decoder._ranked_classes()
     if not classes and (top_k is not None or score_col is not None):
         raise ValueError(f"predict: {decoder._name} gives only the likeliest labels; leave out top_k and score_col")
@@ -100,8 +104,10 @@ def _decoded(output: NewColumns, criterion: Criterion, top_k: int | None, score_
         names.append(score_col)
         specs.append((decoder._output_layer() or Identity())._output_spec(spec))
 
-    def decode(samples: Samples) -> list[Batch]:
-        (batch,) = leaves(output.compute(samples))
+    shipped = ship(df.sparkSession, decoder)
+
+    def decode(samples: Samples, chunks: Chunks) -> list[Batch]:
+        (batch,), decoder = leaves(output.compute(samples, chunks)), shipped.value
         try:
             return list(decoder._top_k(batch, k)[: len(names)]) if classes else [decoder.decode(batch)]
         except checks.BadShape as error:
@@ -114,9 +120,11 @@ def _decoded(output: NewColumns, criterion: Criterion, top_k: int | None, score_
 def with_loss(
     df: DataFrame,
     criterion: Criterion,
-    input_col: str | Sequence[str] = "prediction",
+    input_col: str | Sequence[str] | None = None,
     target_col: str | Sequence[str] | None = "label",
     output_col: str = "loss",
+    *,
+    model: Layer | None = None,
 ) -> DataFrame:
     """Add a column with the loss that each row would have alone. Sort by it to find the worst rows.
 
@@ -128,12 +136,16 @@ def with_loss(
         The predictions and targets, with one sample in each row.
     criterion : Criterion
         The loss.
-    input_col : str or list of str
-        The criterion's input. A criterion that takes a table takes a list of columns.
+    input_col : str or list of str, optional
+        The criterion's input, by default "prediction". With `model` it is the model's input, by default "features".
+        A table is a list of columns.
     target_col : str, list of str or None
         The target, in the same form. None for a criterion without one.
     output_col : str
         The name of the new column, which holds doubles.
+    model : Layer or torch.nn.Module, optional
+        A model whose output is the criterion's input. A copy runs in evaluation mode, in the same pass as the loss, so
+        its output never leaves the worker.
 
     Returns
     -------
@@ -149,19 +161,18 @@ def with_loss(
     """
     columns.checked_frame("with_loss", "df", df)
     checked_criterion("with_loss", criterion)
-    roles, sources = columns.select_roles("with_loss", df, input_col, target_col, None)
-    forwarding, check = worker_warnings.lazy_forwarding(df.sparkSession), data_checks.TrueZeros(criterion)
+    scorer, sources = Scorer.of("with_loss", df, criterion, model, input_col, target_col)
+    forwarding, check = worker_warnings.lazy_forwarding(df.sparkSession), None
 
-    def losses(samples: Samples) -> np.ndarray:
-        rows = len(samples.origins)
+    def losses(samples: Samples, chunks: Chunks) -> np.ndarray:
+        nonlocal check
+        check = check or data_checks.TrueZeros(scorer.criterion.value)
         with forwarding():
-            bound = samples.bind(criterion, samples.input, np.arange(rows))
-            bound.run()
+            bound = scorer.run(samples, np.arange(len(samples.origins)), chunks)
             check.add(samples)
             if warning := check.warning():
                 warn(warning)
         return bound.totals._group_losses(bound.group_offsets())
 
-    return append(
-        "with_loss", df, roles, sources, NewColumns(output_col, ArraySpec(1, checks.FLOAT64), losses, criterion)
-    )
+    new = NewColumns(output_col, ArraySpec(1, checks.FLOAT64), losses, scorer.criterion)
+    return append("with_loss", df, scorer.roles, sources, new)

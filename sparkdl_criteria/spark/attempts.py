@@ -39,7 +39,7 @@ def run(spark: SparkSession, shards: DataFrame, job: Job, display: Display) -> l
                 failed = 1 if monitor.saved else failed + 1
                 if failed >= allowed:
                     raise _gave_up(job, failed, cause) from error
-        start = "the first step" if job.plan.checkpointing is None else "the latest checkpoint"
+        start = "the latest checkpoint" if job.has_checkpoints else "the first step"
         print(f"fit: attempt {failed} of {allowed} failed: {cause}; trying again from {start}", file=sys.stderr)
         slots.check_slots(spark, job.workers, after_fault=True)
 
@@ -47,7 +47,7 @@ def run(spark: SparkSession, shards: DataFrame, job: Job, display: Display) -> l
 def _gave_up(job: Job, attempts: int, cause: str) -> GaveUp:
     remedy = (
         "pass checkpoint_dir to keep the work of each attempt"
-        if job.plan.checkpointing is None
+        if not job.has_checkpoints
         else "then call again to continue from the latest checkpoint"
     )
     return GaveUp(

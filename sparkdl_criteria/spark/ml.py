@@ -1,6 +1,5 @@
 """Spark ML stages around `fit`, `predict` and `evaluate`. Saved pipelines name this module."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,14 +22,17 @@ from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import fit
+from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import NewColumns, append
+from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.data.outputs import OutputForm, form_of
+from sparkdl_criteria.spark.ml_files import loading_like
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
-from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Samples
 
-__all__ = ["CriterionEvaluator", "NetworkEstimator", "NetworkModel"]
+__all__ = ["CriterionEvaluator", "NetworkEstimator", "NetworkModel", "loading_like"]
 
 
 class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
@@ -40,7 +42,7 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
 
     Parameters
     ----------
-    model : Layer
+    model : Layer or torch.nn.Module
         The network, with the weights to start from.
     criterion : Criterion, optional
         The loss. By default `CrossEntropyCriterion(index_base=0)`, for labels from `StringIndexer`. A criterion that
@@ -148,7 +150,7 @@ class NetworkModel(Model, NetworkParams):
 
     Parameters
     ----------
-    model : Layer
+    model : Layer or torch.nn.Module
         The trained network.
     criterion : Criterion, optional
         The loss that the network was trained with. It tells whether the output is a score for each class, and of which
@@ -166,8 +168,8 @@ class NetworkModel(Model, NetworkParams):
     probabilityCol : str, default "probability"
         The probability of each class, if the criterion defines one.
     predictionCol : str, default "prediction"
-        The likeliest label. Without classes it is the output as an array, or as one number if the last `Linear` layer
-        has one output.
+        The likeliest label. Without classes it is the output as an array, or as one number if the network ends in
+        one output.
 
     Attributes
     ----------
@@ -192,10 +194,10 @@ class NetworkModel(Model, NetworkParams):
         self.setParams(model=model, **params)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        df, model = columns.checked_frame("NetworkModel", "dataset", dataset), copy.deepcopy(_network(self)).evaluate()
+        df, model = columns.checked_frame("NetworkModel", "dataset", dataset), _network(self)
         roles, sources = columns.select_roles("NetworkModel", df, self.getFeaturesCol(), None, None)
-        specs = model._output_spec(columns.input_specs(roles, sources))
-        outputs = [output for output in self._outputs(specs) if output.name]
+        form = form_of("NetworkModel", df, model, roles, sources)
+        outputs = [output for output in self._outputs(form) if output.name]
         new_names = [output.name for output in outputs]
         if taken := [name for name in new_names if name.lower() in map(str.lower, df.columns)]:
             raise ValueError(
@@ -203,11 +205,13 @@ class NetworkModel(Model, NetworkParams):
                 "probabilityCol or predictionCol"
             )
 
-        def compute(samples: Samples) -> list[Batch]:
-            y = model._call(samples.input, SCORING)[0]
+        shipped = ship(df.sparkSession, model)
+
+        def compute(samples: Samples, chunks: Chunks) -> list[Batch]:
+            y = chunks.output(shipped, samples)
             return [output.compute(y) for output in outputs]
 
-        new = NewColumns(new_names, [output.spec for output in outputs], compute, keeps_empty=not model._pools_steps)
+        new = NewColumns(new_names, [output.spec for output in outputs], compute, keeps_empty=form.keeps_empty)
         vectors = [output.name for output in outputs if output.spec.rank == 2 and output.is_vector]
         scored = append("NetworkModel", df, roles, sources, new)
         if self._label_names and (name := self.getPredictionCol()):  # For IndexToString.
@@ -215,8 +219,8 @@ class NetworkModel(Model, NetworkParams):
             scored = scored.withColumn(name, sql.col(columns.quoted(name)).alias(name, metadata=nominal))
         return scored.withColumns({name: array_to_vector(sql.col(columns.quoted(name))) for name in vectors})
 
-    def _outputs(self, specs: ArraySpec | list[Any]) -> list["_Output"]:
-        raw, score_format = self.getRawPredictionCol(), self._score_format
+    def _outputs(self, form: OutputForm) -> list["_Output"]:
+        specs, raw, score_format = form.specs, self.getRawPredictionCol(), self._score_format
         if len(leaves(raw)) != len(leaves(specs)):
             raise ValueError(
                 f"NetworkModel: rawPredictionCol is {raw!r}, expected a name for each of the network's "
@@ -229,7 +233,7 @@ class NetworkModel(Model, NetworkParams):
         if isinstance(specs, list):
             return outputs
         if score_format is None:
-            if specs.rank == 2 and _last_size(_network(self)) == 1:
+            if specs.rank == 2 and (form.width or _last_size(_network(self))) == 1:
                 return [*outputs, _Output(self.getPredictionCol(), ArraySpec(1, FLOAT64), _only_number, False)]
             return [*outputs, _Output(self.getPredictionCol(), ArraySpec(specs.rank, FLOAT64), lambda y: y, False)]
         outputs[0] = outputs[0]._replace(compute=score_format.centred)

@@ -1,5 +1,7 @@
 """Saving stages where Spark ML saves its own, and without pickle. docs/reference/file-formats.md has the format."""
 
+import contextlib
+import contextvars
 import os
 import posixpath
 import zlib
@@ -14,6 +16,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_criteria.core.trainable import Trainable
 from sparkdl_criteria.io import checksums, config, model_file
+from sparkdl_criteria.layers.base import Layer, checked_layer
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
 FORMAT_VERSION = 1
@@ -21,6 +24,39 @@ _CONFIGS_KEY = "recipes"  # Fixed by the file format.
 # Weights are stored in rows of `_CHUNK` bytes, with a few rows to a Parquet folder. So the driver's JVM never holds all
 # of a large model.
 _CHUNK, _CHUNKS_PER_PART = 1 << 20, 32
+
+
+_likes: contextvars.ContextVar[tuple[Layer, ...]] = contextvars.ContextVar("likes", default=())
+
+
+@contextlib.contextmanager
+def loading_like(*models: Layer) -> Iterator[None]:
+    """Inside the `with` block, Spark ML's `load` can open stages that hold a `TorchModule` or a layer of your own.
+
+    No code is stored, so such a stage gets a copy of a model of yours, with the stored weights. For a single stage,
+    `NetworkModel.load(path, like=model)` is shorter.
+
+    Parameters
+    ----------
+    *models : Layer or torch.nn.Module
+        Built by the same code as the models that were given to the stages. Each stage takes the first that fits.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from pyspark.ml import PipelineModel
+    >>> import os
+    >>> path = os.path.abspath("pipeline")
+    >>> PipelineModel([sdc.spark.NetworkModel(torch.nn.Linear(3, 2))]).save(path)
+    >>> with sdc.spark.loading_like(torch.nn.Linear(3, 2)):
+    ...     PipelineModel.load(path).stages[0].getModel()
+    TorchModule(Linear(...))
+    """
+    token = _likes.set((*(checked_layer("loading_like", "a model", model) for model in models), *_likes.get()))
+    try:
+        yield
+    finally:
+        _likes.reset(token)
 
 
 class Storable(Params, MLReadable, MLWritable):
@@ -34,6 +70,20 @@ class Storable(Params, MLReadable, MLWritable):
     def read(cls) -> MLReader:
         """A reader, as for Spark's own stages."""
         return _Reader(cls)
+
+    @classmethod
+    def load(cls, path: str, like: Layer | None = None) -> Any:
+        """Read a stage that `save` wrote.
+
+        Parameters
+        ----------
+        path : str
+            The stage's folder.
+        like : Layer or torch.nn.Module, optional
+            As for `sdc.load`: needed if the stage's model holds a `TorchModule` or a layer of your own.
+        """
+        with loading_like(*[] if like is None else [like]):
+            return cls.read().load(path)
 
     def _state(self) -> dict[str, Any]:
         """The attributes that are stored beside the Params."""
@@ -119,6 +169,11 @@ class _Reader(MLReader):
                 return self._rebuild(os.fspath(path), metadata)
         except model_file.TooNew as error:
             raise error.of(path) from None
+        except config.NeedsLike as error:
+            remedy = (
+                "pass it as like=, or for a pipeline load inside `with sparkdl_criteria.spark.loading_like(model):`"
+            )
+            raise error.of(path, remedy) from None
         except MemoryError:
             raise model_file.too_large(path, metadata[model_file.HEADER_KEY]["bytes"]) from None
         except (*model_file.DAMAGE, *SPARK_ERRORS) as error:
@@ -141,7 +196,7 @@ class _Reader(MLReader):
         arrays, values = model_file.decode(data) if data else {}, metadata["paramMap"] | header["state"]
         for name, value_config in header[_CONFIGS_KEY].items():
             value_arrays = {key.partition(":")[2]: arrays[key] for key in arrays if key.startswith(f"{name}:")}
-            values[name] = Held(config.from_config(value_config, value_arrays))
+            values[name] = Held(config.from_config(value_config, value_arrays, _likes.get()))
         params = {param.name for param in stage.params}
         stage._set(**{name: value for name, value in values.items() if name in params})
         stage._restore(values)

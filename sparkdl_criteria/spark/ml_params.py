@@ -8,7 +8,7 @@ from pyspark.ml.param.shared import HasWeightCol
 
 from sparkdl_criteria.criteria.classification import CrossEntropyCriterion
 from sparkdl_criteria.criteria.engine.base import Criterion
-from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.base import Layer, as_layer
 from sparkdl_criteria.spark.data.columns import Names
 from sparkdl_criteria.spark.ml_files import Held, Storable
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
@@ -25,7 +25,8 @@ def holding(cls: type, example: str) -> Callable[[object], Held]:
     """The type converter of a Param whose value is an object of this package."""
 
     def convert(value: object) -> Held:
-        if not isinstance(value := value.value if isinstance(value, Held) else value, cls):
+        value = value.value if isinstance(value, Held) else value
+        if not isinstance(value := as_layer(value) or value, cls):
             raise TypeError(f"{value!r:.60} is no {cls.__name__}; pass an instance such as {example}")
         return Held(value)
 

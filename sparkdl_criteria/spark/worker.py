@@ -17,6 +17,7 @@ from pyspark import BarrierTaskContext
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import tasks, worker_warnings
+from sparkdl_criteria.spark.cluster.shipping import Shipped
 from sparkdl_criteria.spark.data import arrow
 from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
 from sparkdl_criteria.spark.transport.reports import Address, Reporter
@@ -34,11 +35,12 @@ _CHUNK = 1 << 24
 class Job(NamedTuple):
     """What the driver sends to every worker."""
 
-    plan: Plan
+    plan: Shipped[Plan]
     roles: Roles
     validates: bool
     workers: int
     timeouts: Timeouts
+    has_checkpoints: bool
 
     def attempt(self, keys: Keys, driver: Address | None) -> tasks.Task:
         """The task of one attempt at the run.
@@ -52,9 +54,9 @@ class Job(NamedTuple):
         return functools.partial(self._run, keys, driver)
 
     def _run(self, keys: Keys, driver: Address | None, batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
-        rank = tasks.context().partitionId()
+        rank, plan = tasks.context().partitionId(), self.plan.unpack()
         # The driver reads the bytes in these dtypes, even if a layer assigns another to its buffer.
-        dtypes = {array: array.value.dtype for array in self.plan.state()}
+        dtypes = {array: array.value.dtype for array in plan.state()}
         with contextlib.ExitStack() as cleanup, contextlib.suppress(Stopped, NoRows):
             context = zmq.Context()
             cleanup.callback(context.destroy)
@@ -62,12 +64,12 @@ class Job(NamedTuple):
             cleanup.callback(reporter.close)
             cleanup.enter_context(worker_warnings.forwarding(reporter.warned, pass_on=True))
             with self._process_group(context, keys, rank) as (group, wait_for_peers), contextlib.ExitStack() as stores:
-                checks = [data_checks.TrueZeros(self.plan.criterion) for _ in range(1 + self.validates)]
-                store, validation = self._load(batches, stores, checks)
+                checks = [data_checks.TrueZeros(plan.criterion) for _ in range(1 + self.validates)]
+                store, validation = self._load(plan, batches, stores, checks)
                 wait_for_peers()
                 for check in checks:
                     check.warn_with(group)
-                outcome = Replica(self.plan, group, store, validation).train(reporter)
+                outcome = Replica(plan, group, store, validation).train(reporter)
             if rank == 0:
                 yield json.dumps(outcome).encode()
                 for array, dtype in dtypes.items():
@@ -115,19 +117,25 @@ class Job(NamedTuple):
         peers.leave()
 
     def _load(
-        self, batches: Iterator[pa.RecordBatch], cleanup: contextlib.ExitStack, checks: list[data_checks.TrueZeros]
+        self,
+        plan: Plan,
+        batches: Iterator[pa.RecordBatch],
+        cleanup: contextlib.ExitStack,
+        checks: list[data_checks.TrueZeros],
     ) -> tuple[Store, Store | None]:
         """Write this worker's training and validation rows to disk."""
         folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
         folder, width = folders[tasks.context().partitionId() % len(folders)] or None, len(self.roles.names)
-        criterion, owners = self.plan.criterion, ["fit", "fit, in validation"] if self.validates else ["fit"]
+        criterion, owners = plan.criterion, ["fit", "fit, in validation"] if self.validates else ["fit"]
         stores = [cleanup.enter_context(contextlib.closing(Store(owner, self.roles, folder))) for owner in owners]
         for batch in batches:
             for k, store in enumerate(stores):
                 part = batch.filter(batch.column(0).to_numpy() // SHARDS == k) if self.validates else batch
                 if len(part):
                     data, (origins, hashes) = part.columns[3 + k * width :][:width], map(np.asarray, part.columns[1:3])
-                    samples = arrow.to_samples(owners[k], self.roles, data, origins, self._bind, criterion)
+                    samples = arrow.to_samples(
+                        owners[k], self.roles, data, origins, functools.partial(_bind, plan), criterion
+                    )
                     store.append(samples, hashes)
                     if not samples.is_blank:
                         checks[k].add(samples)
@@ -135,6 +143,7 @@ class Job(NamedTuple):
             store.number()
         return stores[0], stores[1] if self.validates else None
 
-    def _bind(self, samples: Samples) -> BoundLoss:
-        """Only for the error about a null label, which asks the criterion what it would have accepted."""
-        return samples.bind(self.plan.criterion, self.plan.model._call(samples.input, SCORING)[0])
+
+def _bind(plan: Plan, samples: Samples) -> BoundLoss:
+    """Only for the error about a null label, which asks the criterion what it would have accepted."""
+    return samples.bind(plan.criterion, plan.model.evaluate()._call(samples.input, SCORING)[0])

@@ -129,7 +129,7 @@ class Replica:
     def __init__(self, plan: Plan, group: ProcessGroup, store: Store, validation: Store | None) -> None:
         self._plan, self._group, self._store, self._validation = plan, group, store, validation
         self._parameters = plan.parameters()
-        self._needs_keys = any(layer._random or layer._runs_user_code for layer in plan.model._members())
+        self._needs_keys = plan.model._holds_user_code() or any(layer._random for layer in plan.model._members())
         validation_data = (0, 0) if validation is None else (len(validation), validation.checksum)
         sums = np.append(store.shard_sizes, [len(store), store.checksum, *validation_data])
         group.all_reduce(sums)
@@ -143,6 +143,10 @@ class Replica:
         self._example = empty_batch.example_row(group, store)
         if self._example.is_blank:
             raise ValueError(_NOTHING_TO_LEARN)
+        if group.size > 1 and plan.model._holds_user_code():
+            # A `TorchModule` fills a batch without rows from a real row, which every worker must have seen by then.
+            with self._example.naming_rows():
+                plan.model.evaluate()._call(self._example.input, SCORING)
         self._checkpoints = None
         if (settings := plan.checkpointing) is not None:
             texts = [f"{rows:,} rows with checksum {total % 2**64:016x}" if rows else "None" for rows, total in data]

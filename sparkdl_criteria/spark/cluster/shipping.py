@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from pyspark import SparkFiles, cloudpickle
+from pyspark import Accumulator, Broadcast, SparkFiles, cloudpickle
 from pyspark.sql import SparkSession
 
 from sparkdl_criteria.spark.cluster.sessions import is_connect
@@ -34,27 +34,42 @@ _ALIGNMENT = 64
 _lock = threading.Lock()
 #: On the driver: the names of the files that each session has.
 _sent: "weakref.WeakKeyDictionary[object, set[str]]" = weakref.WeakKeyDictionary()
-#: On a worker: the value that was used last, by its id.
+#: On a worker: the values that were used last, by their ids. A task may need a model and a criterion.
+_VALUES_KEPT = 2
 _unpacked: dict[uuid.UUID, Any] = {}
 
 
 class Shipped(Generic[Value]):
-    """A snapshot of a value, for a task's function to hold."""
+    """A value for a task's function to hold. This base class leaves it to Spark, which pickles it with the function."""
 
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def value(self) -> Value:
+        """In a task: the value, which later tasks of this worker may get too. So it must not be trained."""
+        return self._value
+
+    def unpack(self) -> Value:
+        """In a task: a copy of the value for this task alone."""
+        return self._value
+
+
+class _Packed(Shipped[Value]):
     def __init__(self, pickled: bytes, sizes: list[int], arrays: bytes | str) -> None:
         """`arrays` has the contents of the arrays, or is the name of the file that has them."""
         self._id, self._pickled, self._sizes, self._arrays = uuid.uuid4(), pickled, sizes, arrays
 
     @property
     def value(self) -> Value:
-        """In a task: the value, which later tasks of this worker get too. So it must not be changed."""
-        if self._id not in _unpacked:
-            _unpacked.clear()
-            _unpacked[self._id] = self.unpack()
-        return _unpacked[self._id]
+        if (value := _unpacked.pop(self._id, None)) is None:
+            for oldest in list(_unpacked)[: 1 - _VALUES_KEPT]:
+                del _unpacked[oldest]
+            value = self.unpack()
+        _unpacked[self._id] = value
+        return value
 
     def unpack(self) -> Value:
-        """In a task: a copy of the value, which may be changed."""
         if isinstance(self._arrays, str):
             data = np.memmap(SparkFiles.get(self._arrays), np.uint8, "c").view(np.ndarray)
         else:
@@ -70,14 +85,23 @@ class Shipped(Generic[Value]):
 def ship(spark: SparkSession, value: Value) -> Shipped[Value]:
     """On the driver: a snapshot of `value` that the tasks of this session can unpack."""
     buffers: list[pickle.PickleBuffer] = []
-    _Pickler(pickled := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(value)
+    try:
+        _Pickler(pickled := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(value)
+    except _SharedVariable:
+        return Shipped(value)
     arrays = [buffer.raw() for buffer in buffers]
     sizes, parts = list(map(len, arrays)), [part for data in arrays for part in (data, bytes(-len(data) % _ALIGNMENT))]
-    return Shipped(pickled.getvalue(), sizes, b"".join(parts) if sum(sizes) < FILE_THRESHOLD else _send(spark, parts))
+    return _Packed(pickled.getvalue(), sizes, b"".join(parts) if sum(sizes) < FILE_THRESHOLD else _send(spark, parts))
+
+
+class _SharedVariable(Exception):
+    """The value holds an accumulator or a broadcast variable, which work only if each task unpickles them."""
 
 
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Accumulator | Broadcast):
+            raise _SharedVariable
         if "torch" in sys.modules:
             from sparkdl_criteria.interop.torch_pickle import reduce_tensor
 

@@ -3,21 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import Activity, leaves
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.cluster.shipping import Shipped
 from sparkdl_criteria.spark.data import arrow, columns
-from sparkdl_criteria.training.samples import CHUNK_SIZE, Roles, Samples
+from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.training.samples import Roles, Samples
 
-# The output of a chunk of rows has about this many bytes at most, unless one row alone has more.
-_MAX_OUTPUT_BYTES = 1 << 24
 _FLOATS = {"float32": types.FloatType(), "float64": types.DoubleType()}
 
 
@@ -26,9 +24,9 @@ class NewColumns(NamedTuple):
 
     names: columns.Names
     specs: ArraySpec | list[Any]
-    compute: Callable[[Samples], Activity]
+    compute: Callable[[Samples, Chunks], Activity]
     #: The criterion that reads the targets, if there are any.
-    criterion: Criterion | None = None
+    criterion: Shipped[Criterion] | None = None
     #: Whether an empty sequence gives an empty result, as it does unless a model pools its steps.
     keeps_empty: bool = True
 
@@ -49,33 +47,28 @@ class NewColumns(NamedTuple):
             for name, spec in zip(names, specs, strict=True)
         ]
 
-    def of(self, samples: Samples) -> list[pa.Array]:
+    def of(self, samples: Samples, chunks: Chunks) -> list[pa.Array]:
         """The values for some rows. Rows without any number get an empty array, or 0."""
-        arrow_types = [_arrow_type(spec.dtype, spec.rank - 1) for spec in leaves(self.specs)]
+        arrow_types = [arrow.type_of(spec.dtype, spec.rank - 1) for spec in leaves(self.specs)]
         if samples.is_blank and self.keeps_empty:
             blanks = (pa.scalar([] if arrow_type.num_fields else 0, arrow_type) for arrow_type in arrow_types)
             return [pa.repeat(blank, len(samples.origins)) for blank in blanks]
         with samples.naming_rows():
-            outputs = zip(leaves(self.compute(samples)), arrow_types, strict=True)
+            outputs = zip(leaves(self.compute(samples, chunks)), arrow_types, strict=True)
             return [arrow.to_arrow(output).cast(arrow_type) for output, arrow_type in outputs]
-
-
-def _arrow_type(dtype: np.dtype, depth: int) -> pa.DataType:
-    return pa.list_(_arrow_type(dtype, depth - 1)) if depth else pa.from_numpy_dtype(dtype)
 
 
 def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeric], new: NewColumns) -> DataFrame:
     """`df` with more columns, computed from `sources`."""
-    size = 1  # Input numbers per chunk. The first chunk is one row, which shows how large the output is.
+    chunks = Chunks()
 
     def compute(first_row: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
-        nonlocal size
         origins = arrow.origins(tasks.context().partitionId(), first_row, len(given[0]))
-        samples = arrow.to_samples(owner, roles, given, origins, new.compute, new.criterion)
-        for chunk in samples.chunks(lambda: size):  # noqa: B023
-            yield (added := new.of(chunk))
-            if numbers := values_of(chunk.columns[0]).size:
-                size = min(numbers * _MAX_OUTPUT_BYTES // max(sum(array.nbytes for array in added), 1), CHUNK_SIZE)
+        criterion = None if new.criterion is None else new.criterion.value
+        samples = arrow.to_samples(owner, roles, given, origins, lambda row: new.compute(row, chunks), criterion)
+        for chunk in chunks.of(samples):
+            yield (added := new.of(chunk, chunks))
+            chunks.made(sum(array.nbytes for array in added))
 
     return with_columns(owner, df, [source.column for source in sources], new.fields(owner, df.columns), compute)
 

@@ -108,6 +108,11 @@ def with_offsets(array: pa.Array) -> pa.Array:
     return array if len(array) else pa.array([], array.type)
 
 
+def type_of(dtype: np.dtype, depth: int) -> pa.DataType:
+    """Numbers inside `depth` levels of lists."""
+    return pa.list_(type_of(dtype, depth - 1)) if depth else pa.from_numpy_dtype(dtype)
+
+
 def to_arrow(batch: Batch) -> pa.Array:
     """A number or a nested list for each row."""
     if isinstance(batch, np.ndarray) and batch.ndim == 1:

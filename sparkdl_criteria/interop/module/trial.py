@@ -1,0 +1,60 @@
+"""Finding out how a module treats sequences, by running one row alone and then padded beside a longer one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sparkdl_criteria.core.sequences import Batch, Sequences
+from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
+from sparkdl_criteria.core.warn import warn
+from sparkdl_criteria.interop.module.call import INPUT_ERRORS, Caller, as_array
+from sparkdl_criteria.interop.module.state import OWNER
+
+# The shorter row has at most this many steps, and the longer twice as many. That is cheap, and enough for any stride.
+_SHORT = 8
+# Far above the rounding of float32, and far below what padding does where it counts.
+_TOLERANCE = 1e-3
+
+
+class Findings(NamedTuple):
+    """What a trial has shown."""
+
+    #: For each output, whether it has a row for each step. Empty if the trial failed.
+    per_step: list[bool]
+    #: Whether a padded row has the output that it has alone.
+    may_pad: bool
+
+
+def run(caller: Caller, x: Activity, lead: Sequences) -> Findings:
+    """A trial on the steps of the longest row. `lead` is the first member of `x` that is `Sequences`."""
+    row, lengths = int(lead.lengths.argmax()), [_SHORT, 2 * _SHORT]
+    if _SHORT // 2 < lead.lengths[row] < 2 * _SHORT:  # The module may take no more than this.
+        lengths = [int(lead.lengths[row]) // 2, int(lead.lengths[row])]
+
+    def two_rows(batch: Batch) -> Batch:
+        if isinstance(batch, np.ndarray):
+            return batch[[row, row]]
+        steps = lengths if np.array_equal(batch._offsets, lead._offsets) else [len(batch[row])] * 2
+        return Sequences.from_list([np.resize(batch[row], (count, *batch.values.shape[1:])) for count in steps])
+
+    pair = map_leaves(two_rows, x)
+    try:
+        with caller.quietly():
+            alone, both = ([*map(as_array, leaves(caller(pair, np.arange(rows)).output))] for rows in (1, 2))
+        per_step = [
+            (a.shape[1:2], b.shape[1:2]) == ((lengths[0],), (lengths[1],)) for a, b in zip(alone, both, strict=True)
+        ]
+        padded = [b[:1, : lengths[0]] if steps else b[:1] for b, steps in zip(both, per_step, strict=True)]
+    except INPUT_ERRORS:  # It may take one length only. If the row is to blame, the real call will say so.
+        return Findings([], False)
+    if not caller.takes_mask or any(a.shape != b.shape for a, b in zip(alone, padded, strict=True)):
+        return Findings(per_step, False)
+    if any(
+        np.abs(a - b).max(initial=0) > _TOLERANCE * np.abs(a).max(initial=0) for a, b in zip(alone, padded, strict=True)
+    ):
+        warn(
+            f"{OWNER}: padding changes the module's output in spite of attention_mask, so only rows of equal length "
+            "share a call; it would be faster if it used the mask wherever it mixes steps, as in a mean over time"
+        )
+        return Findings(per_step, False)
+    return Findings(per_step, True)

@@ -1,0 +1,57 @@
+"""What `evaluate` and `with_loss` send to their tasks: a criterion, and perhaps a model that runs before it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from pyspark.sql import DataFrame
+
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.spark.cluster.shipping import Shipped, ship
+from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.training.samples import Roles, Samples
+
+
+class Scorer(NamedTuple):
+    """Computes the loss of some rows."""
+
+    roles: Roles
+    criterion: Shipped[Criterion]
+    model: Shipped[Layer] | None
+
+    @classmethod
+    def of(
+        cls,
+        owner: str,
+        df: DataFrame,
+        criterion: Criterion,
+        model: Layer | None,
+        input_col: "columns.Names | None",
+        target_col: "columns.Names | None",
+        weight_col: str | None = None,
+    ) -> tuple["Scorer", list[columns.Numeric]]:
+        """On the driver: the scorer for a user's arguments, and the columns that it reads."""
+        if input_col is None:
+            input_col = "prediction" if model is None else "features"
+        roles, sources = columns.select_roles(owner, df, input_col, target_col, weight_col)
+        if model is not None:
+            model = checked_layer(owner, "model", model)
+            model._check_input(columns.input_specs(roles, sources))
+        spark = df.sparkSession
+        return cls(roles, ship(spark, criterion), None if model is None else ship(spark, model)), sources
+
+    def bind(self, samples: Samples) -> BoundLoss:
+        """Only for the error about a null label, which asks the criterion what it would have accepted."""
+        return samples.bind(
+            self.criterion.value, samples.input if self.model is None else Chunks().output(self.model, samples)
+        )
+
+    def run(self, samples: Samples, groups: np.ndarray | None, chunks: Chunks, gpu: int | None = None) -> BoundLoss:
+        """The computed loss, whose totals keep `groups` apart."""
+        x = samples.input if self.model is None else chunks.output(self.model, samples)
+        with samples.naming_rows(after_model=self.model is not None):
+            bound = samples.bind(self.criterion.value, x, groups, gpu)
+            bound.run()
+        return bound
