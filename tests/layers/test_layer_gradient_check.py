@@ -4,7 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from models import branches, chain
+from torch import nn
 
 import sparkdl_criteria as sdc
 
@@ -156,3 +158,34 @@ def test_arguments():
         sdc.check_gradient(sdc.Identity(), [1, 2])
     with pytest.raises(ValueError, match="no finite number"):
         sdc.check_gradient(Affine(), np.nan * X)
+
+
+class WrongSquare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        return grad_output * ctx.saved_tensors[0]
+
+
+class Squared(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, WrongSquare.apply(self.weight), self.bias)
+
+
+def test_pytorch_modules():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    assert sdc.check_gradient(module, X) <= 1e-5
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert all(weight.grad is None for weight in module.parameters())
+    recurrent = sdc.TorchModule(nn.GRU(3, 2, batch_first=True), output=0)
+    assert (
+        sdc.check_gradient(chain(nn.Embedding(99, 3, sparse=True), recurrent), sdc.Sequences([5, 6, 5], [2, 1])) <= 1e-5
+    )
+    with pytest.raises(ValueError, match=r"at TorchModule.1.weight\[0, 0\]"):
+        sdc.check_gradient(nn.Sequential(nn.Tanh(), Squared(3, 2)), X)
