@@ -14,9 +14,10 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves, map_arrays
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.layers import attributes
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite
-from sparkdl_criteria.layers.base import Layer, warn_of_untrained
+from sparkdl_criteria.layers.base import Layer, untrained_attributes
 from sparkdl_criteria.layers.batches import float_type, with_zeros
 
 _OWNER = "check_gradient"
@@ -85,7 +86,8 @@ class _Passes:
 
 def check_layer(layer: Layer, input: ActivityLike, tolerance: float) -> float:
     """The largest error of a derivative, as a fraction of the largest derivative in its array."""
-    warn_of_untrained(_OWNER, layer)
+    for problem in untrained_attributes(layer):
+        warn(f"{_OWNER}: {problem}")
     passes = _Passes(layer, input)
     try:
         with allow_nonfinite():
