@@ -1,6 +1,5 @@
 """What the step loop promises to layers and criteria: a collective, a step on every worker, and saved buffers."""
 
-import contextlib
 import copy
 import math
 
@@ -11,54 +10,17 @@ from criterion_records import RECORDS
 from models import branches, chain
 from own_criteria import Quartic
 from replica import Halt, Listener, bits, in_threads, queued, untimed
+from threaded_fit import batch_rows, stored, train
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.parameter import Buffer
-from sparkdl_criteria.core.tables import leaves, map_arrays, map_leaves
+from sparkdl_criteria.core.tables import leaves, map_arrays
 from sparkdl_criteria.io.fingerprint import describe
-from sparkdl_criteria.training.batching import SHARD_BITS, BatchSampler
 from sparkdl_criteria.training.checkpoints import Checkpointing
 from sparkdl_criteria.training.loop import Plan, Replica
-from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.stopping import Stopping
-from sparkdl_criteria.training.store import Store
 
 X, Y = np.random.default_rng(0).standard_normal((11, 2)), np.random.default_rng(1).standard_normal((11, 1))
-
-
-def taken(column, rows):
-    """As they come from Arrow, where empty sequences do not tell the shape of their steps."""
-    if not np.ndim(column[0]):
-        return column[rows]
-    sequences = sdc.Sequences.from_list([column[k] for k in rows])
-    return sequences if len(sequences.values) else sequences._with(np.empty((0,) * sequences.values.ndim))
-
-
-def stored(data, rows):
-    """A store of some rows of (input, target, weights). Row k is shard k, so it has the number k."""
-    names = (f"column{k}" for k in range(9))
-    roles = Roles(*map_leaves(lambda _: next(names), data))
-    store = Store("fit", roles)
-    if len(rows):
-        columns = [taken(column, rows) for column in leaves(data)]
-        store.append(Samples(roles, columns, rows), rows << (64 - SHARD_BITS))
-    store.number()
-    return contextlib.closing(store)
-
-
-def train(plan, data, ranks, workers, validation=None, listener=Listener):
-    """Each worker's trained copy of `plan`, and its outcome. Row k of the data is on worker `ranks[k]`."""
-
-    def work(group):
-        replica, rows = copy.deepcopy(plan), np.flatnonzero(np.array(ranks) == group.rank)
-        with stored(data, rows) as store, stored(validation or data, rows) as held_out:
-            try:
-                return replica, Replica(replica, group, store, validation and held_out).train(listener())
-            except Exception:
-                group.stop()
-                raise
-
-    return in_threads(queued(workers), work)
 
 
 def centred_plan(epochs=2, **settings):
@@ -66,8 +28,7 @@ def centred_plan(epochs=2, **settings):
 
 
 def batches(epochs):
-    sampler = BatchSampler(sizes := np.ones(len(X), np.int64), sizes, 3, 0)
-    return [rows for epoch in range(1, epochs + 1) for rows, _ in sampler.epoch(epoch)]
+    return batch_rows(len(X), 3, epochs)
 
 
 def assert_state(model, epochs):
