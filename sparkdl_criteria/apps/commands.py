@@ -205,7 +205,12 @@ def score_text(
 def predict(
     context: typer.Context,
     model: Annotated[
-        str, typer.Option(metavar="DIR", help="The --out of any training command, or a file from model.save.")
+        str,
+        typer.Option(
+            metavar="DIR",
+            help="The --out of any training command, a file from model.save, or a causal language model from "
+            "Hugging Face, as hf://OWNER/NAME or a folder.",
+        ),
     ],
     input: Annotated[
         str,
@@ -233,18 +238,32 @@ def predict(
     scores: Annotated[
         bool, typer.Option("--scores", help="For a tagger: also store the logits as prediction, for evaluate.")
     ] = False,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For a Hugging Face model: also print the perplexity by this column."),
+    ] = None,
+    window: Annotated[
+        int | None,
+        typer.Option(
+            min=2, metavar="N", help="For a Hugging Face model: the tokens it sees at once; its context, up to 8,192."
+        ),
+    ] = None,
+    stride: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The tokens from one window of a long text to the next; half a window."),
+    ] = None,
     config: flags.Config = None,
     master: flags.Master = None,
     conf: flags.Conf = None,
 ) -> None:
-    """Apply a saved model to new data.
+    """Apply a saved or pretrained model to new data.
 
     A tagger adds predicted_tags to each row, a language model its perplexity, and any other model a prediction.
     NIfTI and PNG images get masks of their own format.
     """
     number_format = NumberFormat(decimal_comma, thousands, percent)
     settings = prediction.Settings(
-        input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, number_format
+        input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, number_format, by, window, stride
     )
     job = prediction.load(model, settings)
     with _session(context) as spark:

@@ -8,6 +8,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.apps import perplexity
 from sparkdl_criteria.apps.data import datasets, output, tagged_text, values, word_rows
 from sparkdl_criteria.apps.data.column_files import WORDS, ColumnChoice
 from sparkdl_criteria.apps.data.numbers import NumberFormat
@@ -19,6 +20,7 @@ from sparkdl_criteria.apps.vocabulary import FORMAT_VERSION
 from sparkdl_criteria.core.files import local_path
 from sparkdl_criteria.io import checksums
 from sparkdl_criteria.spark import predict
+from sparkdl_criteria.spark._perplexity import load_scorer
 from sparkdl_criteria.spark.data import columns
 
 OWNER = "predict"
@@ -41,16 +43,27 @@ class Settings(NamedTuple):
     sentence_col: str | None = None
     encoding: str | None = None
     number_format: NumberFormat = NumberFormat()
+    by: str | None = None
+    window: int | None = None
+    stride: int | None = None
 
 
 def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
     """Load a model's folder or file, and return the job that applies it. Errors come before Spark is started."""
+    if _is_pretrained(model):
+        _refuse_tagger_flags(model, settings)
+        scorer, column = load_scorer(OWNER, model, settings.window, settings.stride), settings.input_col or "text"
+        return lambda spark: perplexity.run(
+            spark, scorer, settings.input, settings.out, column, settings.by, settings.encoding
+        )
     path = local_path(OWNER, model)
     words = path / "vocabulary.json"
     is_tagger = words.is_file() and "tags" in checksums.read_json(OWNER, words, FORMAT_VERSION, "a training job")
-    if not is_tagger and (settings.pretokenized or settings.scores or settings.tags_col or settings.sentence_col):
+    if not is_tagger:
+        _refuse_tagger_flags(model, settings)
+    if path.exists() and (settings.by, settings.window, settings.stride) != (None, None, None):
         raise ValueError(
-            f"{OWNER}: --pretokenized, --scores, --tags-col and --sentence-col are for a tagger, and {model} is none; "
+            f"{OWNER}: --by, --window and --stride are for a language model from Hugging Face, and {model} is none; "
             "leave them out"
         )
     if is_tagger:
@@ -70,10 +83,27 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
         )
     if not path.is_file():
         raise FileNotFoundError(
-            f"{OWNER}: {model} holds no model; pass the --out of a training job, or a file from model.save"
+            f"{OWNER}: {model} holds no model; pass the --out of a training job, a file from model.save, "
+            "a folder from transformers' save_pretrained, or hf://OWNER/NAME for a model on the Hugging Face Hub"
         )
     layer = sdc.load(path)
     return lambda spark: _apply(spark, layer, settings)
+
+
+def _is_pretrained(model: str) -> bool:
+    """Whether this names a model from Hugging Face. A user may keep a config.json beside a model of ours."""
+    if model.startswith("hf://"):
+        return True
+    has = [(local_path(OWNER, model) / name).is_file() for name in ("config.json", "vocabulary.json", "segmenter.json")]
+    return has == [True, False, False]
+
+
+def _refuse_tagger_flags(model: str, settings: Settings) -> None:
+    if settings.pretokenized or settings.scores or settings.tags_col or settings.sentence_col:
+        raise ValueError(
+            f"{OWNER}: --pretokenized, --scores, --tags-col and --sentence-col are for a tagger, and {model} is none; "
+            "leave them out"
+        )
 
 
 def _read_words(spark: SparkSession, tagger: Tagger, settings: Settings) -> tuple[datasets.Dataset, datasets.Field]:

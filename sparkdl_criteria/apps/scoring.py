@@ -12,6 +12,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import criterion_text, report
 from sparkdl_criteria.apps.advice import EVALUATE_FLAGS
 from sparkdl_criteria.apps.data import datasets, output, spark_errors, totals_row, values
+from sparkdl_criteria.apps.data.messages import printable
 from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.results import ResultFolder
@@ -234,10 +235,10 @@ def _summary(metrics: dict[str, Any], folder: ResultFolder | None) -> str:
         lines.append(f"Accuracy  {metrics['accuracy']:.1%} of {labels:,} labels, without {left_out}")
     steps = [f"{step['loss']:<10.4g}step {step['step']} ({step['count']:,.0f} targets)" for step in metrics["per_step"]]
     groups = [
-        f"{group['loss']:<10.4g}{_printable(group['group'])} ({group['rows']:,} rows)" for group in metrics["groups"]
+        f"{group['loss']:<10.4g}{printable(group['group'])} ({group['rows']:,} rows)" for group in metrics["groups"]
     ]
     worst = [
-        f"{row['loss']:<10.4g}" + "  ".join(map(_printable, [row["place"], *row["columns"].values()]))
+        f"{row['loss']:<10.4g}" + "  ".join(map(printable, [row["place"], *row["columns"].values()]))
         for row in metrics["worst_rows"]
     ]
     for title, entries, limit in (
@@ -248,8 +249,3 @@ def _summary(metrics: dict[str, Any], folder: ResultFolder | None) -> str:
         rest = [f"and {len(entries) - limit:,} more, which --out keeps"] if len(entries) > limit else []
         lines += ["", title, *entries[:limit], *rest] if entries else []
     return "\n".join([*lines, *(["", f"Result    {folder.path}"] if folder else [])])
-
-
-def _printable(value: object) -> str:
-    """A line break or an escape sequence in the data must not act on the terminal."""
-    return str(value) if str(value).isprintable() else repr(value)

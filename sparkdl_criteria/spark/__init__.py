@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparkdl_criteria.spark._evaluate import Evaluation, evaluate
 from sparkdl_criteria.spark._fit import Run, fit
+from sparkdl_criteria.spark._perplexity import corpus_perplexity, with_perplexity
 from sparkdl_criteria.spark._predict import predict, with_loss
 
 if TYPE_CHECKING:
@@ -22,11 +23,13 @@ __all__ = [
     "NetworkEstimator",
     "NetworkModel",
     "Run",
+    "corpus_perplexity",
     "evaluate",
     "fit",
     "loading_like",
     "predict",
     "with_loss",
+    "with_perplexity",
 ]
 
 

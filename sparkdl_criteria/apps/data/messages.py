@@ -1,4 +1,4 @@
-"""The parts of error messages that several readers share."""
+"""The parts of messages that several readers and jobs share."""
 
 import re
 from urllib.parse import unquote
@@ -14,3 +14,8 @@ TOO_LONG = (
 def display_path(uri: str) -> str:
     """One of Spark's file URIs as a user would type it."""
     return re.sub("^file:(//)?", "", unquote(uri))
+
+
+def printable(value: object) -> str:
+    """A line break or an escape sequence in the data must not act on the terminal."""
+    return str(value) if str(value).isprintable() else repr(value)
