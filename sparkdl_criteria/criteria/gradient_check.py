@@ -21,9 +21,9 @@ def check_gradient(
 
     Of a criterion it tests up to 500 elements of each input, and for a NumPy criterion also `size_average`.
 
-    Of a layer it tests the input, unless that is integers, and every parameter that is not frozen: up to 64 elements
-    of each array, and the one that a search of the whole array finds most suspect. It also tests that gradients add
-    up, and that the input is not written to. It runs a copy of the layer in the layer's mode, with one dropout mask.
+    Of a layer it tests the input, unless that is integers, and every parameter that is not frozen: a sample of each
+    array, and the element that a search of the whole array finds most suspect. It also tests that gradients add up,
+    and that the input is not written to. It runs a copy of the layer in the layer's mode, with one dropout mask.
 
     Parameters
     ----------

@@ -21,8 +21,8 @@ from sparkdl_criteria.layers.base import Layer, untrained_attributes
 from sparkdl_criteria.layers.batches import float_type, with_zeros
 
 _OWNER = "check_gradient"
-# Each element costs two forward passes, and a model may have hundreds of parameters.
-_MAX_ELEMENTS = 64
+# Each element costs two forward passes, so the arrays of a model share a budget.
+_ELEMENTS, _MIN_PER_ARRAY = 256, 8
 # Relative steps, by the float type of the output. The later ones are tried after a mismatch: a shorter step for a
 # function that bends sharply, and a longer one for a layer that rounds to float32 inside.
 _STEPS = {checks.FLOAT64: (1e-6, 1e-9, 1e-3), checks.FLOAT32: (1e-3,)}
@@ -57,6 +57,18 @@ class _Passes:
         ]
         self._generators = [(generator.bit_generator, generator.bit_generator.state) for generator in held]
         self._global_state = np.random.get_state()
+        # As in `fit`, where a pass changes no weight, and regularisers come after it.
+        self._context = Context(replicated=True)
+
+    def fix_keys(self) -> None:
+        """Give each row a random key, from which PyTorch and users' layers draw, if the input works as a batch."""
+        unbatched = self._context
+        try:
+            keys = np.random.default_rng(0).integers(1 << 64, size=len(leaves(self.x)[0]), dtype=np.uint64)
+            self._context = unbatched._replace(batched=True, keys=keys)
+            self.forward(map_arrays(np.copy, self.x))
+        except (TypeError, ValueError):  # An error that has another cause comes again.
+            self._context = unbatched
 
     def rewind(self) -> None:
         for buffer, value in self._buffers.items():
@@ -71,8 +83,7 @@ class _Passes:
 
     def forward(self, x: Activity) -> tuple[Activity, object]:
         self.rewind()
-        # As in `fit`, where a pass changes no weight, and regularisers come after it.
-        return self.layer._call(x, Context(replicated=True))
+        return self.layer._call(x, self._context)
 
     def backward(self, grad_output: Activity) -> Activity:
         """Add to the gradients of the parameters, and return that of the input."""
@@ -105,6 +116,8 @@ def check_layer(layer: Layer, input: ActivityLike, tolerance: float) -> float:
 
 def _check(passes: _Passes, tolerance: float) -> float:
     name, random = passes.layer._name, np.random.default_rng(0)
+    if passes.layer._holds_user_code():
+        passes.fix_keys()
     y = passes.forward(map_arrays(np.copy, passes.x))[0]
     if not np.isfinite(output := _joined(y)).any():
         raise ValueError(f"{_OWNER}: the output of {name} has no finite number; choose an input on which it has")
@@ -121,12 +134,13 @@ def _check(passes: _Passes, tolerance: float) -> float:
         raise ValueError(f"{_OWNER}: {name} has no weight to train and its input holds only integers; pass floats")
     if not np.allclose(passes.output(), output, 1e-12, 0, equal_nan=True):
         raise ValueError(
-            f"{_OWNER}: {name} gives another output each time; draw random numbers from np.random, "
+            f"{_OWNER}: {name} gives another output each time; seed its random numbers with context.keys, "
             "and keep state in a Buffer"
         )
     loss = _Loss(passes, grad_output)
     floor = _MIN_SCALE * max(_largest(variable.grad) for variable in variables)
-    worst = max(_compare(loss, variable, floor, tolerance, random) for variable in variables)
+    count = max(_ELEMENTS // len(variables), _MIN_PER_ARRAY)
+    worst = max(_compare(loss, variable, count, floor, tolerance) for variable in variables)
     passes.backward(grad_output)
     for variable in variables:
         _check_sum(variable, floor, tolerance)
@@ -155,12 +169,14 @@ class _Loss:
         return float(factors @ (above - below)) / 2, 2 * self._epsilon * float(np.linalg.norm(factors * above))
 
 
-def _compare(loss: _Loss, variable: _Variable, floor: float, tolerance: float, random: np.random.Generator) -> float:
+def _compare(loss: _Loss, variable: _Variable, count: int, floor: float, tolerance: float) -> float:
+    """The largest error among `count` elements and the most suspect one."""
+    random = np.random.default_rng(1)
     indices, scale = np.flatnonzero(np.isfinite(variable.value)), max(_largest(variable.grad), floor)
     try:
-        if len(indices) > _MAX_ELEMENTS:
+        if len(indices) > count:
             suspect = _most_suspect(loss, variable, indices, random)
-            indices = np.union1d(random.choice(indices, _MAX_ELEMENTS, replace=False), suspect)
+            indices = np.union1d(random.choice(indices, count, replace=False), suspect)
         return max((_compare_element(loss, variable, int(k), scale, tolerance) for k in indices), default=0.0)
     except checks.BadElement:
         if variable.parameter is not None or (variable.value % 1).any():
@@ -176,13 +192,16 @@ def _compare_element(loss: _Loss, variable: _Variable, index: int, scale: float,
         rates.append(rate)
         if (error := max(abs(actual - rate) - noise, 0) / (max(scale, abs(rate)) or 1)) <= tolerance:
             return float(error)
+    nearest = min(rates, key=lambda rate: abs(actual - rate))
     advice = "correct the derivative, or move the input off a kink"
+    if np.ptp(rates) > abs(actual - nearest):
+        advice += "; the rate depends on the step, so if the layer rounds to float32 inside, pass a larger tolerance"
     if not variable.grad.any():
         advice = "add to its grad" if variable.parameter else "return the input's gradient"
         advice += " in compute_gradient"
     raise ValueError(
         f"{_OWNER}: {loss.name} gives the derivative {actual:.6g} at {_place(variable, index)}, but its output "
-        f"changes at the rate {rates[0]:.6g}; {advice}"
+        f"changes at the rate {nearest:.6g}; {advice}"
     )
 
 

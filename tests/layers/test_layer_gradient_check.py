@@ -50,14 +50,14 @@ class Single(Affine):
 
 
 class Noisy(sdc.Layer):
-    """Its output depends on a generator of its own, and on a buffer that each pass changes."""
+    """Its output depends on a generator of its own, on the rows' keys, and on a buffer that each pass changes."""
 
     def __init__(self):
         self.random, self.calls = np.random.default_rng(0), sdc.Buffer(0)
 
     def compute_output(self, input, context):
         self.calls.value += 1
-        factor = self.calls.value * self.random.random(input.shape)
+        factor = self.calls.value * self.random.random(input.shape) * np.random.default_rng(context.keys).random()
         return input * factor, factor
 
     def compute_gradient(self, input, saved, grad_output, context):
@@ -91,6 +91,7 @@ RIGHT = {
     "own": (Affine, X.astype(np.float32)),
     "float32-output": (Single, X),
     "stateful": (Noisy, X),
+    "unbatched": (lambda: chain(sdc.Linear(3, 7), sdc.Dropout(), sdc.Reshape([1, 7]), Affine(size=7)), X[0]),
     "frozen-fault": (lambda: Affine("forgets").freeze("bias"), X),
     "sequences": (lambda: sdc.TimeDistributed(Affine()), STEPS),
     "padded-ids": (tagger, [[3, 3, 0], [7, 8, 200]]),
@@ -139,6 +140,13 @@ def test_a_fault_is_found_in_a_large_array(rng):
         sdc.check_gradient(Embedding(), [4321])
 
 
+def test_rounding_inside_a_layer_asks_for_a_larger_tolerance():
+    model = chain(Single(), Affine())
+    with pytest.raises(ValueError, match="rounds to float32 inside, pass a larger tolerance"):
+        sdc.check_gradient(model, 10 + X)
+    sdc.check_gradient(model, 10 + X, tolerance=1e-2)
+
+
 def test_a_fault_is_placed_in_a_model():
     with pytest.raises(ValueError, match=r"Affine.bias\[0\] \(array 3 of get_weights\)"):
         sdc.check_gradient(chain(Affine(), Affine("forgets")), X)
@@ -156,6 +164,9 @@ def test_arguments():
         sdc.check_gradient(Affine, X)
     with pytest.raises(ValueError, match="only integers; pass floats"):
         sdc.check_gradient(sdc.Identity(), [1, 2])
+    (plain := Affine()).weights = np.ones(3)
+    with pytest.warns(UserWarning, match="check_gradient: Affine.weights is a plain array"):
+        sdc.check_gradient(plain, X)
     with pytest.raises(ValueError, match="no finite number"):
         sdc.check_gradient(Affine(), np.nan * X)
 
