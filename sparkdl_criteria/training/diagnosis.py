@@ -40,9 +40,11 @@ def find_cause(trained: tuple[Layer, Criterion], samples: Samples, context: Cont
     bound.run()
     if not len(rows := np.flatnonzero(~np.isfinite(bound.totals._group_losses(bound.group_offsets())))):
         return None
-    row = rows[samples.origins[rows].argmin()]
+    # Batch normalisation spreads one row's NaN to all rows, so a row with such an input goes first.
+    rows, names = rows[samples.origins[rows].argsort()], leaves(samples.roles.input)
+    row = next((row for row in rows if _not_finite(names, samples.input, row)), rows[0])
     origin, fill = describe_origin(samples.origins[row]), "fill it or filter such rows out"
-    if value := _not_finite(leaves(samples.roles.input), samples.input, row):
+    if value := _not_finite(names, samples.input, row):
         return f"{value} in {origin}; {fill}"
     if value := _not_finite([MODEL_OUTPUT] * len(leaves(output)), output, row):
         return f"{value} for {origin}, whose inputs are finite; {_DIVERGED}"

@@ -14,7 +14,7 @@ from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.training import diagnosis, empty_batch
+from sparkdl_criteria.training import balance, diagnosis, empty_batch
 from sparkdl_criteria.training.batching import BatchSampler
 from sparkdl_criteria.training.checkpoints import DATA_ENTRIES, Checkpointing, Checkpoints, Position
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
@@ -147,6 +147,7 @@ class Replica:
             # A `TorchModule` fills a batch without rows from a real row, which every worker must have seen by then.
             with self._example.naming_rows():
                 plan.model.evaluate()._call(self._example.input, SCORING)
+        self._balances = group.size > 1 and balance.is_worthwhile(plan.model, self._example, plan.batch_size)
         self._checkpoints = None
         if (settings := plan.checkpointing) is not None:
             texts = [f"{rows:,} rows with checksum {total % 2**64:016x}" if rows else "None" for rows, total in data]
@@ -214,6 +215,8 @@ class Replica:
 
     def _step(self, rows: np.ndarray, keys: np.ndarray, name: str) -> Totals:
         plan, samples = self._plan, self._store.take(rows)
+        if self._balances:
+            samples, keys = balance.dealt_out(self._group, samples, keys)
         if samples.is_blank:
             samples, keys = empty_batch.without_rows(self._example), keys[:0]
         for parameter in self._parameters:

@@ -12,6 +12,7 @@ from torch import nn
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io.fingerprint import describe
+from sparkdl_criteria.training import balance
 from sparkdl_criteria.training.checkpoints import Checkpointing
 from sparkdl_criteria.training.loop import Plan
 
@@ -160,3 +161,40 @@ def test_a_continued_run_with_dropout_ends_on_the_same_bits(tmp_path):
         continued = run(new_plan(tmp_path, seed=1))
     for model in (continued, sdc.load(max(tmp_path.iterdir()), like=new_plan().model)):
         torch.testing.assert_close(model.module.state_dict(), unbroken.module.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_large_module_gets_rows_of_similar_length_and_the_same_result(workers, monkeypatch):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.hidden = nn.Embedding(9, 256), nn.Linear(256, 256)
+
+        def forward(self, ids, attention_mask):
+            seen.extend(attention_mask.sum(1).tolist() * self.training)
+            return (self.hidden(self.embedding(ids)).relu_() * attention_mask[..., None]).sum(1)[:, :2]
+
+    rows, seen = [RANDOM.integers(0, 9, length) for length in range(1, ROWS + 1)], []
+    module = made(Wide)
+    optimizer = torch.optim.SGD((expected := copy.deepcopy(module).eval()).parameters(), 0.01)
+    for batch in batch_rows(ROWS, BATCH, EPOCHS):
+        optimizer.zero_grad()
+        outputs = torch.cat([expected(ids := torch.tensor(rows[k])[None], torch.ones_like(ids)) for k in batch])
+        nn.functional.mse_loss(outputs, torch.tensor(Y[batch])).backward()
+        optimizer.step()
+    dealt, deal = [], balance.dealt_out
+    monkeypatch.setattr(
+        balance, "dealt_out", lambda group, *held: dealt.append((group.rank, new := deal(group, *held))) or new
+    )
+    plan = plan_of(module, sdc.SGD(0.01))._replace(max_grad_norm=math.inf)
+    assert_all_reach(train(plan, (sdc.Sequences.from_list(rows), Y), [0] * ROWS, workers), expected.state_dict())
+    assert sorted(seen) == sorted([*range(1, ROWS + 1)] * EPOCHS)
+    first, last = ([samples.origins for rank, (samples, _) in dealt if rank == k] for k in (0, workers - 1))
+    assert len(first) == 6
+    assert all(short.max() < long.min() for short, long in zip(first, last, strict=True))
+
+
+def test_a_nan_that_batch_norm_spreads_is_traced_to_its_row():
+    (images := IMAGES.copy())[row := batch_rows(ROWS, BATCH, 1)[0].max(), 0, 2, 1] = np.nan
+    with pytest.raises(FloatingPointError, match=rf"column0\[0, 2, 1\] is NaN in row {row} of"):
+        train(plan_of(made(convolutional), sdc.SGD(0.1)), (images, Y), RANKS[1], 1)

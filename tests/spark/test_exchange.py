@@ -186,3 +186,15 @@ def test_a_socket_listens_on_the_given_address_alone():
         port = sockets.listen(sender, sockets.Keys.new(), "localhost")
         addresses = [connection.laddr for connection in psutil.Process().net_connections()]
         assert [address.ip for address in addresses if address.port == port] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_gradients_that_fill_several_buckets(size):
+    def work(group):
+        parameters = [sdc.Parameter(np.zeros(count)) for count in (5, 1_000_000, 0, size << 17, 7)]
+        for parameter in parameters:
+            parameter.grad += np.arange(len(parameter.value)) * 10**group.rank
+        all_reduce_gradients(group, parameters, sdc.Totals())
+        return [np.array_equal(p.grad, np.arange(len(p.value)) * int("1" * size)) for p in parameters]
+
+    assert in_threads(queued(size), work) == [[True] * 5] * size

@@ -35,6 +35,14 @@ def split(rows: np.ndarray, length: int) -> list[np.ndarray]:
     return np.array_split(rows, min(max(math.ceil(len(rows) * length / _MAX_STEPS_WITHOUT_GRAD), 1), len(rows)))
 
 
+def even_shares(lengths: np.ndarray, workers: int) -> np.ndarray:
+    """For sorted lengths, where each worker's rows start and where the last one's end, so that they cost the same."""
+    parts = np.split(lengths, _cheapest_cuts(lengths))
+    costs = np.concatenate([np.full(len(part), part[-1] + _STEPS_PER_CALL / len(part)) for part in parts])
+    middles = np.cumsum(costs) - costs / 2
+    return np.searchsorted(middles, costs.sum() * np.arange(workers + 1) / workers)
+
+
 def _cheapest_cuts(lengths: np.ndarray) -> list[int]:
     """Where to cut sorted lengths so that the padded steps and the calls cost least, by dynamic programming."""
     bounds = np.concatenate([[0], 1 + np.flatnonzero(np.diff(lengths)), [len(lengths)]])

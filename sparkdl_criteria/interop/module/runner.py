@@ -11,7 +11,7 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.interop.module import groups, replicas, trial
+from sparkdl_criteria.interop.module import groups, linear, replicas, trial
 from sparkdl_criteria.interop.module.call import Call, Caller, as_array
 from sparkdl_criteria.interop.module.state import OWNER
 from sparkdl_criteria.interop.torch_threads import task_threads
@@ -81,7 +81,7 @@ class Runner:
                 if tensor.requires_grad:
                     tensors.append(tensor)
                     grads.append(torch.zeros_like(tensor) if saved.is_stand_in else _part(grad, call.rows, tensor))
-        with task_threads():
+        with task_threads(), linear.skipping_zero_rows(self._module):
             torch.autograd.backward(tensors, grads, retain_graph=saved.keeps_graph)
         if not needs_input_grad:
             return None
@@ -119,6 +119,8 @@ class Runner:
         """What a training step needs around the calls."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(replicas.seeded(context.keys))
+            if context.needs_grad:
+                stack.enter_context(linear.skipping_zero_rows(self._module))
             if context.needs_grad and context.collective.size > 1:
                 stack.enter_context(replicas.equal_buffers(self._module, context.collective))
                 stack.enter_context(replicas.sparse_embeddings(self._module))
