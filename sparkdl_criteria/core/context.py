@@ -1,5 +1,6 @@
 """What a layer or a criterion is told about a pass, beside its input."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class Context(NamedTuple):
     notes: Any = None
     #: The workers that hold the rest of the batch.
     collective: Collective = SINGLE_WORKER
+    #: Inside a user's layer, numbers the calls of its inner layers, so that each draws its own random numbers.
+    inner_calls: Iterator[int] | None = None
 
     def branch(self, number: int) -> "Context":
         """The context of a container's member, whose random draws must differ from those of the other members."""

@@ -83,7 +83,11 @@ class Buffer:
         """A copy of a user's array, fit for `_assign`."""
         owner = self._owner or type(self).__name__
         array = checked_weights(owner, self._name, value, self.shape)
-        return array if self.value.dtype.kind == "f" else np.array(value, self.value.dtype).reshape(self.shape)
+        if self.value.dtype.kind == "f":
+            return array
+        if (array != np.floor(array)).any():
+            raise ValueError(f"{owner}: {self._name} holds {self.value.dtype}, but got fractions; make it of floats")
+        return np.array(value, self.value.dtype).reshape(self.shape)
 
     def _assign(self, value: np.ndarray) -> None:
         """Replace the value by an array from `_checked`, whose float type may be another."""

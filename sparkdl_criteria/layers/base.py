@@ -153,7 +153,9 @@ class Layer(Trainable, abc.ABC):
         """
         x = self._checked("input", input, self._takes_tables)
         self._check_nesting(x)
-        y, saved = self._forward(x, context)
+        y, saved = self._forward(
+            x, context if context.inner_calls is None else context.branch(next(context.inner_calls))
+        )
         return unshared(y, x), _Pass(shapes_only(x), shapes_only(y), saved)
 
     def compute_gradient(self, input: Any, saved: Any, grad_output: Any, context: Context) -> Any:

@@ -1,5 +1,6 @@
 """Calling a user's `compute_output` and `compute_gradient`. Their results go on to kernels, so they are checked."""
 
+import itertools
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -29,7 +30,7 @@ class _Saved(NamedTuple):
 def forward(layer: _UserLayer, x: Activity, context: Context) -> tuple[Activity, _Saved]:
     """The checked output, and what `backward` needs."""
     # The layer passes this context to all of its inner layers, and may need the gradient of any one's input.
-    context = context._replace(needs_input_grad=True)
+    context = context._replace(needs_input_grad=True, inner_calls=itertools.count())
     try:
         result = layer.compute_output(map_arrays(_read_only, x), context)
     except (TypeError, AttributeError) as error:

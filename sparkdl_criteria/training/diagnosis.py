@@ -41,7 +41,7 @@ def find_cause(trained: tuple[Layer, Criterion], samples: Samples, context: Cont
     if not len(rows := np.flatnonzero(~np.isfinite(bound.totals._group_losses(bound.group_offsets())))):
         return None
     # Batch normalisation spreads one row's NaN to all rows, so a row with such an input goes first.
-    rows, names = rows[samples.origins[rows].argsort()], leaves(samples.roles.input)
+    rows, names = rows[samples.origins[rows].argsort()].tolist(), leaves(samples.roles.input)
     row = next((row for row in rows if _not_finite(names, samples.input, row)), rows[0])
     origin, fill = describe_origin(samples.origins[row]), "fill it or filter such rows out"
     if value := _not_finite(names, samples.input, row):

@@ -11,6 +11,7 @@ from replica import bits
 from threaded_fit import train
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.layers.base import untrained_attributes
 from sparkdl_criteria.training.loop import Plan
 
@@ -76,6 +77,17 @@ def test_inner_layers_are_found_and_train_as_in_pytorch(rng):
         assert trained.model.layers[0].calls.value == 3
         for mine, theirs in zip(trained.model.get_weights(), weights, strict=True):
             np.testing.assert_allclose(mine, theirs.detach(), rtol=1e-9)
+
+
+def test_inner_dropouts_draw_their_own_masks():
+    context = Context(batched=True, keys=np.arange(4, dtype=np.uint64))
+    y = Residual(sdc.Dropout(0.5), sdc.Dropout(0.5))._call(np.ones((4, 500)), context)[0]
+    assert (y > 1).mean() == pytest.approx(0.25, abs=0.04)
+
+
+def test_a_buffer_of_integers_refuses_a_fraction():
+    with pytest.raises(ValueError, match="Buffer: value holds int64, but got fractions; make it of floats"):
+        sdc.Buffer(0).value = 0.5
 
 
 def test_saving_and_loading_with_like(tmp_path):

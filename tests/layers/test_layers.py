@@ -155,7 +155,8 @@ RECORDS = {
 
 def test_every_public_layer_has_a_record():
     public = {kind for kind in vars(sdc).values() if isinstance(kind, type) and issubclass(kind, sdc.Layer)}
-    assert public - {type(layer) for make, _, _ in RECORDS.values() for layer in make()._members()} == {sdc.Layer}
+    recorded = {type(layer) for make, _, _ in RECORDS.values() for layer in make()._members()}
+    assert public - recorded == {sdc.Layer, sdc.TorchModule}  # The user supplies the code of these two.
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 2e-5), (np.float64, 1e-12)])
