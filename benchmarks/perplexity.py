@@ -7,6 +7,7 @@ are its sentences and half its paragraphs, drawn anew in each round. The UDF loa
 in inference mode without a KV cache, and takes the loss row by row, so that it holds the logits only once. Every side
 has loaded its model before the clock starts, and the partitions hold equally many tokens. Sorting gains more the more
 texts there are, so they are many. The UDF that does not sort gains nothing by that, and is timed on an eighth of them.
+The workers keep glibc's default allocator, as on a cluster, so the UDF pays the page faults of its logits.
 
 Memory is the peak resident size of one new Python worker, on texts of 1,024 tokens with the begin token. By default
 there are 12, so the UDF's batch is not full and the ratio is the less favourable to us. A full batch needs 8 GB.
@@ -25,6 +26,7 @@ import conllu
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow as pa
 import race
 import transformers
 from pyspark.sql import DataFrame, SparkSession
@@ -94,8 +96,9 @@ def read_texts(path: str) -> tuple[list[str], list[str]]:
 def frame(spark: SparkSession, texts: list[str], partitions: int) -> DataFrame:
     """The texts, dealt out by length so that no core waits for another, and shuffled in each partition."""
     hands = [sorted(texts, key=len)[k::partitions] for k in range(partitions)]
-    rows = [(text,) for hand in hands for text in random.Random(0).sample(hand, len(hand))]
-    return spark.sparkContext.parallelize(rows, partitions).toDF("text string")
+    # From Arrow, since a list would be read by further Python workers, which have not loaded the model.
+    table = pa.table({"text": [text for hand in hands for text in random.Random(0).sample(hand, len(hand))]})
+    return spark.createDataFrame(table).coalesce(partitions)
 
 
 def speed(name: str, sentences: list[str], paragraphs: list[str], rounds: int, count: int) -> None:
@@ -110,6 +113,7 @@ def speed(name: str, sentences: list[str], paragraphs: list[str], rounds: int, c
             losses = {}
             for side, score in sides(name).items():
                 scored = score(frame(spark, sorted(texts, key=len)[4::8] if side == PADDED else texts, CORES))
+                assert scored.rdd.getNumPartitions() == CORES
                 started, rows = time.perf_counter(), scored.collect()
                 rates[side].append((tokens := sum(row.tokens for row in rows)) / (time.perf_counter() - started))
                 losses[side] = {row.text: math.log(row.perplexity) for row in rows}
@@ -123,7 +127,8 @@ def speed(name: str, sentences: list[str], paragraphs: list[str], rounds: int, c
 
 def worker_peak() -> int:
     """The highest peak resident size, in bytes, among the Python workers that this process's Spark has now."""
-    workers = [child for child in psutil.Process().children(True) if "pyspark.daemon" in " ".join(child.cmdline())]
+    children = psutil.Process().children(recursive=True)
+    workers = [child for child in children if "pyspark.daemon" in (child.as_dict(["cmdline"])["cmdline"] or ())]
     lines = (line for worker in workers for line in Path(f"/proc/{worker.pid}/status").read_text().splitlines())
     return max(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 

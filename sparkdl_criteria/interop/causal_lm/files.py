@@ -73,6 +73,8 @@ class ModelFiles:
             self._fetch(names, progress=True)
         for name in names:
             if not (self._folder / name).is_file():
+                if self._repository and huggingface_hub.constants.HF_HUB_OFFLINE:
+                    raise self._fetch_error(FileNotFoundError(name))
                 raise FileNotFoundError(
                     f"{self.subject} has no {name}. Weights in a pickle such as pytorch_model.bin are never read; "
                     "if you trust them, load them with transformers and pass a folder that save_pretrained has filled"
