@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+import small_transformer
 import strangers
 import tripwire
 from tripwire import TRIPPING_STEP, eventually, result, train
@@ -46,6 +47,21 @@ def test_a_retry_ends_with_the_same_bits(spark, tmp_path, capsys, unbroken, acti
         [f"fit: attempt 1 of 4 failed: .*{cause}.*; trying again", "fit: continuing from the checkpoint of step 6"]
     )
     assert eventually(lambda: tripwire.is_gone(tripwire.tripped(tmp_path / "run")))
+
+
+def test_a_transformer_with_dropout_ends_with_the_same_bits_after_a_worker_is_killed(spark, tmp_path):
+    def run(dropout, criterion, **settings):
+        module = small_transformer.seeded(small_transformer.Encoder, dropout=dropout)
+        settings |= tripwire.SETTINGS | {"optimizer": sdc.AdamW(0.01), "num_workers": 2}
+        return fit(small_transformer.rows(spark), module, criterion, **settings)
+
+    unbroken = result(run(0.3, tripwire.Squares()))
+    assert result(run(0.0, tripwire.Squares()))[1] != unbroken[1]
+    killer = tripwire.Squares(lambda: os.kill(os.getpid(), signal.SIGKILL), tmp_path / "tripped", 1)
+    broken = run(0.3, killer, checkpoint_dir=tmp_path / "run")
+    assert result(broken) == unbroken
+    # The first worker may have been ended while it wrote the checkpoint before the fault.
+    assert broken.resumed_steps in (TRIPPING_STEP - 1, TRIPPING_STEP - 2)
 
 
 def test_without_checkpoints_a_retry_starts_anew_and_endless_faults_end(spark, tmp_path, unbroken):

@@ -16,6 +16,8 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+import small_transformer
+import torch
 import tripwire
 from pyspark import cloudpickle
 from pyspark.ml.linalg import Vectors
@@ -23,11 +25,21 @@ from pyspark.sql import SparkSession
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import doctor
-from sparkdl_criteria.spark import CriterionEvaluator, NetworkModel, evaluate, fit, predict, with_loss
+from sparkdl_criteria.spark import (
+    CriterionEvaluator,
+    HuggingFaceTokenizer,
+    NetworkModel,
+    evaluate,
+    fit,
+    predict,
+    with_loss,
+)
+from sparkdl_criteria.spark.cluster import shipping
 from sparkdl_criteria.spark.transport import sockets
 
 cloudpickle.register_pickle_by_value(tripwire)
 cloudpickle.register_pickle_by_value(failing_jobs)
+cloudpickle.register_pickle_by_value(small_transformer)
 folder, workers, ending, driver = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], os.getpid()
 
 
@@ -48,6 +60,55 @@ class Witness(tripwire.Squares):
         with open(folder / "witness", "a") as notes:
             print(json.dumps([sdc.__file__, executor().pid, owner.nbytes, sdc.get_num_threads()]), file=notes)
         return super().forward(input, target)
+
+
+class Bounded(small_transformer.Encoder):
+    def forward(self, ids, attention_mask=None):
+        return super().forward(ids, attention_mask).tanh()
+
+
+class Scale(sdc.Layer):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = sdc.Parameter(np.array(weight, np.float32))
+
+    def compute_output(self, input, context):
+        return input * self.weight.value, None
+
+    def compute_gradient(self, input, saved, grad_output, context):
+        self.weight.grad += (input * grad_output).sum(axis=0)
+        return grad_output * self.weight.value
+
+
+def own_model():
+    """Pairs of Spark's and PyTorch's results, for a model of this script's classes whose weights travel as a file."""
+    df, criterion = small_transformer.rows(spark, 12), tripwire.Squares()
+    module, scale = small_transformer.seeded(Bounded, shipping.FILE_THRESHOLD // 60), torch.tensor([2.0, -1.0])
+    model = sdc.Sequential().add(sdc.TorchModule(module)).add(Scale(scale.tolist()))
+    trained = fit(df, model, criterion, optimizer=sdc.SGD(0.1), epochs=1, num_workers=workers).model
+    scored = predict(df, trained).collect()
+
+    def forward():
+        outputs = torch.cat([module(torch.tensor([row.features])) for row in scored]) * scale
+        return outputs, (outputs - torch.tensor([row.label for row in scored])).square().sum() / len(scored)
+
+    scale.requires_grad_()
+    forward()[1].backward()
+    torch.optim.SGD([*module.parameters(), scale], 0.1).step()
+    outputs, loss = forward()
+    return {
+        "embeddings": [trained.layers[0].module.tokens.weight[:50].tolist(), module.tokens.weight[:50].tolist()],
+        "scale": [trained.layers[1].weight.value.tolist(), scale.tolist()],
+        "predictions": [[row.prediction for row in scored], outputs.tolist()],
+        "loss": [evaluate(df, criterion, "features", model=trained).loss, loss.item()],
+    }
+
+
+def token_ids():
+    """From a stage that was saved before, and is saved again here."""
+    HuggingFaceTokenizer.load(Path(__file__).parents[1] / "fixtures" / "tokenizer-1").save(folder / "tokenizer")
+    texts = spark.createDataFrame([("a cab",), ("",), (None,)], "text string").coalesce(1)
+    return [row.features for row in HuggingFaceTokenizer.load(folder / "tokenizer").transform(texts).collect()]
 
 
 def executor():
@@ -120,6 +181,7 @@ seen["vectors"] = evaluate(vectors, tripwire.Squares()).loss
 NetworkModel(sdc.Linear(2, 2, False, init_weight=np.eye(2)), featuresCol="label").save(folder / "stage")
 staged = NetworkModel.load(folder / "stage").transform(vectors.withColumnRenamed("prediction", "target"))
 seen["stages"] = CriterionEvaluator(sdc.MSECriterion(), labelCol="target").evaluate(staged)
+seen["own model"], seen["token ids"] = own_model(), token_ids()
 seen["doctor"] = doctor.show_executors(spark, {"faults": []})
 volumes = spark.createDataFrame([([[[[1.0, 2.0]]]], [[[[0.0, 0.0]]]]), ([], [])], ["prediction", "label"])
 seen["volumes"] = evaluate(volumes, Pinball()).loss

@@ -169,7 +169,13 @@ def test_the_results_are_those_of_local_mode(spark, seen):
     assert "epoch 3/3  step 12/12" in seen["site"].log("driver")
 
 
+def test_a_large_module_and_a_layer_of_the_script_train_and_score_as_in_pytorch(seen):
+    for name in ("embeddings", "scale", "predictions", "loss"):
+        np.testing.assert_allclose(*seen["own model"][name], rtol=1e-6, atol=2e-6, err_msg=name)
+
+
 def test_stages_and_the_doctor(seen):
+    assert seen["token ids"] == [[2, 5, 7, 31, 32, 3], [2, 3], None]
     assert (seen["stages"], seen["doctor"]) == (5, [])
     count = 3 if seen["kind"] is standalone else 1
     assert f"Executor {count} of {count}, on " in seen["site"].log("driver")
