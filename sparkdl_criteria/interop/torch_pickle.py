@@ -2,12 +2,16 @@
 
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 _NUMPY_TYPES = frozenset((torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool))
 
 
-def reduce_tensor(value: object) -> tuple[object, ...] | None:
-    """A result for `__reduce__` if the value is a plain tensor or parameter on the CPU, else None."""
+def reduce(value: object) -> tuple[object, ...] | None:
+    """A result for `__reduce__` if the value is a plain tensor on the CPU or a parametrised module, else None."""
+    if isinstance(value, torch.nn.Module) and is_parametrized(value):
+        # It refuses pickle because its class is made at run time, but cloudpickle sends such a class along.
+        return object.__new__, (type(value),), vars(value)
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return None
     tensor: torch.Tensor = value

@@ -166,7 +166,10 @@ def fit(
     checked_criterion("fit", criterion)._require_additive("fit")
     _check_trainable(model := checked_layer("fit", "model", model), criterion)
     if not isinstance(optimizer := Adam() if optimizer is None else optimizer, Optimizer):
-        raise TypeError(f"fit: optimizer is {optimizer!r}, expected an instance such as Adam() or SGD(0.1)")
+        shown = " ".join(repr(optimizer).split())
+        raise TypeError(
+            f"fit: optimizer is {shown:.60}, expected an instance such as Adam() or SGD(0.1), from sparkdl_criteria"
+        )
     trains_criterion = criterion._parameters() or criterion._all_buffers()
     plan = Plan(
         # In one copy, since the two may share a layer.

@@ -3,6 +3,8 @@
 import copy
 import pickle
 import sys
+import threading
+import types
 from collections import namedtuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch import nn
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.interop.module import groups
+from sparkdl_criteria.spark.cluster.shipping import ship
 
 
 class Encoder(nn.Module):
@@ -242,6 +245,21 @@ def test_a_module_in_two_places_takes_one_step():
     assert len(chain(module, sdc.Tanh(), module).get_weights()) == 2
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normalise", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm], ids=["old", "new"])
+def test_a_module_with_computed_weights_is_copied_and_shipped(normalise):
+    layer, x = sdc.TorchModule(normalise(nn.Linear(2, 3))), np.ones((1, 2))
+    np.testing.assert_array_equal(ship(None, copy.deepcopy(layer)).unpack().forward(x), layer.forward(x))
+    layer.module.lock = threading.Lock()
+    with pytest.raises(TypeError, match="the module cannot be copied .*lock.*; remove that attribute"):
+        copy.deepcopy(layer)
+
+
+class GPTForSequenceClassification(nn.Module):
+    config = types.SimpleNamespace(pad_token_id=None)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -253,9 +271,11 @@ def test_a_module_in_two_places_takes_one_step():
         (lambda: nn.Linear(2, 2, device="meta"), "weight is on meta, but the workers compute on the CPU"),
         (lambda: nn.LazyLinear(2), "weight has no shape yet; call the module once"),
         (lambda: nn.LSTM(2, 2), "make it with batch_first=True"),
+        (lambda: torch.jit.script(nn.Linear(2, 2)), "TorchScript cannot be sent"),
+        (GPTForSequenceClassification, "has no padding token, .* set its config.pad_token_id"),
         (lambda: nn.Linear, "expected an instance of torch.nn.Module"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_module_that_cannot_run_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -13,7 +13,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.interop.module import groups
-from sparkdl_criteria.interop.module.state import FLOAT_TYPES, OWNER
+from sparkdl_criteria.interop.module.state import EMBEDDINGS, FLOAT_TYPES, OWNER
 
 #: What a module raises for an input that does not suit it. A failure of another worker is none of these.
 INPUT_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
@@ -134,11 +134,11 @@ class Caller:
         """The error if these rows fail, worded for the first of them."""
         members, row, lookups = [groups.take(batch, rows[:1])[0] for batch in leaves(x)], int(rows[0]), []
         names = [f"input[{k}]" for k in range(len(members))] if isinstance(x, list) else ["input"]
+        embeddings = [entry for entry in self._module.named_modules() if isinstance(entry[1], EMBEDDINGS)]
         with contextlib.ExitStack() as hooks:
-            for path, part in self._module.named_modules():
-                if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag):
-                    hook = part.register_forward_pre_hook(lambda *call, path=path: lookups.append((path, *call)))
-                    hooks.callback(hook.remove)
+            for path, part in embeddings:
+                hook = part.register_forward_pre_hook(lambda *call, path=path: lookups.append((path, *call)))
+                hooks.callback(hook.remove)
             try:
                 self._invoke(x, rows, False)
             except INPUT_ERRORS as error:
@@ -152,7 +152,7 @@ class Caller:
                     expected = f"an id in 0..{part.num_embeddings - 1} for {path or 'the embedding'}"
                     return checks.BadElement(OWNER, name, (row, *wrong[0]), ids[tuple(wrong[0])], expected)
         expected = f"a row that {type(self._module).__name__} can compute, but it raised {reason}"
-        if not lookups and any(member.dtype.kind != "f" for member in members):
+        if not embeddings and any(member.dtype.kind != "f" for member in members):
             expected += "; if it needs floats, cast the integers"
         return checks.BadElement(OWNER, f"the shape of {names[0]}", (row,), str(members[0].shape), expected)
 

@@ -1,5 +1,6 @@
 """`TorchModule`. This file loads without PyTorch."""
 
+import copy
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -63,11 +64,7 @@ class TorchModule(Layer):
             raise TypeError(f"{self._name}: module is {module!r:.80}, expected an instance of torch.nn.Module")
         if output is not None and not (leaves(output) and all(type(field) in (str, int) for field in leaves(output))):
             raise TypeError(f"{self._name}: output is {output!r:.60}, expected a name, a position or a list of them")
-        if getattr(module, "batch_first", True) is False:
-            raise ValueError(
-                f"{self._name}: this {type(module).__name__} reads axis 0 as time, which would mix the rows; "
-                "make it with batch_first=True"
-            )
+        _check_module(self._name, module)
         self.module, self.output = module, output
         self.per_step = None if per_step is None else checks.flag(self._name, "per_step", per_step)
         self._local_state()
@@ -78,6 +75,21 @@ class TorchModule(Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_runner": None}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "TorchModule":
+        # PyTorch refuses to copy a tensor with a history, such as the weight that the older `weight_norm` computes.
+        for part in self.module.modules():
+            for tensor in leaves([*vars(part).values(), *part._buffers.values()]):
+                if isinstance(tensor, sys.modules["torch"].Tensor) and not tensor.is_leaf:
+                    memo.setdefault(id(tensor), tensor.detach().clone())
+        memo[id(self)] = copied = object.__new__(type(self))
+        try:
+            vars(copied).update(copy.deepcopy(self.__getstate__(), memo))
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"{self._name}: the module cannot be copied ({error}); remove that attribute, or create it in forward"
+            ) from error
+        return copied
 
     @property
     def _training(self) -> bool:
@@ -113,6 +125,26 @@ class TorchModule(Layer):
 
     def _backward(self, x: Activity, saved: "Saved", grad_output: Activity, needs_input_grad: bool) -> Any:
         return self._current_runner().backward(x, saved, grad_output, needs_input_grad)
+
+
+def _check_module(owner: str, module: "torch.nn.Module") -> None:
+    """Refuse what would fail only on the workers, or mix the rows."""
+    if getattr(module, "batch_first", True) is False:
+        raise ValueError(
+            f"{owner}: this {type(module).__name__} reads axis 0 as time, which would mix the rows; "
+            "make it with batch_first=True"
+        )
+    for part in module.modules():
+        name, config = type(part).__name__, getattr(part, "config", None)
+        if isinstance(part, sys.modules["torch"].jit.ScriptModule):
+            raise TypeError(
+                f"{owner}: TorchScript cannot be sent to the workers; pass the module that it was made from"
+            )
+        if name.endswith("ForSequenceClassification") and getattr(config, "pad_token_id", 0) is None:
+            raise ValueError(
+                f"{owner}: this {name} has no padding token, without which it takes only one row at a time; "
+                "set its config.pad_token_id, for example to config.eos_token_id"
+            )
 
 
 def _plain_settings(module: "torch.nn.Module") -> list[tuple[str, object]]:

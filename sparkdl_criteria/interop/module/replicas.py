@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from sparkdl_criteria.core.collective import Collective
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.interop.module.call import as_array
-from sparkdl_criteria.interop.module.state import OWNER
+from sparkdl_criteria.interop.module.state import EMBEDDINGS, OWNER
 from sparkdl_criteria.layers.normalization import statistics
 
 
@@ -23,7 +23,7 @@ def warn_of_batch_dependence(module: torch.nn.Module) -> None:
         name = f"{OWNER}: {path or 'the module'}"
         if isinstance(part, _BatchNorm) and not part.track_running_stats:
             warn(f"{name} has track_running_stats=False, so predictions depend on the partitions; make it True")
-        if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and (part.max_norm or part.scale_grad_by_freq):
+        if isinstance(part, EMBEDDINGS) and (part.max_norm or part.scale_grad_by_freq):
             warn(
                 f"{name} has max_norm or scale_grad_by_freq, which see only one worker's rows; use a LookupTable "
                 "before the module, whose options see the whole batch"

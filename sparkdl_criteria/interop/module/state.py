@@ -10,6 +10,7 @@ from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.parameter import Buffer, GradForm, Parameter
 
 OWNER = "TorchModule"
+EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
 FLOAT_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 # One view for each tensor, so that a weight that two layers share takes one step. A view keeps its key's object alive.
 _views: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
@@ -35,7 +36,7 @@ def state_of(module: torch.nn.Module) -> dict[str, Buffer]:
 
 def is_sparse_embedding(part: torch.nn.Module) -> bool:
     """Whether the user has asked for a sparse gradient, and so for updates of the looked-up rows alone."""
-    return isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse
+    return isinstance(part, EMBEDDINGS) and part.sparse
 
 
 def _check(name: str, tensor: torch.Tensor, is_trained: bool) -> None:

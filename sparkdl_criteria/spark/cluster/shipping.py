@@ -26,6 +26,7 @@ from pyspark import Accumulator, Broadcast, SparkFiles, cloudpickle
 from pyspark.sql import SparkSession
 
 from sparkdl_criteria.spark.cluster.sessions import is_connect
+from sparkdl_criteria.spark.cluster.tasks import Fault
 
 Value = TypeVar("Value")
 #: Fewer bytes of arrays stay in the function, since Spark keeps a file on every executor until the session ends.
@@ -79,7 +80,13 @@ class _Packed(Shipped[Value]):
             data[:] = np.frombuffer(self._arrays, np.uint8)
         starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in self._sizes)])
         buffers = (data[start : start + size].data for start, size in zip(starts, self._sizes, strict=False))
-        return pickle.loads(self._pickled, buffers=buffers)
+        try:
+            return pickle.loads(self._pickled, buffers=buffers)
+        except Exception as error:  # The task must fail, or the workers that have the module would wait for this one.
+            raise Fault(
+                f"an executor cannot rebuild the model or the criterion ({type(error).__name__}: {error}); give it the "
+                "driver's libraries, and your own modules with --py-files"
+            ) from error
 
 
 def ship(spark: SparkSession, value: Value) -> Shipped[Value]:
@@ -103,9 +110,9 @@ class _Pickler(cloudpickle.CloudPickler):
         if isinstance(value, Accumulator | Broadcast):
             raise _SharedVariable
         if "torch" in sys.modules:
-            from sparkdl_criteria.interop.torch_pickle import reduce_tensor
+            from sparkdl_criteria.interop.torch_pickle import reduce
 
-            if reduced := reduce_tensor(value):
+            if reduced := reduce(value):
                 return reduced
         return super().reducer_override(value)
 
