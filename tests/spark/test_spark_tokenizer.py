@@ -1,6 +1,8 @@
 """`HuggingFaceTokenizer` on real Spark, against the tokenizers of transformers."""
 
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,3 +97,19 @@ def test_bad_tokenizers(texts):
         HuggingFaceTokenizer(with_code)
     with pytest.raises(ValueError, match="there is no tokenizer; pass one"):
         HuggingFaceTokenizer().transform(texts)
+
+
+COUNT_THREADS = """
+import sys, numpy, psutil, tokenizers
+from sparkdl_criteria.interop.text_encoder import TextEncoder
+
+encoder = TextEncoder(numpy.frombuffer(sys.stdin.buffer.read(), "uint8"), None, "right", False, 2)
+before = psutil.Process().num_threads()
+encoder.start(None, threads=5)(["a b"] * 100)
+print(psutil.Process().num_threads() - before, "transformers" in sys.modules)
+"""
+
+
+def test_a_worker_starts_as_many_threads_as_it_is_told_and_needs_no_transformers():
+    definition = letters().backend_tokenizer.to_str()
+    assert subprocess.check_output([sys.executable, "-c", COUNT_THREADS], input=definition, text=True) == "5 False\n"
