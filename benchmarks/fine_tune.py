@@ -9,7 +9,8 @@ the token ids in memory.
 A run is a short sample of an epoch, with the lengths of the whole file. Sorting only that sample would leave more
 padding than a real epoch has, so the sorted side gets evenly spaced batches of the whole sorted file. Tokens a second
 leave out padding, and cover the steps from the end of the first. The whole call also loads the model, starts the
-workers and brings the weights back. The loss is that of the trained weights on sentences that no side has seen.
+workers and brings the weights back. After the first round Spark's workers have imported PyTorch, while TorchDistributor
+always starts new processes. The loss is that of the trained weights on sentences that no side has seen.
 """
 
 import argparse
