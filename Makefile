@@ -58,7 +58,7 @@ test-wheel: install
 	env/bin/sparkdl-criteria train-tagger --epochs 1 --out result; test -s result/report.html
 
 bench: install .venv/installed-bench
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/single_kernels.py
 	$(BIN)/python benchmarks/table.py
 
 gpu: .venv/installed-test

@@ -16,7 +16,6 @@ always starts new processes. The loss is that of the trained weights on sentence
 import argparse
 import os
 import statistics
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -172,5 +171,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     race.restart_with_fair_allocator()
-    sys.path.remove(str(Path(__file__).resolve().parent))  # transformers would import kernels.py for Hugging Face's.
     main()

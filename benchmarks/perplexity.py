@@ -157,5 +157,4 @@ def main(
 
 
 if __name__ == "__main__":
-    sys.path.pop(0)  # transformers would take kernels.py in this folder for the package of that name.
     main(*sys.argv[1:])

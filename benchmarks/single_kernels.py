@@ -1,6 +1,6 @@
 """Times all kernels: forward and backward through the public API, in float32, beside each peer and a memory copy.
 
-Usage: python benchmarks/kernels.py --help
+Usage: python benchmarks/single_kernels.py --help
 """
 
 import itertools
