@@ -1,4 +1,4 @@
-"""Writes the results of single_kernels.py into docs/reference/benchmarks.md, between its two marks, and draws the chart.
+"""Writes the results of single_kernels.py between the two marks of docs/reference/benchmarks.md, and draws the chart.
 
 Usage: python benchmarks/table.py [TIMES]
 """

@@ -85,15 +85,17 @@ class Job(NamedTuple):
             yield ProcessGroup(), lambda: None
             return
         barrier = BarrierTaskContext.get()
-        hosts = [task.address.rpartition(":")[0] for task in barrier.getTaskInfos()]
-        peers, gathered = Peers(context, keys, hosts, rank, self.timeouts), threading.Event()
+        executors = [task.address for task in barrier.getTaskInfos()]
+        hosts = [address.rpartition(":")[0] for address in executors]
+        in_executor = [other for other, address in enumerate(executors) if address == executors[rank]]
+        peers, gathered = Peers(context, keys, hosts, rank, self.timeouts, in_executor), threading.Event()
 
         def join() -> None:
             try:
-                ports = barrier.allGather(json.dumps(peers.ports))
+                answers = list(map(json.loads, barrier.allGather(json.dumps([peers.ports, peers.paths]))))
             finally:
                 gathered.set()
-            peers.join(list(map(json.loads, ports)))
+            peers.join([ports for ports, _ in answers], [paths for _, paths in answers])
 
         def wait_for_peers() -> None:
             # Spark itself would wait a year for a worker that never starts.

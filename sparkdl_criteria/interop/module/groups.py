@@ -9,7 +9,7 @@ from sparkdl_criteria.core.sequences import Batch, Sequences
 
 # A call of a module costs about as much as this many more steps, since it reads all weights once. It was chosen on
 # all-MiniLM-L6-v2 with one thread; half and twice as much are within 5%.
-_STEPS_PER_CALL = 64
+_STEPS_PER_CALL = 40
 # Without a backward pass, a call is limited to about this many steps, which bounds the memory of its activations.
 _MAX_STEPS_WITHOUT_GRAD = 2048
 

@@ -2,10 +2,13 @@
 
 A worker listens for those it sends to, and connects to those it receives from. So it waits only on connections that
 it opened itself, which no other process can disturb by connecting to its ports.
+
+Workers in one executor use a Unix socket in a private folder instead, without encryption. Encryption and TCP are two
+thirds of the time of exchanging a large gradient.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import safetensors.numpy
@@ -44,20 +47,46 @@ class _Source(NamedTuple):
 
 
 class Peers(ProcessGroup):
-    """One worker's connections. Create it, send `ports` to the other workers, then call `join`."""
+    """One worker's connections. Create it, send `ports` and `paths` to the other workers, then call `join`."""
 
     def __init__(
-        self, context: zmq.Context, keys: sockets.Keys, hosts: list[str], rank: int, timeouts: Timeouts
+        self,
+        context: zmq.Context,
+        keys: sockets.Keys,
+        hosts: list[str],
+        rank: int,
+        timeouts: Timeouts,
+        in_executor: Collection[int] = (),
     ) -> None:
+        """`in_executor` has the ranks of the workers in this one's executor."""
         super().__init__(rank, len(hosts))
         self._context, self._keys, self._hosts, self._timeouts = context, keys, hosts, timeouts
         self._senders = {distance: context.socket(zmq.PUSH) for distance, _ in self._rounds}
         self._sources: dict[int, _Source] = {}
         with _as_fault(f"{self._name(rank)} cannot listen at that address, by which Spark knows its executor"):
             self.ports = [sockets.listen(sender, keys, hosts[rank]) for sender in self._senders.values()]
+        self._in_executor, self._while_joining = in_executor, contextlib.ExitStack()
+        #: For each link whose receiver is in this executor, a second sender. The receiver chooses between the two.
+        self._local_senders = {
+            distance: context.socket(zmq.PUSH)
+            for distance in self._senders
+            if (rank + distance) % self.size in in_executor
+        }
+        self.paths = [
+            self._while_joining.enter_context(sockets.listening_locally(self._local_senders[distance]))
+            if distance in self._local_senders
+            else ""
+            for distance in self._senders
+        ]
 
-    def join(self, ports: list[list[int]]) -> None:
-        """Connect, given the `ports` of every worker, and wait for the others to do so."""
+    def join(self, ports: list[list[int]], paths: Sequence[list[str]] = ()) -> None:
+        """Connect, given the `ports` and `paths` of every worker, and wait for the others to do so."""
+        with self._while_joining:
+            self._connect(ports, paths)
+            self._await_receivers()
+        self.all_gather({})  # Else a worker that fails and closes at once would seem never to have connected.
+
+    def _connect(self, ports: list[list[int]], paths: Sequence[list[str]]) -> None:
         timeout = _milliseconds(self._timeouts.heartbeat)
         for link, distance in enumerate(self._senders):
             rank, receiver, poller = (self.rank - distance) % self.size, self._context.socket(zmq.PULL), zmq.Poller()
@@ -68,17 +97,25 @@ class Peers(ProcessGroup):
             monitor = receiver.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
             monitor.linger = 0
             with _as_fault(f"{self._name(self.rank)} cannot look up {self._name(rank)}"):
-                sockets.connect(receiver, self._keys, self._hosts[rank], ports[rank][link])
+                if not (rank in self._in_executor and sockets.connect_locally(receiver, paths[rank][link])):
+                    sockets.connect(receiver, self._keys, self._hosts[rank], ports[rank][link])
             poller.register(receiver, zmq.POLLIN)
             poller.register(monitor, zmq.POLLIN)
             self._sources[distance] = _Source(receiver, monitor, poller, self._name(rank))
-        for (distance, sender), port in zip(self._senders.items(), self.ports, strict=True):
-            if not sender.poll(timeout, zmq.POLLOUT):
+
+    def _await_receivers(self) -> None:
+        for distance, port in zip(self._senders, self.ports, strict=True):
+            offered = [senders[distance] for senders in (self._senders, self._local_senders) if distance in senders]
+            if not (
+                ready := zmq.zmq_poll(
+                    [(sender, zmq.POLLOUT) for sender in offered], _milliseconds(self._timeouts.heartbeat)
+                )
+            ):
                 raise Fault(
                     f"{self._name(self.rank + distance)} did not reach port {port} of {self._name(self.rank)} in "
                     f"{self._timeouts.heartbeat:g} seconds; executors must accept each other's TCP connections"
                 )
-        self.all_gather({})  # Else a worker that fails and closes at once would seem never to have connected.
+            self._senders[distance] = ready[0][0]
 
     def stop(self) -> None:
         """Make the others raise `Stopped`, each passing it on, so that none waits for this worker."""
