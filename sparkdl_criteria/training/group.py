@@ -5,7 +5,7 @@ come from halving the number of workers again and again, rounded up. Each part o
 then copied, so all get the same bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -50,6 +50,16 @@ class ProcessGroup:
             received = self._receive(distance)
             for name, part in self._parts(vector, 1 - count - distance, count).items():
                 part[:] = received[name]
+
+    def swap(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Of two workers: the other's message for each given one. This one sends one ahead, so that neither idles."""
+        sent = 0
+        for sent, message in enumerate(messages, 1):
+            self._send(1, message)
+            if sent > 1:
+                yield self._receive(1)
+        if sent:
+            yield self._receive(1)
 
     def all_merge(self, message: Message, merge: Callable[[Message, Message], Message]) -> Message:
         """Reduce all workers' messages with `merge` and broadcast the result. They may differ in shape."""

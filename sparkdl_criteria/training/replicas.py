@@ -36,9 +36,7 @@ def all_reduce_gradients(group: ProcessGroup, parameters: list[Parameter], total
     for k, parameter in enumerate(sparse):
         local |= {f"{k} {name}": array for name, array in parameter._take_rows().items()}
     if group.size == 2:  # One exchange moves no more bytes than an all-reduce, and saves its two waits.
-        messages = _swap_and_add(group, next(buckets, []), local)
-        for bucket in buckets:
-            _swap_and_add(group, bucket, {})
+        messages = _swap_and_add(group, list(buckets) or [[]], local)
     else:
         messages = group.all_gather(local) if sparse else []
         for bucket in buckets:
@@ -64,15 +62,19 @@ def _buckets(arrays: list[np.ndarray], size: int) -> Iterator[list[np.ndarray]]:
         yield bucket
 
 
-def _swap_and_add(group: ProcessGroup, bucket: list[np.ndarray], extra: Message) -> list[Message]:
-    """Add the other worker's bucket to this one's. Returns both messages, which also carry `extra`."""
-    messages = group.all_gather(extra | {"dense": np.concatenate([np.empty(0, np.float32), *bucket])})
-    other = messages[1 - group.rank]["dense"]
+def _swap_and_add(group: ProcessGroup, buckets: list[list[np.ndarray]], extra: Message) -> list[Message]:
+    """Add the other worker's buckets to this one's. `extra` travels with the last, and both are returned by rank."""
+    sent = (
+        {"dense": np.concatenate([np.empty(0, np.float32), *bucket])} | (extra if bucket is buckets[-1] else {})
+        for bucket in buckets
+    )
     with np.errstate(over="ignore", invalid="ignore"):
-        for flat in bucket:
-            flat += other[: len(flat)]
-            other = other[len(flat) :]
-    return messages
+        for bucket, received in zip(buckets, group.swap(sent), strict=True):
+            other = received["dense"]
+            for flat in bucket:
+                flat += other[: len(flat)]
+                other = other[len(flat) :]
+    return [received, extra] if group.rank else [extra, received]
 
 
 def _add_rows(parameter: Parameter, part: Message) -> None:

@@ -9,6 +9,7 @@ import torch
 from replica import Halt, Listener, bits
 from threaded_fit import batch_rows, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io.fingerprint import describe
@@ -55,7 +56,7 @@ def plan_of(module, optimizer, **settings):
 
 
 def pytorch(module, x, make_optimizer, rate=lambda step: 1, repeats=None):
-    module = copy.deepcopy(module)
+    module = copy.deepcopy(sdc.TorchModule(module)).module
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer := make_optimizer(module), rate)
     for rows in batch_rows(ROWS, BATCH, EPOCHS):
         rows = rows if repeats is None else np.repeat(rows, repeats[rows])
@@ -198,3 +199,31 @@ def test_a_nan_that_batch_norm_spreads_is_traced_to_its_row():
     (images := IMAGES.copy())[row := batch_rows(ROWS, BATCH, 1)[0].max(), 0, 2, 1] = np.nan
     with pytest.raises(FloatingPointError, match=rf"column0\[0, 2, 1\] is NaN in row {row} of"):
         train(plan_of(made(convolutional), sdc.SGD(0.1)), (images, Y), RANKS[1], 1)
+
+
+class Blocks(nn.Module):
+    """Large linear layers of which only one step of the output is read: twice the same, tied, computed and frozen."""
+
+    def __init__(self, checkpointed):
+        super().__init__()
+        self.embedding, self.twice, self.frozen = nn.Embedding(256, 256), nn.Linear(256, 256), nn.Linear(256, 256)
+        self.computed, self.tied = nn.utils.weight_norm(nn.Linear(256, 256)), nn.Linear(256, 256, bias=False)
+        self.tied.weight, self.checkpointed = self.embedding.weight, checkpointed
+        self.frozen.requires_grad_(False)
+
+    def forward(self, ids):
+        def block(hidden):
+            return self.twice(self.frozen(self.twice(hidden).relu_()).cumsum(1))
+
+        hidden = self.embedding(ids)
+        hidden = checkpoint(block, hidden, use_reentrant=False) if self.checkpointed else block(hidden)
+        return self.tied(self.computed(hidden))[:, 1, :2]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(("workers", "checkpointed"), [(1, False), (2, True)])
+def test_large_linear_layers_have_pytorchs_gradient(workers, checkpointed):
+    plan = plan_of(made(lambda: Blocks(checkpointed)), sdc.SGD(0.1))
+    expected = pytorch(plan.model.module, IDS, lambda module: torch.optim.SGD(module.parameters(), 0.1))
+    assert_all_reach(results := train(plan, (IDS, Y), RANKS[workers], workers), expected)
+    assert "forward" not in vars(results[0][0].model.module.twice)

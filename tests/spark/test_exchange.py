@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import multiprocessing
+import os
+import tempfile
 
 import numpy as np
 import psutil
@@ -25,17 +27,18 @@ PATIENT = Timeouts(120, 240)
 
 
 @contextlib.contextmanager
-def listening(size, timeouts=PATIENT):
+def listening(size, timeouts=PATIENT, executors=None):
     keys, contexts = sockets.Keys.new(), [zmq.Context() for _ in range(size)]
     try:
-        yield [Peers(contexts[rank], keys, ["127.0.0.1"] * size, rank, timeouts) for rank in range(size)]
+        together = [[k for k in range(size) if executors and executors[k] == executors[rank]] for rank in range(size)]
+        yield [Peers(contexts[k], keys, ["127.0.0.1"] * size, k, timeouts, together[k]) for k in range(size)]
     finally:
         for context in contexts:
             context.destroy()
 
 
 def join(groups):
-    in_threads(groups, lambda group: group.join([peer.ports for peer in groups]))
+    in_threads(groups, lambda group: group.join([peer.ports for peer in groups], [peer.paths for peer in groups]))
 
 
 @settings(max_examples=30)
@@ -198,3 +201,28 @@ def test_gradients_that_fill_several_buckets(size):
         return [np.array_equal(p.grad, np.arange(len(p.value)) * int("1" * size)) for p in parameters]
 
     assert in_threads(queued(size), work) == [[True] * 5] * size
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_workers_of_one_executor_use_a_private_socket_if_they_can(hidden):
+    def work(group):
+        group.all_reduce(vector := np.arange(8.0)[::2])
+        return vector.tolist(), group._senders[1].last_endpoint[:3]
+
+    with listening(3, executors="aab") as groups:
+        ((folder,), _, _) = ([os.path.dirname(path) for path in group.paths if path] for group in groups)
+        assert os.stat(folder).st_mode & 0o777 == 0o700
+        if hidden:
+            os.unlink(f"{folder}/s")
+        join(groups)
+        assert not os.path.exists(folder)
+        links = [b"tcp" if hidden else b"ipc", b"tcp", b"tcp"]
+        assert in_threads(groups, work) == [([0, 6, 12, 18], link) for link in links]
+
+
+def test_a_temporary_folder_too_deep_for_a_socket_leaves_tcp(tmp_path, monkeypatch):
+    (deep := tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    with listening(2, executors="aa") as groups:
+        join(groups)
+        assert [group._senders[1].last_endpoint[:3] for group in groups] == [b"tcp"] * 2

@@ -8,7 +8,7 @@ import numpy as np
 from sparkdl_criteria.core.sequences import Batch, Sequences
 
 # A call of a module costs about as much as this many more steps, since it reads all weights once. It was chosen on
-# all-MiniLM-L6-v2 with one thread; half and twice as much are within 5%.
+# all-MiniLM-L6-v2 with one thread; half and twice as much are no faster.
 _STEPS_PER_CALL = 40
 # Without a backward pass, a call is limited to about this many steps, which bounds the memory of its activations.
 _MAX_STEPS_WITHOUT_GRAD = 2048

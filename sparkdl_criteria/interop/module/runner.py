@@ -11,8 +11,9 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.interop.module import groups, linear, replicas, trial
+from sparkdl_criteria.interop.module import groups, replicas, trial
 from sparkdl_criteria.interop.module.call import Call, Caller, as_array
+from sparkdl_criteria.interop.module.linear import FasterLinear
 from sparkdl_criteria.interop.module.state import OWNER
 from sparkdl_criteria.interop.torch_threads import task_threads
 from sparkdl_criteria.layers.batches import float_type
@@ -29,8 +30,8 @@ class Saved(NamedTuple):
     calls: list[Call]
     #: Whether the one call ran on a made-up row, only so that its batch norms meet those of the other workers.
     is_stand_in: bool
-    #: Whether `backward` may be called again, as it may for any layer outside `fit`.
-    keeps_graph: bool
+    #: Only in `fit`.
+    faster: FasterLinear | None
 
 
 class Runner:
@@ -52,6 +53,7 @@ class Runner:
         if has_rows and len({len(member) if values_of(member).ndim else -1 for member in members}) > 1:
             raise ValueError(f"{OWNER}: the members of input differ in their number of rows, expected one batch")
         whole = context.needs_grad and replicas.trains_batch_norm(self._module)
+        faster = FasterLinear(self._module) if context.needs_grad and context.replicated else None
         with task_threads(), torch.set_grad_enabled(context.needs_grad):
             if lead is not None and not self._findings.per_step:
                 sample = x if lead.lengths.any() else self._made_up(x)
@@ -59,7 +61,7 @@ class Runner:
                     self._caller, sample, next(m for m in leaves(sample) if isinstance(m, Sequences))
                 )
             planned = self._plan(members, lead, context, whole)
-            with self._in_fit(context, whole, planned):
+            with self._in_fit(context, whole, planned), faster.in_place() if faster else contextlib.nullcontext():
                 input_grad = context.needs_grad and context.needs_input_grad
                 calls = [self._caller.checked(x, rows, input_grad, has_rows) for rows in planned]
                 if is_stand_in := not calls:
@@ -71,7 +73,7 @@ class Runner:
             self._example = [np.array(member[row]) for member in members]
         outputs = (self._joined(k, calls, members, lead, is_stand_in) for k in range(len(leaves(calls[0].output))))
         y = map_leaves(lambda _: next(outputs), calls[0].output)
-        return y, Saved(calls if context.needs_grad else [], is_stand_in, keeps_graph=not context.replicated)
+        return y, Saved(calls if context.needs_grad else [], is_stand_in, faster)
 
     def backward(self, x: Activity, saved: Saved, grad_output: Any, needs_input_grad: bool) -> Any:
         """Add to the gradients of the module's parameters, and return that of `x` if it is needed."""
@@ -81,8 +83,11 @@ class Runner:
                 if tensor.requires_grad:
                     tensors.append(tensor)
                     grads.append(torch.zeros_like(tensor) if saved.is_stand_in else _part(grad, call.rows, tensor))
-        with task_threads(), linear.skipping_zero_rows(self._module):
-            torch.autograd.backward(tensors, grads, retain_graph=saved.keeps_graph)
+        with task_threads():
+            if saved.faster:
+                saved.faster.backward(tensors, grads)
+            else:  # Outside `fit`, `backward` may be called again, as for any layer.
+                torch.autograd.backward(tensors, grads, retain_graph=True)
         if not needs_input_grad:
             return None
         results = (_input_grad(k, member, saved) for k, member in enumerate(leaves(x)))
@@ -119,8 +124,6 @@ class Runner:
         """What a training step needs around the calls."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(replicas.seeded(context.keys))
-            if context.needs_grad:
-                stack.enter_context(linear.skipping_zero_rows(self._module))
             if context.needs_grad and context.collective.size > 1:
                 stack.enter_context(replicas.equal_buffers(self._module, context.collective))
                 stack.enter_context(replicas.sparse_embeddings(self._module))

@@ -11,6 +11,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import safetensors.numpy
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -128,7 +129,10 @@ class Peers(ProcessGroup):
             self.all_gather({})
 
     def _send(self, distance: int, message: Message) -> None:
-        data = memoryview(safetensors.numpy.save(message))
+        # safetensors would read a strided array, such as a user's layer may send, as if it were contiguous.
+        data = memoryview(
+            safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in message.items()})
+        )
         # The first chunk that is not full ends a message.
         for start in range(0, len(data) + 1, sockets.CHUNK_BYTES):
             _try_send(self._senders[distance], data[start : start + sockets.CHUNK_BYTES])
