@@ -36,6 +36,8 @@ from sparkdl_criteria.apps import session
 from sparkdl_criteria.spark import with_perplexity
 
 CORES, BATCH, LONG_TOKENS = 2, 32, 1024
+# In tokens. The UDF fails on a text beyond the context, and a few very long ones would decide its time.
+LONGEST_PARAGRAPH = 512
 OURS, PADDED, SORTED = "with_perplexity", "pandas_udf", "pandas_udf, sorted by length"
 CONF = Path(__file__).resolve().parents[1] / "conf"
 
@@ -102,6 +104,8 @@ def frame(spark: SparkSession, texts: list[str], partitions: int) -> DataFrame:
 
 
 def speed(name: str, sentences: list[str], paragraphs: list[str], rounds: int, count: int) -> None:
+    encoded = transformers.AutoTokenizer.from_pretrained(name)(paragraphs, verbose=False).input_ids
+    paragraphs = [text for text, ids in zip(paragraphs, encoded, strict=True) if len(ids) <= LONGEST_PARAGRAPH]
     rates: dict[str, list[float]] = {side: [] for side in sides(name)}
     worst = 0.0
     with session.started("perplexity benchmark", CONF, f"local[{CORES}]") as spark:
