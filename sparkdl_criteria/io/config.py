@@ -13,16 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.core.checks import UNSTATED_ZERO, real_number
+from sparkdl_criteria.core.checks import UNSTATED_ZERO
 from sparkdl_criteria.core.configurable import Configurable, settings_of
-from sparkdl_criteria.core.parameter import Buffer, Parameter
+from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.regularizers import L1L2Regularizer
 from sparkdl_criteria.core.trainable import Trainable
-
-Arrays = dict[str, np.ndarray]
-Json = Any
-#: One object: its "class", its "settings", and what was added to it.
-Record = dict[str, Json]
+from sparkdl_criteria.io.graph import (
+    Arrays,
+    Json,
+    LayerGraph,
+    Record,
+    misfit,
+    read_into,
+    restore_training,
+    training_entries,
+)
 
 MAX_LAYERS = 10_000
 PUBLIC_CLASSES: dict[str, type[Configurable]] = {}
@@ -54,13 +59,6 @@ class Config(NamedTuple):
     arrays: Arrays
 
 
-class LayerGraph(NamedTuple):
-    """A model as a record for each layer, inner layers first, and its parameters and buffers by their stored names."""
-
-    records: list[Record]
-    state: dict[str, Buffer]
-
-
 def register(values: Iterable[object]) -> None:
     """Allow storing and building those of `values` that are concrete `Configurable` classes."""
     for value in values:
@@ -87,95 +85,35 @@ def layer_graph(model: Trainable) -> LayerGraph:
     """The structure of any model. A layer of the user's own class is only named, and has no settings."""
     writer = _GraphWriter()
     writer.number(model)
-    return LayerGraph(writer.records, _stored_state(writer.records, writer.layers))
+    return LayerGraph(writer.records, writer.layers)
 
 
 def model_to_config(model: Trainable) -> Config:
     """The records and arrays of a model that `model_from_config` can build again."""
-    records, state = layer_graph(model)
-    _check_size("save", records)
-    arrays = {name: array.value for name, array in state.items()}
-    if len(records) == 1 and model._foreign_code():  # Then the other framework can read the tensors as they are.
-        records[0]["prefix"], arrays = "", {name.removeprefix("0."): array for name, array in arrays.items()}
-    return Config(records, arrays)
+    graph = layer_graph(model)
+    _check_size("save", graph.records)
+    if len(graph.records) == 1 and model._foreign_code():  # Then the other framework can read the tensors as they are.
+        graph.records[0]["prefix"] = ""
+    return Config(graph.records, {name: array.value for name, array in graph.state.items()})
 
 
 def model_from_config(records: list[Record], arrays: Arrays, likes: Sequence[Trainable] = ()) -> Any:
     """The model that `model_to_config` was given. This empties `arrays`."""
     _check_size("load", records)
     if unknown := [record["class"] for record in records if record["settings"] is None]:
-        problems = [_misfit(records, arrays, like) for like in likes]
+        problems = [misfit(records, arrays, layer_graph(like)) for like in likes]
         if None in problems:
-            return _read_into(copy.deepcopy(likes[problems.index(None)]), records, arrays)
+            read_into(layer_graph(model := copy.deepcopy(likes[problems.index(None)])), records, arrays)
+            return model
         reason = f", and {problems[0]}" if problems else ", whose code no file stores"
         raise NeedsLike(f"holds a {unknown[0]!s:.60}{reason}")
     reader = _Reader(arrays, likes)
     for number, record in enumerate(records):
         reader.layers[number] = layer = reader.construct(record, f"{number}.")
-        _restore_training(layer, record)
+        restore_training(layer, record)
     if arrays:
         raise ValueError(f"no layer owns {min(arrays)!r:.60}")
     return reader.layers[len(records) - 1]
-
-
-def _stored_state(records: list[Record], layers: list[Trainable]) -> dict[str, Buffer]:
-    """The arrays of `layers`, by the names that a file with these records gives them."""
-    return {
-        f"{record.get('prefix', f'{number}.')}{name}": array
-        for number, (record, layer) in enumerate(zip(records, layers, strict=True))
-        for name, array in layer._local_state().items()
-    }
-
-
-def _misfit(records: list[Record], arrays: Arrays, like: Trainable) -> str | None:
-    """The first difference between a file and the model that is to take its weights."""
-    writer = _GraphWriter()
-    writer.number(like)
-    if (stored := [record["class"] for record in records]) != (given := [record["class"] for record in writer.records]):
-        return f"its layers are {stored!r:.300} where like has {given!r:.300}"
-    for record, other in zip(records, writer.records, strict=True):
-        # A later release may add settings.
-        settings, others = ((entry["settings"] or {}) | {"members": entry.get("members")} for entry in (record, other))
-        for name in settings:
-            if settings[name] != others.get(name):
-                return (
-                    f"its {record['class']} has {name}={settings[name]!r:.60} where like has {others.get(name)!r:.60}"
-                )
-    state = _stored_state(records, writer.layers)
-    for name, array in arrays.items():
-        if name not in state or state[name].shape != array.shape:
-            found = state[name].shape if name in state else "none"
-            return f"its {name!r:.100} has shape {array.shape} where like has {found}"
-    filled = {state[name] for name in arrays}  # A checkpoint holds a tied weight under one of its names.
-    return next((f"it lacks the {name!r:.100} of like" for name, array in state.items() if array not in filled), None)
-
-
-def _read_into(model: Trainable, records: list[Record], arrays: Arrays) -> Trainable:
-    writer = _GraphWriter()
-    writer.number(model)
-    for name, array in _stored_state(records, writer.layers).items():
-        if name in arrays:
-            array._assign(array._checked(arrays.pop(name)))
-    for record, layer in zip(records, writer.layers, strict=True):
-        _restore_training(layer, record)
-        for name in layer._stored_options():
-            setattr(layer, name, record["options"][name])
-    return model
-
-
-def _training_entries(layer: Trainable) -> Record:
-    """Which parameters of a layer are frozen or have their own learning rate, if any."""
-    parameters = {name: array for name, array in layer._local_state().items() if isinstance(array, Parameter)}
-    frozen = [name for name, parameter in parameters.items() if parameter.frozen]
-    scales = {name: parameter._rate_scale for name, parameter in parameters.items() if parameter._rate_scale != 1}
-    return {key: value for key, value in (("frozen", frozen), ("rate_scales", scales)) if value}
-
-
-def _restore_training(layer: Trainable, record: Record) -> None:
-    frozen, scales = set(record.get("frozen", ())), record.get("rate_scales", {})
-    for name, array in layer._local_state().items():
-        if isinstance(array, Parameter):
-            array.frozen, array._rate_scale = name in frozen, real_number("load", name, scales.get(name, 1), "[0, inf)")
 
 
 class _Writer:
@@ -203,7 +141,7 @@ class _Writer:
         settings = dict.fromkeys(inspect.signature(type(value)).parameters) | settings_of(value)
         for parameter in value._local_parameters() if isinstance(value, Trainable) else ():
             settings[f"init_{parameter._name}"] = parameter.value
-        return (_training_entries(value) if isinstance(value, Trainable) else {}) | {
+        return (training_entries(value) if isinstance(value, Trainable) else {}) | {
             "class": type(value).__name__,
             "settings": {key: self.value(setting) for key, setting in settings.items() if setting is not UNSTATED_ZERO},
             "parts": [[self.value(part.member), *part.options.values()] for part in value._added_parts()],
@@ -224,7 +162,7 @@ class _GraphWriter:
         if id(layer) in self._numbers:
             return self._numbers[id(layer)]
         self._open.add(id(layer))
-        record: Record = {"class": layer._name, "settings": None, **_training_entries(layer)}
+        record: Record = {"class": layer._name, "settings": None, **training_entries(layer)}
         if options := layer._stored_options():
             record["options"] = options
         if _is_public(layer):
@@ -267,7 +205,7 @@ class _Reader:
             arrays = {name[len(prefix) :]: self._arrays.pop(name) for name in names}
             return model_from_config(json["layers"], arrays, self._likes)
         if isinstance(built := self.construct(json, None), Trainable):
-            _restore_training(built, json)
+            restore_training(built, json)
         return built
 
     def construct(self, record: Record, prefix: str | None) -> Any:

@@ -12,7 +12,8 @@ import safetensors.numpy
 from sparkdl_criteria.core.files import local_path, write_atomically
 from sparkdl_criteria.core.trainable import Trainable
 from sparkdl_criteria.io import checksums
-from sparkdl_criteria.io.config import Arrays, NeedsLike, Record, TooNew, model_from_config, model_to_config
+from sparkdl_criteria.io.config import NeedsLike, TooNew, model_from_config, model_to_config
+from sparkdl_criteria.io.graph import Arrays, Record
 
 FORMAT_VERSION = 1
 HEADER_KEY = "sparkdl_criteria"

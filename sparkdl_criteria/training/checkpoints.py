@@ -89,7 +89,8 @@ class Checkpoints:
     ) -> None:
         self._settings, self._optimizer, self._epochs, self._group = settings, optimizer, epochs, group
         model, criterion = trained
-        self._layers, of_model = config.layer_graph(model)
+        graph = config.layer_graph(model)
+        self._layers, of_model = graph.records, graph.state
         others = [
             array for array in (*criterion._parameters(), *criterion._all_buffers()) if array not in of_model.values()
         ]

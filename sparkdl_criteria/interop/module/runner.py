@@ -52,21 +52,21 @@ class Runner:
         has_rows = context.batched or lead is not None
         if has_rows and len({len(member) if values_of(member).ndim else -1 for member in members}) > 1:
             raise ValueError(f"{OWNER}: the members of input differ in their number of rows, expected one batch")
-        whole = context.needs_grad and replicas.trains_batch_norm(self._module)
+        # Batch norm must see all rows in one call.
+        one_call = context.needs_grad and replicas.trains_batch_norm(self._module)
         faster = FasterLinear(self._module) if context.needs_grad and context.replicated else None
         with task_threads(), torch.set_grad_enabled(context.needs_grad):
             if lead is not None and not self._findings.per_step:
-                sample = x if lead.lengths.any() else self._made_up(x)
-                self._findings = trial.run(
-                    self._caller, sample, next(m for m in leaves(sample) if isinstance(m, Sequences))
-                )
-            planned = self._plan(members, lead, context, whole)
-            with self._in_fit(context, whole, planned), faster.in_place() if faster else contextlib.nullcontext():
-                input_grad = context.needs_grad and context.needs_input_grad
+                self._findings = trial.run(self._caller, x if lead.lengths.any() else self._made_up(x))
+            planned, input_grad = (
+                self._plan(members, lead, context, one_call),
+                context.needs_grad and context.needs_input_grad,
+            )
+            with self._in_fit(context, one_call, planned), faster.in_place() if faster else contextlib.nullcontext():
                 calls = [self._caller.checked(x, rows, input_grad, has_rows) for rows in planned]
                 if is_stand_in := not calls:
                     # Many modules fail on no rows, as `x.view(len(x), -1)` does. So a made-up row shows the shapes.
-                    with contextlib.nullcontext() if whole and context.replicated else self._caller.quietly():
+                    with contextlib.nullcontext() if one_call and context.replicated else self._caller.quietly():
                         calls = [self._caller(self._made_up(x), np.arange(1), input_grad)]
         if has_rows and not is_stand_in and not self._example:
             row = 0 if (rows := planned[-1]) is None else int(rows[-1])
@@ -94,7 +94,7 @@ class Runner:
         return map_leaves(lambda _: next(results), x)
 
     def _plan(
-        self, members: list[Batch], lead: Sequences | None, context: Context, whole: bool
+        self, members: list[Batch], lead: Sequences | None, context: Context, one_call: bool
     ) -> list[np.ndarray | None]:
         """The rows of each call. None stands for all rows of arrays."""
         first = members[0]
@@ -109,7 +109,7 @@ class Runner:
         if not len(rows):
             return []
         lengths = np.array([member.lengths[rows] for member in members if isinstance(member, Sequences)])
-        if whole:
+        if one_call:
             if np.ptp(lengths, axis=1).any():
                 warn(_PADDED_BATCH_NORM)
             return [rows]
@@ -120,14 +120,14 @@ class Runner:
         return any(self._findings.per_step[output:][:1]) if self._per_step is None else self._per_step
 
     @contextlib.contextmanager
-    def _in_fit(self, context: Context, whole: bool, planned: list[np.ndarray | None]) -> Iterator[None]:
+    def _in_fit(self, context: Context, one_call: bool, planned: list[np.ndarray | None]) -> Iterator[None]:
         """What a training step needs around the calls."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(replicas.seeded(context.keys))
             if context.needs_grad and context.collective.size > 1:
                 stack.enter_context(replicas.equal_buffers(self._module, context.collective))
                 stack.enter_context(replicas.sparse_embeddings(self._module))
-            if whole and context.replicated:
+            if one_call and context.replicated:
                 weights = context.weights if planned else np.zeros(1)
                 if planned and weights is not None and planned[0] is not None:
                     weights = weights[planned[0]]

@@ -25,8 +25,9 @@ class Findings(NamedTuple):
     may_pad: bool
 
 
-def run(caller: Caller, x: Activity, lead: Sequences) -> Findings:
-    """A trial on the steps of the longest row. `lead` is the first member of `x` that is `Sequences`."""
+def run(caller: Caller, x: Activity) -> Findings:
+    """A trial on the steps of the longest row of the first member of `x` that is `Sequences`."""
+    lead = next(member for member in leaves(x) if isinstance(member, Sequences))
     row, lengths = int(lead.lengths.argmax()), [_SHORT, 2 * _SHORT]
     if _SHORT // 2 < lead.lengths[row] < 2 * _SHORT:  # The module may take no more than this.
         lengths = [int(lead.lengths[row]) // 2, int(lead.lengths[row])]
