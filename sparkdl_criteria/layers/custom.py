@@ -7,7 +7,7 @@ import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
-from sparkdl_criteria.core.sequences import Sequences
+from sparkdl_criteria.core.sequences import Sequences, values_of
 from sparkdl_criteria.core.tables import Activity, converted, leaves, map_arrays, shapes_of
 from sparkdl_criteria.layers.batches import in_type_of, same_form, shapes_only, with_zeros
 
@@ -65,7 +65,9 @@ def backward(layer: _UserLayer, x: Activity, saved: _Saved, grad_output: Activit
 
 def _checked_grad(owner: str, grad: object, x: Any) -> Any:
     if grad is None:
-        return None
+        # With None the earlier layers would be skipped, and with them calls of the collective that other workers make.
+        has_floats = any(values_of(member).dtype.kind == "f" for member in leaves(x))
+        return with_zeros(None, x, checks.FLOAT32) if has_floats else None
     if isinstance(x, list) and isinstance(grad, list | tuple) and len(grad) == len(x):
         return [_checked_grad(owner, *pair) for pair in zip(grad, x, strict=True)]
     if not same_form(checked := converted(owner, "the gradient", grad, checks.numeric), x):

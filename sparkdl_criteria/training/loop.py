@@ -129,6 +129,7 @@ class Replica:
     def __init__(self, plan: Plan, group: ProcessGroup, store: Store, validation: Store | None) -> None:
         self._plan, self._group, self._store, self._validation = plan, group, store, validation
         self._parameters = plan.parameters()
+        self._buffer_shapes = {array: array.shape for array in plan.state() if not isinstance(array, Parameter)}
         self._needs_keys = plan.model._holds_user_code() or any(layer._random for layer in plan.model._members())
         validation_data = (0, 0) if validation is None else (len(validation), validation.checksum)
         sums = np.append(store.shard_sizes, [len(store), store.checksum, *validation_data])
@@ -243,6 +244,12 @@ class Replica:
         if not math.isfinite(norm := clip_gradient_norm(plan.trained, plan.max_grad_norm)):
             raise FloatingPointError(f"fit: the gradient is {_nan_or_infinite(norm)} at {name}; {diagnosis.ADVICE}")
         plan.optimizer.step(plan.trained)
+        for buffer, shape in self._buffer_shapes.items():
+            if buffer.shape != shape:
+                raise ValueError(
+                    f"fit: the buffer {buffer._name} changed its shape from {shape} to {buffer.shape} at {name}; call "
+                    "the module once before fit if it then keeps its shape, or else register it with persistent=False"
+                )
         return totals
 
     def _forward_backward(self, samples: Samples, context: Context) -> Totals:

@@ -273,9 +273,10 @@ class GPTForSequenceClassification(nn.Module):
         (lambda: nn.LSTM(2, 2), "make it with batch_first=True"),
         (lambda: torch.jit.script(nn.Linear(2, 2)), "TorchScript cannot be sent"),
         (GPTForSequenceClassification, "has no padding token, .* set its config.pad_token_id"),
+        (lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2)), "make it with batch_first=True"),
         (lambda: nn.Linear, "expected an instance of torch.nn.Module"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_module_that_cannot_run_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
@@ -295,3 +296,49 @@ def test_without_pytorch_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match=r"TorchModule: PyTorch is not installed; .*\[torch\]"):
         sdc.TorchModule(None)
+
+
+class TwoInputs(nn.Embedding):
+    """The mask is that of the source. The output has a row for each step of the target, whose mean it reads."""
+
+    def forward(self, source, target, attention_mask):
+        source, target = super().forward(source) * attention_mask[..., None], super().forward(target)
+        return target * target.mean(1, keepdim=True) + source.sum(1, keepdim=True)
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3), min_size=1, max_size=4)
+)
+@settings(max_examples=25)
+def test_two_inputs_whose_lengths_may_agree_by_chance(batches):
+    layer = sdc.TorchModule(module := TwoInputs(20, 2).double())
+    for lengths in ([(3, 1), (1, 2)], [(3, 3), (1, 1)], *batches):
+        x = [ragged(side, seed) for seed, side in enumerate(zip(*lengths, strict=True))]
+        for k, y in zip(range(len(lengths)), layer.forward(x), strict=False):
+            source, target = (torch.tensor(side[k])[None] for side in x)
+            np.testing.assert_allclose(y, module(source, target, torch.ones_like(source))[0].detach(), atol=1e-12)
+
+
+def test_a_head_of_zeros_does_not_hide_that_padding_counts():
+    class Zeroed(Encoder):
+        def forward(self, ids, attention_mask):
+            return super().forward(ids, attention_mask) @ self.head
+
+    (module := Zeroed("careless")).head = nn.Parameter(torch.zeros(4, 2))
+    with pytest.warns(UserWarning, match="padding changes the module's output"):
+        assert not sdc.TorchModule(module).forward(ragged([3, 9])).any()
+
+
+def test_only_a_frozen_part_stays_in_evaluation_mode():
+    frozen, pretrained = (nn.BatchNorm1d(2).eval() for _ in range(2))
+    sdc.TorchModule(nn.Sequential(frozen.requires_grad_(False), pretrained)).evaluate().training()
+    assert (frozen.training, pretrained.training) == (False, True)
+
+
+def test_a_rate_outlives_its_wrapper_and_a_complex_buffer_is_stored(tmp_path):
+    (module := nn.Linear(1, 1)).register_buffer("turn", torch.tensor([1j]))
+    sdc.TorchModule(module).scale_learning_rate(0.5, "bias")
+    sdc.TorchModule(module).save(tmp_path / "model")
+    module.turn.zero_()
+    loaded = sdc.load(tmp_path / "model", like=module)
+    assert ([p._rate_scale for p in loaded._parameters()], loaded.module.turn.item()) == ([1, 0.5], 1j)

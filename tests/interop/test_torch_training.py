@@ -227,3 +227,45 @@ def test_large_linear_layers_have_pytorchs_gradient(workers, checkpointed):
     expected = pytorch(plan.model.module, IDS, lambda module: torch.optim.SGD(module.parameters(), 0.1))
     assert_all_reach(results := train(plan, (IDS, Y), RANKS[workers], workers), expected)
     assert "forward" not in vars(results[0][0].model.module.twice)
+
+
+class Wrapping(nn.Module):
+    def __init__(self, forward, *parts):
+        super().__init__()
+        self.function, self.parts = forward, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_batch_norm_in_a_checkpoint(reentrant):
+    def forward(x, first, rest):
+        return checkpoint(rest, first(x), use_reentrant=reentrant) if first.training else rest(first(x))
+
+    module = made(lambda: Wrapping(forward, nn.Conv2d(1, 1, 1), convolutional()))
+    expected = pytorch(module, IMAGES, lambda module: torch.optim.SGD(module.parameters(), 0.1))
+    assert_all_reach(train(plan_of(module, sdc.SGD(0.1)), (IMAGES, Y), RANKS[3], 3), expected)
+
+
+def test_batch_norm_that_only_some_workers_run_is_refused():
+    module = made(lambda: Wrapping(lambda x, norm: norm(x) if len(x) > 2 else x * norm.weight, nn.BatchNorm1d(2)))
+    with pytest.raises(ValueError, match="the workers ran different batch norms.*num_workers=1"):
+        train(plan_of(module, sdc.SGD(0.1))._replace(batch_size=ROWS), (Y, Y), [0] * 11 + [1], 2)
+
+
+def test_a_buffer_that_grows_is_refused():
+    def forward(x, linear):
+        linear.seen = torch.cat([linear.seen, x[:, 0]])
+        return linear(x)
+
+    (module := made(lambda: Wrapping(forward, nn.Linear(2, 2)))).parts[0].register_buffer("seen", torch.zeros(0))
+    with pytest.raises(ValueError, match=r"the buffer seen changed its shape from \(0,\) to \(4,\) at step 1"):
+        train(plan_of(module, sdc.SGD(0.1)), (Y, Y), RANKS[1], 1)
+
+
+def test_a_worker_with_one_row_that_is_squeezed_or_empty():
+    module = made(lambda: Wrapping(lambda x, linear: linear(x).sum(1).squeeze(), nn.Linear(3, 2)))
+    x = sdc.Sequences.from_list([IDS[: k % 3] / 9 for k in range(ROWS)])
+    [(alone, _)] = train(plan := plan_of(module, sdc.SGD(0.1)), (x, Y), RANKS[1], 1)
+    assert_all_reach(train(plan, (x, Y), [0] * 9 + [1, 0, 2], 3), alone.model.module.state_dict())

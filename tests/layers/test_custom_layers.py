@@ -182,3 +182,17 @@ def test_nothing_moves_a_frozen_weight(optimizer, workers, tmp_path):
 def test_a_name_that_selects_nothing_is_refused():
     with pytest.raises(ValueError, match=r"no weight has the name 'wieght', expected one like \['weight', 'bias'\]"):
         sdc.Linear(1, 1).freeze("wieght")
+
+
+def test_none_for_no_rows_does_not_skip_an_earlier_collective(rng):
+    class Lazy(Scale):
+        def compute_gradient(self, input, saved, grad_output, context):
+            return super().compute_gradient(input, saved, grad_output, context) if len(input) else None
+
+    plan = Plan(
+        chain(sdc.Linear(2, 2), sdc.BatchNormalization(2), Lazy(2)), sdc.MSECriterion(), sdc.SGD(0.1), 4, 1, 0, 1.0
+    )
+    data = rng.normal(size=(4, 2)), rng.normal(size=(4, 2))
+    [(alone, _)], [_, (idle, _)] = (train(plan, data, [0] * 4, size) for size in (1, 2))
+    for first, second in zip(alone.model.get_weights(), idle.model.get_weights(), strict=True):
+        np.testing.assert_allclose(first, second, atol=1e-7)

@@ -26,6 +26,13 @@ def test_column_types_come_from_a_trial(spark):
     assert predict(df.limit(0), embedding).dtypes[1][1] == "array<array<float>>"
     with pytest.raises(ValueError, match=r"features\[1\] is 2, expected an id in 0..1 for .* \(row 1 of partition 0\)"):
         predict(df, nn.Embedding(2, 2))
+    vectors = spark.range(1).selectExpr("array(1.0, 2.0, 3.0) features", "id")
+    stage = NetworkModel(nn.Linear(3, 1))
+    assert (
+        stage.transform(vectors.limit(0)).dtypes[-1] == stage.transform(vectors).dtypes[-1] == ("prediction", "double")
+    )
+    with pytest.raises(ValueError, match=r"put a column of single numbers into array\(\)"):
+        predict(vectors.selectExpr("double(id) features"), nn.Linear(1, 1))
     with pytest.raises(ValueError, match="a stream does not offer; call predict inside foreachBatch"):
         predict(spark.readStream.format("rate").load(), embedding, "value")
 

@@ -1,9 +1,10 @@
 """One call of a module: its arguments from arrays, its output from what it returns, and the row that makes it fail."""
 
 import contextlib
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,18 @@ import torch
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Sequences
-from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
+from sparkdl_criteria.core.tables import Activity, leaves, map_leaves, shapes_of
 from sparkdl_criteria.interop.module import groups
 from sparkdl_criteria.interop.module.state import EMBEDDINGS, FLOAT_TYPES, OWNER
+from sparkdl_criteria.layers.shapes import rank_of
 
 #: What a module raises for an input that does not suit it. A failure of another worker is none of these.
 INPUT_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 _MASK, _USUAL_FIELDS = "attention_mask", ("logits", "last_hidden_state")
+
+
+class OutOfStep(ValueError):
+    """The workers' copies of a module have taken different branches. No row is to blame."""
 
 
 class Call(NamedTuple):
@@ -34,7 +40,7 @@ class Caller:
     """Calls a module on some rows of a batch."""
 
     def __init__(self, module: torch.nn.Module, output: object) -> None:
-        self._module, self._output = module, output
+        self.module, self._output = module, output
         self._signature = inspect.signature(module.forward)
         # Hugging Face's classifiers on decoders find a row's last token by this id, and not by the mask.
         ids = (getattr(getattr(part, "config", None), "pad_token_id", None) for part in module.modules())
@@ -47,18 +53,25 @@ class Caller:
 
     def __call__(self, x: Activity, rows: np.ndarray | None, input_grad: bool = False) -> Call:
         """With `input_grad`, the float inputs collect their gradients."""
-        return self.select(self._invoke(x, rows, input_grad))
+        return _with_row_axis(self._select(self._invoke(x, rows, input_grad)))
 
     def checked(self, x: Activity, rows: np.ndarray | None, input_grad: bool, has_rows: bool) -> Call:
         """The same, but if the input `has_rows` and one of them makes the module fail, the error names it."""
         try:
             call = self._invoke(x, rows, input_grad)
         except INPUT_ERRORS as error:
-            if has_rows and (found := self._culprit(x, np.arange(len(leaves(x)[0])) if rows is None else rows)):
+            if not has_rows or isinstance(error, OutOfStep):
+                raise
+            if found := self._culprit(x, np.arange(len(leaves(x)[0])) if rows is None else rows):
                 raise found from error
-            raise
-        call = self.select(call)
-        for tensor in leaves(call.output) if has_rows else ():
+            hint = "; put a column of single numbers into array()" * any(rank_of(batch) == 1 for batch in leaves(x))
+            raise ValueError(
+                f"{OWNER}: {type(self.module).__name__} computes one row in evaluation mode, but on an input of "
+                f"{shapes_of(x)} it raised {_reason(error)}{hint}"
+            ) from error
+        if not has_rows:
+            return self._select(call)
+        for tensor in leaves((call := _with_row_axis(self._select(call))).output):
             if tensor.shape[:1] != call.inputs[0].shape[:1]:
                 raise ValueError(
                     f"{OWNER}: for {len(call.inputs[0])} rows the module gives the shape {tuple(tensor.shape)}, "
@@ -69,7 +82,7 @@ class Caller:
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
         """Calls in the block change no buffer and build no graph."""
-        modes = [(part, part.training) for part in self._module.modules()]
+        modes = [(part, part.training) for part in self.module.modules()]
         try:
             for part, _ in modes:
                 part.training = False
@@ -79,7 +92,7 @@ class Caller:
             for part, training in modes:
                 part.training = training
 
-    def select(self, call: Call) -> Call:
+    def _select(self, call: Call) -> Call:
         """The call with the chosen output in place of all that the module returned."""
         result, fields = call.output, self._output
         if fields is None and (names := _field_names(result)):
@@ -107,7 +120,7 @@ class Caller:
             is_ragged = isinstance(members[0], Sequences)
             real = groups.real_steps(members[0].lengths[rows]) if is_ragged else np.ones(arrays[0].shape[:2], bool)
             options[_MASK] = torch.tensor(real, dtype=torch.int64)
-        return Call(rows, inputs, self._module(*arguments, **options))
+        return Call(rows, inputs, self.module(*arguments, **options))
 
     def _needs_mask(self, arguments: int, first: np.ndarray, is_sequences: bool) -> bool:
         """Rows of equal length get a mask too, since on Spark they may be so by chance. Images get none."""
@@ -119,7 +132,7 @@ class Caller:
         return is_sequences or first.ndim in (2, 3) or mask.default is mask.empty
 
     def _float_type(self) -> type | None:
-        tensors = itertools.chain(self._module.parameters(), self._module.buffers())
+        tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         return next((FLOAT_TYPES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_TYPES), None)
 
     def _culprit(self, x: Activity, rows: np.ndarray) -> checks.BadElement | None:
@@ -134,7 +147,7 @@ class Caller:
         """The error if these rows fail, worded for the first of them."""
         members, row, lookups = [groups.take(batch, rows[:1])[0] for batch in leaves(x)], int(rows[0]), []
         names = [f"input[{k}]" for k in range(len(members))] if isinstance(x, list) else ["input"]
-        embeddings = [entry for entry in self._module.named_modules() if isinstance(entry[1], EMBEDDINGS)]
+        embeddings = [entry for entry in self.module.named_modules() if isinstance(entry[1], EMBEDDINGS)]
         with contextlib.ExitStack() as hooks:
             for path, part in embeddings:
                 hook = part.register_forward_pre_hook(lambda *call, path=path: lookups.append((path, *call)))
@@ -142,7 +155,7 @@ class Caller:
             try:
                 self._invoke(x, rows, False)
             except INPUT_ERRORS as error:
-                reason = f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+                reason = _reason(error)
             else:
                 return None
         for path, part, arguments in lookups[-1:]:
@@ -151,10 +164,35 @@ class Caller:
                 if wrong and arguments and np.array_equal(arguments[0].reshape(-1), ids.reshape(-1)):
                     expected = f"an id in 0..{part.num_embeddings - 1} for {path or 'the embedding'}"
                     return checks.BadElement(OWNER, name, (row, *wrong[0]), ids[tuple(wrong[0])], expected)
-        expected = f"a row that {type(self._module).__name__} can compute, but it raised {reason}"
+        expected = f"a row that {type(self.module).__name__} can compute, but it raised {reason}"
         if not embeddings and any(member.dtype.kind != "f" for member in members):
-            expected += "; if it needs floats, cast the integers"
+            expected += "; if it needs floats, cast the integers or booleans"
         return checks.BadElement(OWNER, f"the shape of {names[0]}", (row,), str(members[0].shape), expected)
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+
+
+def _with_row_axis(call: Call) -> Call:
+    """A module that ends in `squeeze()` drops the axis of the rows too if there is only one."""
+    if len(call.inputs[0]) != 1:
+        return call
+    return call._replace(output=map_leaves(lambda y: y if y.shape[:1] == (1,) else y[None], call.output))
+
+
+@contextlib.contextmanager
+def forward_replaced(parts: list[torch.nn.Module], forward: Callable[..., object]) -> Iterator[None]:
+    """In the block, these parts call `forward(part, ...)` in place of their own."""
+    before = [vars(part).get("forward") for part in parts]
+    try:
+        for part in parts:
+            vars(part)["forward"] = functools.partial(forward, part)
+        yield
+    finally:
+        for part, earlier in zip(parts, before, strict=True):
+            del vars(part)["forward"]
+            vars(part).update({"forward": earlier} if earlier else {})
 
 
 def _as_tensor(array: np.ndarray, float_type: type | None, requires_grad: bool) -> torch.Tensor:

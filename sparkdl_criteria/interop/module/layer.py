@@ -67,6 +67,7 @@ class TorchModule(Layer):
         _check_module(self._name, module)
         self.module, self.output = module, output
         self.per_step = None if per_step is None else checks.flag(self._name, "per_step", per_step)
+        self._in_eval_mode = {path for path, part in module.named_modules() if module.training and not part.training}
         self._local_state()
 
     def __repr__(self) -> str:
@@ -98,11 +99,15 @@ class TorchModule(Layer):
     @_training.setter
     def _training(self, is_training: bool) -> None:
         self.module.train(is_training)
+        for path, part in self.module.named_modules() if is_training and self._in_eval_mode else ():
+            # Only a frozen part was surely meant to stay so: `from_pretrained` leaves any model in that mode.
+            if path in self._in_eval_mode and {tensor.requires_grad for tensor in part.parameters()} == {False}:
+                part.eval()
 
     def _local_state(self) -> dict[str, Buffer]:
         from sparkdl_criteria.interop.module.state import state_of
 
-        # Found anew, since the user may change the module. Kept, since they hold the scales of the learning rate.
+        # Found anew, since the user may change the module. Kept, since optimizers go by these objects.
         self._state = state_of(self.module)
         return self._state
 
@@ -129,7 +134,7 @@ class TorchModule(Layer):
 
 def _check_module(owner: str, module: "torch.nn.Module") -> None:
     """Refuse what would fail only on the workers, or mix the rows."""
-    if getattr(module, "batch_first", True) is False:
+    if _reads_time_first(module):
         raise ValueError(
             f"{owner}: this {type(module).__name__} reads axis 0 as time, which would mix the rows; "
             "make it with batch_first=True"
@@ -147,9 +152,22 @@ def _check_module(owner: str, module: "torch.nn.Module") -> None:
             )
 
 
+def _reads_time_first(module: "torch.nn.Module") -> bool:
+    """A user's class may swap the axes for its parts, but PyTorch's own do not."""
+    is_stock = type(module).__module__.startswith("torch.nn.")
+    return is_stock and (
+        getattr(module, "batch_first", True) is False or any(map(_reads_time_first, module.children()))
+    )
+
+
 def _plain_settings(module: "torch.nn.Module") -> list[tuple[str, object]]:
-    settings = ((name, value) for name, value in vars(module).items() if name[0] != "_" and name != "training")
-    return sorted((name, value) for name, value in settings if isinstance(value, int | float))
+    """Its public numbers, strings and tuples of them, apart from its mode and the place that it was loaded from."""
+    return sorted(
+        (name, value)
+        for name, value in vars(module).items()
+        if name[0] != "_" and name not in ("training", "name_or_path")
+        if all(isinstance(item, int | float | str) for item in (value if isinstance(value, tuple) else [value]))
+    )
 
 
 def _is_module(value: object) -> bool:

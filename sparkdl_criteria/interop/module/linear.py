@@ -5,13 +5,13 @@ one that it reads. The gradient of a weight is one product for all groups of a b
 """
 
 import contextlib
-import functools
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+
+from sparkdl_criteria.interop.module.call import forward_replaced
 
 # With fewer weights, finding and gathering the rows costs more than their products.
 _MIN_WEIGHTS = 1 << 16
@@ -25,8 +25,7 @@ class FasterLinear:
         #: During `backward`, for each weight the pairs of a gradient and an input whose products it still lacks.
         self.pending: dict[Tensor, list[tuple[Tensor, Tensor]]] | None = None
 
-    @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
+    def in_place(self) -> contextlib.AbstractContextManager[None]:
         """The large linear layers of the module use this pass in the block."""
         changed = [
             part
@@ -35,21 +34,14 @@ class FasterLinear:
             and part.in_features * part.out_features >= _MIN_WEIGHTS
             and "forward" not in vars(part)
         ]
-        try:
-            for part in changed:
-                vars(part)["forward"] = functools.partial(self._linear, part)
-            yield
-        finally:
-            for part in changed:
-                del vars(part)["forward"]
+        return forward_replaced(changed, self._linear)
 
     def backward(self, outputs: list[Tensor], grads: list[Tensor]) -> None:
         """`torch.autograd.backward`."""
         pending: dict[Tensor, list[tuple[Tensor, Tensor]]] = {}
         self.pending = pending
         try:
-            with self.in_place():  # Checkpointed activations are computed again.
-                torch.autograd.backward(outputs, grads)
+            torch.autograd.backward(outputs, grads)
         finally:
             self.pending = None
         while pending:

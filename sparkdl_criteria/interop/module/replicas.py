@@ -1,20 +1,15 @@
 """What keeps the copies of a module equal across the workers of `fit`, and a continued run equal to an unbroken one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from sparkdl_criteria.core.collective import Collective
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.interop.module.call import as_array
 from sparkdl_criteria.interop.module.state import EMBEDDINGS, OWNER
-from sparkdl_criteria.layers.normalization import statistics
 
 
 def warn_of_batch_dependence(module: torch.nn.Module) -> None:
@@ -28,11 +23,6 @@ def warn_of_batch_dependence(module: torch.nn.Module) -> None:
                 f"{name} has max_norm or scale_grad_by_freq, which see only one worker's rows; use a LookupTable "
                 "before the module, whose options see the whole batch"
             )
-
-
-def trains_batch_norm(module: torch.nn.Module) -> bool:
-    """Whether a call takes statistics over its rows."""
-    return any(isinstance(part, _BatchNorm) and part.training for part in module.modules())
 
 
 @contextlib.contextmanager
@@ -101,83 +91,3 @@ def equal_buffers(module: torch.nn.Module, collective: Collective) -> Iterator[N
                 f"{OWNER}: the buffer {name} changes with each worker's own rows, and all get that of the first, so it "
                 "depends on num_workers; use one worker, or compute it in a Layer with context.collective"
             )
-
-
-class SynchronisedBatchNorm(TorchFunctionMode):
-    """In the block, `torch.nn.functional.batch_norm` takes its statistics over the rows of all workers."""
-
-    def __init__(self, collective: Collective, weights: np.ndarray | None) -> None:
-        """`weights` says how often each row of the call counts."""
-        super().__init__()
-        self._collective, self._weights = collective, weights
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return (self._batch_norm if function is torch.nn.functional.batch_norm else function)(*args, **kwargs or {})
-
-    def _batch_norm(
-        self,
-        input: torch.Tensor,
-        running_mean: torch.Tensor | None,
-        running_var: torch.Tensor | None,
-        weight: torch.Tensor | None = None,
-        bias: torch.Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> torch.Tensor:
-        if not training:
-            return torch.nn.functional.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
-        for tensor in (running_mean, running_var, weight, bias):
-            if tensor is not None and tensor.shape != input.shape[1:2]:
-                raise ValueError(f"batch_norm got the shape {tuple(input.shape)}, expected {len(tensor)} channels")
-        weights = self._weights
-        if weights is not None:  # The module may have folded another axis into that of the rows.
-            if len(input) % len(weights):
-                raise ValueError(
-                    f"{OWNER}: a batch norm gets {len(input)} samples for {len(weights)} rows, so their weights are "
-                    "unknown; leave weight_col out"
-                )
-            weights = np.repeat(weights, len(input) // len(weights))
-        y, found = _BatchNormFunction.apply(input, weight, bias, eps, weights, self._collective)
-        if running_mean is not None and running_var is not None:
-            found.update_running(running_mean.numpy(), running_var.numpy(), momentum)
-        return y
-
-
-class _BatchNormFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: FunctionCtx,
-        x: torch.Tensor,
-        weight: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        eps: float,
-        weights: np.ndarray | None,
-        collective: Collective,
-    ) -> tuple[torch.Tensor, statistics.Statistics]:
-        affine = [None if tensor is None else as_array(tensor) for tensor in (weight, bias)]
-        y, ctx.found = statistics.training_forward(_planes(x), affine[0], affine[1], eps, weights, collective)
-        ctx.settings = affine[0], eps, weights, collective
-        ctx.save_for_backward(x)
-        return torch.from_numpy(y.reshape(x.shape)), ctx.found
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: FunctionCtx, grad_output: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
-        (x,), needed, (weight, eps, weights, collective) = ctx.saved_tensors, ctx.needs_input_grad, ctx.settings
-        arrays = _planes(x), _planes(grad_output)
-        grads = statistics.training_backward(*arrays, ctx.found, weight, eps, weights, collective, needed[0])
-        input, weight, bias = (
-            torch.from_numpy(grad).to(x.dtype) if wanted else None for grad, wanted in zip(grads, needed, strict=False)
-        )
-        return input if input is None else input.reshape(x.shape), weight, bias, None, None, None
-
-
-def _planes(tensor: torch.Tensor) -> np.ndarray:
-    return as_array(tensor).reshape(*tensor.shape[:2], tensor.shape[2:].numel())

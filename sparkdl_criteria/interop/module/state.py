@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch.utils.weak import WeakIdKeyDictionary
 
 from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.parameter import Buffer, GradForm, Parameter
@@ -14,6 +16,8 @@ EMBEDDINGS = torch.nn.Embedding, torch.nn.EmbeddingBag
 FLOAT_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 # One view for each tensor, so that a weight that two layers share takes one step. A view keeps its key's object alive.
 _views: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
+# By tensor, so that a factor outlives its wrapper, as `requires_grad` does.
+_rate_scales = WeakIdKeyDictionary()
 
 
 def state_of(module: torch.nn.Module) -> dict[str, Buffer]:
@@ -71,6 +75,10 @@ class _BufferView(Buffer):
     def _value(self) -> np.ndarray:  # type: ignore[override]
         return _array(self._part._buffers[self._name])
 
+    def _checked(self, value: ArrayLike) -> np.ndarray:
+        """Only files give a value, whose shape they have compared. It may be of any type, such as complex."""
+        return np.asarray(value)
+
     def _assign(self, value: np.ndarray) -> None:
         self._value[...] = value
 
@@ -84,7 +92,15 @@ class _ParameterView(Parameter):
         self._tensor = tensor
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _parameter_view, (self._tensor,), {"_rate_scale": self._rate_scale}
+        return _parameter_view, (self._tensor,), (None, {"_rate_scale": self._rate_scale})
+
+    @property
+    def _rate_scale(self) -> float:
+        return _rate_scales.get(self._tensor, 1.0)
+
+    @_rate_scale.setter
+    def _rate_scale(self, factor: float) -> None:
+        _rate_scales[self._tensor] = factor
 
     @property
     def _value(self) -> np.ndarray:  # type: ignore[override]

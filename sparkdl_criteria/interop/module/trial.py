@@ -1,8 +1,11 @@
 """Finding out how a module treats sequences, by running one row alone and then padded beside a longer one."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from sparkdl_criteria.core.sequences import Batch, Sequences
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
@@ -25,6 +28,15 @@ class Findings(NamedTuple):
     may_pad: bool
 
 
+def layout(x: Activity) -> tuple[bool | None, ...]:
+    """For each member: None for an array, else whether it has the lengths of the first `Sequences`.
+
+    Findings hold only for the layout of their trial, and on Spark that may change from batch to batch.
+    """
+    offsets = [member._offsets if isinstance(member, Sequences) else None for member in leaves(x)]
+    return tuple(None if found is None else np.array_equal(found, leaves(offsets)[0]) for found in offsets)
+
+
 def run(caller: Caller, x: Activity) -> Findings:
     """A trial on the steps of the longest row of the first member of `x` that is `Sequences`."""
     lead = next(member for member in leaves(x) if isinstance(member, Sequences))
@@ -40,7 +52,7 @@ def run(caller: Caller, x: Activity) -> Findings:
 
     pair = map_leaves(two_rows, x)
     try:
-        with caller.quietly():
+        with caller.quietly(), _without_zero_weights(caller.module):
             alone, both = ([*map(as_array, leaves(caller(pair, np.arange(rows)).output))] for rows in (1, 2))
         per_step = [
             (a.shape[1:2], b.shape[1:2]) == ((lengths[0],), (lengths[1],)) for a, b in zip(alone, both, strict=True)
@@ -53,9 +65,29 @@ def run(caller: Caller, x: Activity) -> Findings:
     if any(
         np.abs(a - b).max(initial=0) > _TOLERANCE * np.abs(a).max(initial=0) for a, b in zip(alone, padded, strict=True)
     ):
-        warn(
-            f"{OWNER}: padding changes the module's output in spite of attention_mask, so only rows of equal length "
-            "share a call; it would be faster if it used the mask wherever it mixes steps, as in a mean over time"
-        )
+        # Another input may have the lengths of the first by chance, and then the mask is not meant for it.
+        if sum(map(bool, layout(x))) == 1:
+            warn(
+                f"{OWNER}: padding changes the module's output in spite of attention_mask, so only rows of equal "
+                "length share a call; it would be faster if it used the mask wherever it mixes steps, as in a mean"
+            )
         return Findings(per_step, False)
     return Findings(per_step, True)
+
+
+@contextlib.contextmanager
+def _without_zero_weights(module: torch.nn.Module) -> Iterator[None]:
+    """A layer that starts at or near 0 would hide what padding does once it is trained. It gets random weights."""
+    generator = torch.Generator().manual_seed(0)
+    kept = [
+        (tensor, tensor.data)
+        for tensor in module.parameters()
+        if tensor.requires_grad and tensor.numel() and max(map(abs, tensor.aminmax())) < _TOLERANCE
+    ]
+    try:
+        for tensor, data in kept:
+            tensor.data = 0.05 * torch.randn(data.shape, dtype=data.dtype, generator=generator)
+        yield
+    finally:
+        for tensor, data in kept:
+            tensor.data = data

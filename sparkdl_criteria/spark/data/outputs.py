@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -12,13 +13,15 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
-from sparkdl_criteria.core.tables import leaves, map_leaves
+from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.shapes import rank_of
 from sparkdl_criteria.spark.cluster.cancelling import cancellable
 from sparkdl_criteria.spark.data import arrow, columns
 from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Roles, Samples
+
+_GUESSED_LENGTH = 32
 
 
 class OutputForm(NamedTuple):
@@ -42,19 +45,36 @@ def form_of(owner: str, df: DataFrame, model: Layer, roles: Roles, sources: list
             f"{owner}: the types of this model's output come from a trial on a row, which a stream does not offer; "
             f"call {owner} inside foreachBatch"
         )
+    model = copy.deepcopy(model).evaluate()
     if (row := _first_row(owner, df, roles, sources)) is None:
         return _without_a_row(model, specs)
-    model = copy.deepcopy(model).evaluate()
-    with row.naming_rows():
-        y = model._call(row.input, SCORING)[0]
-    keeps_empty = False
-    with contextlib.suppress(ValueError, TypeError), warnings.catch_warnings():
+    with (twice := _beside(row, 1)).naming_rows():
+        y = model._call(twice.input, SCORING)[0]
+    with_empty, with_longer = (leaves(_tried(model, _beside(row, repeats).input)) for repeats in (0, 2))
+    keeps_empty = bool(with_empty) and all(
+        isinstance(output, Sequences) and not len(output[1]) for output in with_empty
+    )
+    has_width = not any(isinstance(output, Sequences) for output in with_longer)
+    return OutputForm(map_leaves(_spec_of, y), keeps_empty, values_of(leaves(y)[0]).shape[-1] if has_width else None)
+
+
+def _beside(row: Samples, repeats: int) -> Samples:
+    """The row, and a second whose arrays are those of the first so many times over."""
+    doubled: list[Batch] = [
+        Sequences(np.concatenate([column.values] * (1 + repeats)), [len(column.values), repeats * len(column.values)])
+        if isinstance(column, Sequences)
+        else np.repeat(column, 2)
+        for column in row.columns
+    ]
+    return Samples(row.roles, doubled, np.repeat(row.origins, 2))
+
+
+def _tried(model: Layer, x: Activity) -> "Activity | None":
+    """The output for a made-up input, or None if the model does not take it."""
+    with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with_empty = Samples(roles, list(map(_with_empty_row, row.columns)), np.repeat(row.origins, 2))
-        outputs = leaves(model._call(with_empty.input, SCORING)[0])
-        keeps_empty = all(isinstance(output, Sequences) and not len(output[1]) for output in outputs)
-    first = values_of(leaves(y)[0])
-    return OutputForm(map_leaves(_spec_of, y), keeps_empty, None if keeps_empty else first.shape[-1])
+        return model._call(x, SCORING)[0]
+    return None
 
 
 def _first_row(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeric]) -> Samples | None:
@@ -76,16 +96,17 @@ def _first_row(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Nu
 
 
 def _without_a_row(model: Layer, specs: Any) -> OutputForm:
-    """Without a row to try, a row of ones often does. If not, the guess is a vector of floats."""
-    ones = map_leaves(lambda spec: np.ones((1,) * spec.rank, spec.dtype), specs)
-    try:
-        return OutputForm(map_leaves(_spec_of, copy.deepcopy(model).evaluate()._call(ones, SCORING)[0]), False)
-    except (ValueError, TypeError):
-        return OutputForm(ArraySpec(2, checks.FLOAT32), False)
+    """Try rows of ones, as wide as the inputs of the first weights. If none will do, guess a vector of floats."""
+    widths = dict.fromkeys(parameter.shape[1] for parameter in model._parameters() if len(parameter.shape) > 1)
+    for width, channels_first in itertools.product([*list(widths)[:2], 1], (False, True)):
 
+        def ones(spec: ArraySpec, width: int = width, channels_first: bool = channels_first) -> np.ndarray:
+            shape = [width, *[_GUESSED_LENGTH] * (spec.rank - 2)][: spec.rank - 1]
+            return np.ones((2, *(shape if channels_first else shape[::-1])), spec.dtype)
 
-def _with_empty_row(column: Batch) -> Batch:
-    return Sequences(column.values, [len(column.values), 0]) if isinstance(column, Sequences) else np.repeat(column, 2)
+        if (y := _tried(model, map_leaves(ones, specs))) is not None:
+            return OutputForm(map_leaves(_spec_of, y), False, values_of(leaves(y)[0]).shape[-1])
+    return OutputForm(ArraySpec(2, checks.FLOAT32), False)
 
 
 def _spec_of(output: Batch) -> ArraySpec:
