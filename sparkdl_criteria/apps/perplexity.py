@@ -31,7 +31,7 @@ def run(
 ) -> None:
     """Write the rows of a corpus with their scores. The summary is read from there, so the model runs once."""
     output.check_free(spark, _OWNER, out)
-    rows, text_col = corpus.read(spark, _OWNER, path, text_col, encoding)
+    rows, text_col = corpus.read(spark, _OWNER, path, text_col, encoding, keep_rows=True)
     if by is not None:
         columns.key(_OWNER, rows, _GROUP, by)
     with_text = rows.select("*", corpus.text_column(_OWNER, rows, text_col, corpus.text_flag(_OWNER)).alias(_TEXT))

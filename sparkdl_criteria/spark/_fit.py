@@ -206,7 +206,7 @@ def fit(
     check_slots(spark, workers)
 
     shards = rows.repartition(workers, "shard")
-    job = Job(ship(spark, plan), roles, validation is not None, workers, timeouts, plan.checkpointing is not None)
+    job = Job(ship(df, plan), roles, validation is not None, workers, timeouts, plan.checkpointing is not None)
     display = Display(progress, None if tensorboard_dir is None else TensorBoardWriter(tensorboard_dir))
     with contextlib.closing(display), steady_splits(spark), by_bytes(spark, *sources):
         results = attempts.run(spark, shards, job, display)

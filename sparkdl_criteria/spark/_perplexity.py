@@ -95,7 +95,7 @@ def load_scorer(owner: str, model: str | os.PathLike[str], window: int | None, s
 
 def add_scores(owner: str, df: DataFrame, text: Column, scorer: "TextScorer") -> DataFrame:
     """`df` with the `COLUMNS` for `text`."""
-    shipped = ship(df.sparkSession, scorer)
+    shipped = ship(df, scorer)
 
     def compute(_: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
         for pool in _pools(given[0]):

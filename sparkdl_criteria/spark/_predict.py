@@ -74,7 +74,7 @@ def predict(
     columns.checked_frame("predict", "df", df)
     model = checked_layer("predict", "model", model)
     roles, sources = columns.select_roles("predict", df, input_col, None, None)
-    form, shipped = outputs.form_of("predict", df, model, roles, sources), ship(df.sparkSession, model)
+    form, shipped = outputs.form_of("predict", df, model, roles, sources), ship(df, model)
     output = NewColumns(
         output_col, form.specs, lambda samples, chunks: chunks.output(shipped, samples), keeps_empty=form.keeps_empty
     )
@@ -104,7 +104,7 @@ def _decoded(
         names.append(score_col)
         specs.append((decoder._output_layer() or Identity())._output_spec(spec))
 
-    shipped = ship(df.sparkSession, decoder)
+    shipped = ship(df, decoder)
 
     def decode(samples: Samples, chunks: Chunks) -> list[Batch]:
         (batch,), decoder = leaves(output.compute(samples, chunks)), shipped.value

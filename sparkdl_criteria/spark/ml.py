@@ -205,7 +205,7 @@ class NetworkModel(Model, NetworkParams):
                 "probabilityCol or predictionCol"
             )
 
-        shipped = ship(df.sparkSession, model)
+        shipped = ship(df, model)
 
         def compute(samples: Samples, chunks: Chunks) -> list[Batch]:
             y = chunks.output(shipped, samples)

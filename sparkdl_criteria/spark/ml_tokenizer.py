@@ -93,7 +93,7 @@ class HuggingFaceTokenizer(Transformer, Stage):
                 f"{_OWNER}: inputCol {field.name!r} is {field.dataType.simpleString()}, expected strings; "
                 "cast it, or join an array of words with concat_ws"
             )
-        shipped, encode = ship(df.sparkSession, encoder), None
+        shipped, encode = ship(df, encoder), None
 
         def compute(first_row: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
             nonlocal encode

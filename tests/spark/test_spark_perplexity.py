@@ -108,6 +108,11 @@ def test_the_command(command, model, folder, tmp_path, monkeypatch, ending, by):
     }
 
 
+def test_texts_without_spaces_stay_rows_beside_a_sentence_id(command, folder, tmp_path):
+    (source := tmp_path / "texts.csv").write_text("sentence_id,text\n1,猫が好き\n1,犬\n2,鳥\n", "utf-8")
+    assert "Texts       3," in command("predict", "--model", folder, "--input", source, "--out", tmp_path / "out.jsonl")
+
+
 def test_flags_for_another_kind_of_model(command, folder, tmp_path):
     sdc.Linear(2, 1).save(tmp_path / "linear")
     for arguments, message in [

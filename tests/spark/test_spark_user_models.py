@@ -68,7 +68,7 @@ def test_large_weights_travel_in_a_file_and_a_worker_unpacks_them_once(spark):
         def compute_output(self, input, context):
             return np.tile([os.getpid(), self.copy, self.weight.value[-1]], (len(input), 1)), None
 
-    assert len(shipping.cloudpickle.dumps(shipping.ship(spark, Traced()))) < 20_000
+    assert len(shipping.cloudpickle.dumps(shipping.ship(spark.range(1), Traced()))) < 20_000
     found = {tuple(row.prediction) for row in predict(spark.range(0, 24, 1, 24), Traced(), "id").collect()}
     assert len(found) == len({process for process, _, _ in found}) < 24
     assert {last for _, _, last in found} == {shipping.FILE_THRESHOLD // 8 - 1}

@@ -104,6 +104,16 @@ def own_model():
     }
 
 
+def streamed():
+    """The output of built-in layers that are large enough to travel as a file, on a stream."""
+    table = sdc.LookupTable(size := shipping.FILE_THRESHOLD // 8, 1, init_weight=np.arange(size, dtype=np.float64))
+    (source := folder / "stream").mkdir()
+    pq.write_table(pa.table({"features": [size]}), source / "row.parquet")
+    writer = predict(spark.readStream.schema("features long").parquet(str(source)), table).writeStream
+    writer.format("memory").queryName("streamed").trigger(availableNow=True).start().awaitTermination()
+    return spark.table("streamed").first().prediction[0] == size - 1
+
+
 def token_ids():
     """From a stage that was saved before, and is saved again here."""
     HuggingFaceTokenizer.load(Path(__file__).parents[1] / "fixtures" / "tokenizer-1").save(folder / "tokenizer")
@@ -182,6 +192,8 @@ NetworkModel(sdc.Linear(2, 2, False, init_weight=np.eye(2)), featuresCol="label"
 staged = NetworkModel.load(folder / "stage").transform(vectors.withColumnRenamed("prediction", "target"))
 seen["stages"] = CriterionEvaluator(sdc.MSECriterion(), labelCol="target").evaluate(staged)
 seen["own model"], seen["token ids"] = own_model(), token_ids()
+if "connect" in seen["session"]:
+    seen["streamed"] = streamed()
 seen["doctor"] = doctor.show_executors(spark, {"faults": []})
 volumes = spark.createDataFrame([([[[[1.0, 2.0]]]], [[[[0.0, 0.0]]]]), ([], [])], ["prediction", "label"])
 seen["volumes"] = evaluate(volumes, Pinball()).loss

@@ -33,8 +33,13 @@ def text_column(owner: str, df: DataFrame, name: str, argument: str) -> Column:
     return column
 
 
-def read(spark: SparkSession, owner: str, path: str, text_col: str, encoding: str | None = None) -> Corpus:
-    """The validated rows of a file, folder or glob. Text files give the columns `file` and `text`."""
+def read(
+    spark: SparkSession, owner: str, path: str, text_col: str, encoding: str | None = None, keep_rows: bool = False
+) -> Corpus:
+    """The validated rows of a file, folder or glob. Text files give the columns `file` and `text`.
+
+    Rows of one word each are joined into their sentences, unless `keep_rows` is set.
+    """
     flag = text_flag(owner)
     choice = ColumnChoice(text_col if text_col.isdecimal() else None, words_flag=flag)
     dataset = datasets.read(spark, owner, path, FileFormat.TEXT, [text_col], encoding, choice)
@@ -46,6 +51,8 @@ def read(spark: SparkSession, owner: str, path: str, text_col: str, encoding: st
     if dataset.source.format == FileFormat.PARQUET:
         with reading(owner, path):
             lines.check(owner, dataset.located, sql.col(datasets.LOCATION)["file"], text)
+    if keep_rows:
+        return Corpus(dataset.rows, text_col)
     if (
         word_rows.usual_column(dataset, field)
         and (joined := word_rows.as_sentences(dataset, field, None)) is not dataset

@@ -23,7 +23,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 from pyspark import Accumulator, Broadcast, SparkFiles, cloudpickle
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_criteria.spark.cluster.sessions import is_connect
 from sparkdl_criteria.spark.cluster.tasks import Fault
@@ -89,8 +89,8 @@ class _Packed(Shipped[Value]):
             ) from error
 
 
-def ship(spark: SparkSession, value: Value) -> Shipped[Value]:
-    """On the driver: a snapshot of `value` that the tasks of this session can unpack."""
+def ship(df: DataFrame, value: Value) -> Shipped[Value]:
+    """On the driver: a snapshot of `value` that the tasks on `df` can unpack."""
     buffers: list[pickle.PickleBuffer] = []
     try:
         _Pickler(pickled := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(value)
@@ -98,7 +98,9 @@ def ship(spark: SparkSession, value: Value) -> Shipped[Value]:
         return Shipped(value)
     arrays = [buffer.raw() for buffer in buffers]
     sizes, parts = list(map(len, arrays)), [part for data in arrays for part in (data, bytes(-len(data) % _ALIGNMENT))]
-    return _Packed(pickled.getvalue(), sizes, b"".join(parts) if sum(sizes) < FILE_THRESHOLD else _send(spark, parts))
+    # Spark Connect runs a stream in a copy of the session, which lacks its files.
+    in_function = sum(sizes) < FILE_THRESHOLD or (is_connect(df.sparkSession) and df.isStreaming)
+    return _Packed(pickled.getvalue(), sizes, b"".join(parts) if in_function else _send(df.sparkSession, parts))
 
 
 class _SharedVariable(Exception):

@@ -147,6 +147,8 @@ def test_it_ran_where_it_should(seen):
     assert seen["version"].startswith("3.5." if kind is spark_3_5 else "4.")
     assert ("connect" in seen["session"]) == (kind is connect)
     assert seen["threads"] == [1]
+    if kind is connect:
+        assert seen["streamed"]
     if kind is spark_3_5:
         assert seen["jobs"] == [[1, 2], [1, 2]]
     if kind is standalone:
