@@ -122,7 +122,7 @@ class _Writer:
     def __init__(self) -> None:
         self.arrays: Arrays = {}
 
-    def value(self, value: object) -> Json:
+    def value(self, value: object, is_setting: bool = False) -> Json:
         name = str(len(self.arrays))
         if isinstance(value, bool | int | float | str | None):
             return value
@@ -131,6 +131,8 @@ class _Writer:
             return {"array": name}
         if isinstance(value, Trainable) and value._by_reference:
             records, arrays = model_to_config(value)
+            for record in records if is_setting else ():  # A criterion freezes its layers itself.
+                record.pop("frozen", None)
             self.arrays |= {f"{name}/{key}": array for key, array in arrays.items()}
             return {"layers": records, "arrays": f"{name}/" if arrays else None}
         if not (isinstance(value, Configurable) and _is_public(value)):
@@ -143,7 +145,11 @@ class _Writer:
             settings[f"init_{parameter._name}"] = parameter.value
         return (training_entries(value) if isinstance(value, Trainable) else {}) | {
             "class": type(value).__name__,
-            "settings": {key: self.value(setting) for key, setting in settings.items() if setting is not UNSTATED_ZERO},
+            "settings": {
+                key: self.value(setting, is_setting=True)
+                for key, setting in settings.items()
+                if setting is not UNSTATED_ZERO
+            },
             "parts": [[self.value(part.member), *part.options.values()] for part in value._added_parts()],
         }
 

@@ -8,6 +8,6 @@ if __name__ == "__main__":
     sys.path[:] = [path for path in sys.path if not path.endswith((".zip", ".jar"))]
     sys.path_importer_cache.clear()
     # Each refused input ends a worker, and its successor would import these.
-    for name in ("numba", "pandas", "pyarrow.compute", "pyspark.ml", "pyspark.worker"):
+    for name in ("numba", "pandas", "pyarrow.compute", "pyspark.ml", "pyspark.worker", "transformers.modeling_utils"):
         importlib.import_module(name)
     importlib.import_module("pyspark.daemon").manager()

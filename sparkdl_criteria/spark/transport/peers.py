@@ -64,6 +64,8 @@ class Peers(ProcessGroup):
         self._context, self._keys, self._hosts, self._timeouts = context, keys, hosts, timeouts
         self._senders = {distance: context.socket(zmq.PUSH) for distance, _ in self._rounds}
         self._sources: dict[int, _Source] = {}
+        #: Also the senders that no receiver chose, which close with the context.
+        self._offered: list[zmq.Socket] = []
         with _as_fault(f"{self._name(rank)} cannot listen at that address, by which Spark knows its executor"):
             self.ports = [sockets.listen(sender, keys, hosts[rank]) for sender in self._senders.values()]
         self._in_executor, self._while_joining = in_executor, contextlib.ExitStack()
@@ -117,6 +119,7 @@ class Peers(ProcessGroup):
                     f"{self._timeouts.heartbeat:g} seconds; executors must accept each other's TCP connections"
                 )
             self._senders[distance] = ready[0][0]
+            self._offered += offered
 
     def stop(self) -> None:
         """Make the others raise `Stopped`, each passing it on, so that none waits for this worker."""
