@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from sparkdl_criteria.core.collective import Collective
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.interop.module.state import EMBEDDINGS, OWNER
+from sparkdl_criteria.interop.module.state import EMBEDDINGS, OWNER, stored_buffers
 
 
 def warn_of_batch_dependence(module: torch.nn.Module) -> None:
@@ -66,8 +66,7 @@ def equal_buffers(module: torch.nn.Module, collective: Collective) -> Iterator[N
         return {
             f"{path}.{name}".lstrip("."): tensor
             for path, part in module.named_modules()
-            for name, tensor in part._buffers.items()
-            if tensor is not None and tensor.layout == torch.strided and name not in part._non_persistent_buffers_set
+            for name, tensor in stored_buffers(part).items()
             if not isinstance(part, _BatchNorm)
         }
 

@@ -31,11 +31,19 @@ def state_of(module: torch.nn.Module) -> dict[str, Buffer]:
                 _check(prefix + name, tensor, is_trained=True)
                 parameters[prefix + name] = view = _parameter_view(tensor)
                 view._name, view._root, view._has_sparse_updates = prefix + name, module, is_sparse_embedding(part)
-        for name, tensor in part._buffers.items():
-            if tensor is not None and tensor.layout == torch.strided and name not in part._non_persistent_buffers_set:
-                _check(prefix + name, tensor, is_trained=False)
-                buffers[prefix + name] = _buffer_view(part, name)
+        for name, tensor in stored_buffers(part).items():
+            _check(prefix + name, tensor, is_trained=False)
+            buffers[prefix + name] = _buffer_view(part, name)
     return parameters | buffers
+
+
+def stored_buffers(part: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The dense, persistent buffers of a module, without those of its children."""
+    return {
+        name: tensor
+        for name, tensor in part._buffers.items()
+        if tensor is not None and tensor.layout == torch.strided and name not in part._non_persistent_buffers_set
+    }
 
 
 def is_sparse_embedding(part: torch.nn.Module) -> bool:
