@@ -2,7 +2,7 @@
 # demo.sh OUT [COMMAND...]: starts the cluster, trains the tagger into OUT, runs COMMAND, and takes the cluster down.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-manual=docs/how-to/run-on-a-cluster.md
+manual=docs/how-to/try-a-cluster-in-containers.md
 
 fail() {
     echo "error: $*" >&2

@@ -2,7 +2,7 @@
 # podman.sh OUT: the demo and its checks, on a machine with no Docker engine and no registry to pull from.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-manual=docs/how-to/run-on-a-cluster.md
+manual=docs/how-to/try-a-cluster-in-containers.md
 
 fail() {
     echo "error: $*" >&2
