@@ -16,7 +16,7 @@ from tripwire import TRIPPING_STEP, eventually, result, train
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark import fit
-from sparkdl_criteria.spark.cluster import sessions
+from sparkdl_criteria.spark.cluster.settings import at_most
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_overlapping_calls_leave_the_settings_as_they_were(spark):
         if original:
             session.conf.set(key, original)
         with contextlib.ExitStack() as later:
-            with sessions.at_most(session, key, 100):
-                later.enter_context(sessions.at_most(session, key, 9))
+            with at_most(session, key, 100):
+                later.enter_context(at_most(session, key, 9))
             assert session.conf.get(key) == lowest
         assert session.conf.get(key, None) == original

@@ -1,16 +1,13 @@
-"""Facts about a Spark session, and temporary changes to its settings."""
+"""Facts about a Spark session, as far as its runtime tells them."""
 
 import contextlib
 import re
-import threading
-from collections.abc import Iterator
 
 from pyspark.sql import SparkSession
 
+from sparkdl_criteria.spark.cluster.settings import at_most, setting
+
 _LEAF_PARALLELISM = "spark.sql.leafNodeDefaultParallelism"
-_lock = threading.Lock()
-#: For a session and a key, the user's value and the limits that calls in any thread have set over it.
-_limits: dict[tuple[int, str], tuple[str | None, list[int]]] = {}
 
 
 def is_connect(spark: SparkSession) -> bool:
@@ -20,7 +17,7 @@ def is_connect(spark: SparkSession) -> bool:
 
 def master_url(spark: SparkSession) -> str:
     """The setting `spark.master`, or "" if the session does not tell."""
-    return spark.conf.get("spark.master", None) or ""
+    return setting(spark, "spark.master") or ""
 
 
 def is_local(spark: SparkSession) -> bool:
@@ -31,11 +28,14 @@ def is_local(spark: SparkSession) -> bool:
 def default_splits(spark: SparkSession) -> int | None:
     """The number of cores that Spark has now (on a cluster at least two), read from how it would split a range.
 
-    None if a setting fixes the number of splits.
+    None if a setting fixes the number of splits, or if the runtime shows no such plan.
     """
-    if spark.conf.get("spark.default.parallelism", None) or spark.conf.get(_LEAF_PARALLELISM, None):
+    if setting(spark, "spark.default.parallelism") or setting(spark, _LEAF_PARALLELISM):
         return None
-    return int(re.findall(r"splits=(\d+)", spark.sql("EXPLAIN SELECT * FROM range(1)").collect()[0][0])[0])
+    try:
+        return int(re.findall(r"splits=(\d+)", spark.sql("EXPLAIN SELECT * FROM range(1)").collect()[0][0])[0])
+    except Exception:  # The statement may be refused, and another engine prints another plan.
+        return None
 
 
 def steady_splits(spark: SparkSession) -> contextlib.AbstractContextManager[None]:
@@ -46,36 +46,3 @@ def steady_splits(spark: SparkSession) -> contextlib.AbstractContextManager[None
     if is_local(spark) or not (splits := default_splits(spark)):
         return contextlib.nullcontext()
     return at_most(spark, _LEAF_PARALLELISM, splits)
-
-
-@contextlib.contextmanager
-def at_most(spark: SparkSession, key: str, limit: int) -> Iterator[None]:
-    """Within the block a setting is `limit`, unless the user or another call wants less."""
-    with _lock:
-        before, limits = _limits.setdefault((id(spark), key), (spark.conf.get(key, None), []))
-        limits.append(limit)
-
-    def apply() -> None:
-        if limits and not (before is not None and 0 < _amount(before) <= min(limits)):
-            spark.conf.set(key, str(min(limits)))
-        elif before is None:
-            spark.conf.unset(key)
-        else:
-            spark.conf.set(key, before)
-
-    try:
-        with _lock:
-            apply()
-        yield
-    finally:
-        with _lock, contextlib.suppress(Exception):  # If the session has stopped, let the error that says why pass.
-            limits.remove(limit)
-            if not limits:
-                del _limits[id(spark), key]
-            apply()
-
-
-def _amount(setting: str) -> int:
-    """Parse a number that Spark has validated. It may have a unit, as in "64m" or "64MB"."""
-    number = setting.strip().lower().removesuffix("b")
-    return int(number.rstrip("kmgtp")) * 1024 ** ("kmgtp".find(number[-1]) + 1)

@@ -8,7 +8,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.spark.cluster.cancelling import cancellable
-from sparkdl_criteria.spark.cluster.sessions import at_most
+from sparkdl_criteria.spark.cluster.settings import at_most
 from sparkdl_criteria.spark.data.columns import Numeric
 
 _BYTES, _ROWS = "spark.sql.execution.arrow.maxBytesPerBatch", "spark.sql.execution.arrow.maxRecordsPerBatch"
