@@ -49,7 +49,7 @@ def machine(*packages: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
-    versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}" for name in ("numba", "torch", "pyspark", *packages)
-    )
+    installed = {found.name.replace("_", "-"): found.version for found in importlib.metadata.distributions()}
+    wanted = ("numba", "torch", "pyspark", *packages)
+    versions = ", ".join(f"{package} {installed[package]}" for package in wanted if package in installed)
     return f"{name}, {os.cpu_count()} cores; Python {platform.python_version()}, {versions}"

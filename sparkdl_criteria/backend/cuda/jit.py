@@ -1,6 +1,7 @@
 """The numba policy for the GPU, and how a formula written for the CPU is compiled for it."""
 
 import functools
+import importlib
 import math
 import types
 from collections.abc import Callable
@@ -23,6 +24,15 @@ MOST_THREADS = 1024
 # Compiled, math's functions keep the float type and raise nothing. In the simulator only NumPy's do.
 exp: Any = np.exp if SIMULATED else math.exp
 log: Any = np.log if SIMULATED else math.log
+
+
+if not SIMULATED and not hasattr(np, "row_stack"):
+    # numba-cuda 0.30 registers this function, which NumPy 2.5 has removed, and so could compile nothing.
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        importlib.import_module("numba.cuda.np.arrayobj")
+    finally:
+        del vars(np)["row_stack"]
 
 
 def device_function(function: Callable[..., object]) -> Any:
