@@ -40,6 +40,8 @@ class Checkpointing(NamedTuple):
     fingerprint: Fingerprint
     #: Whether the driver has made the folder, so that a worker which lacks it is on another disk.
     prepared: bool = False
+    #: Whether it is a temporary folder that the user never named. Each worker has its own.
+    private: bool = False
 
 
 @dataclasses.dataclass
@@ -68,7 +70,7 @@ class _Header(TypedDict):
 
 def prepare(settings: Checkpointing, epochs: int) -> Folder:
     """Make the folder. Refuse one that cannot be written or belongs to another run, as far as the fingerprint tells."""
-    folder = Folder(settings.location)
+    folder = Folder(settings.location, settings.private)
     folder.create()
     _check_files(folder, _checkpoint_files(folder).values(), settings.fingerprint, epochs)
     folder.write(probe := f".step-{uuid.uuid4().hex}.tmp", b"\0")
@@ -97,10 +99,12 @@ class Checkpoints:
         named = of_model | {f"criterion.{k}.{array._name}": array for k, array in enumerate(others)}
         #: All parameters and buffers, each under one name in the file.
         self._arrays = {name: array for array, name in {array: name for name, array in named.items()}.items()}
-        self._folder = Folder(settings.location)
+        self._folder = Folder(settings.location, settings.private)
         self._latest, self._saved_at = 0, time.monotonic()
         #: The files that `restore` had to skip.
         self.damaged: list[str] = []
+        #: The name of the newest file that this worker has written or restored.
+        self.latest_file: str | None = None
 
     def restore(self) -> Position:
         """Set weights, buffers and optimizer to the newest undamaged checkpoint, if there is one."""
@@ -121,6 +125,7 @@ class Checkpoints:
                 best[array] = state[f"training.{name}.best"]
         header: _Header = json.loads(state["header"].tobytes())
         self._latest, self._saved_at = header["step"], time.monotonic()
+        self.latest_file = _file_name(self._latest)
         totals = Totals._decode(state["training.totals"])
         return Position(header["step"], totals, header["seconds"], header["history"], best)
 
@@ -133,11 +138,12 @@ class Checkpoints:
         # Another run may have started on the same empty folder.
         others = [name for step, name in earlier.items() if step != self._latest]
         _check_files(self._folder, others, self._settings.fingerprint, self._epochs)
-        self._folder.write(f"step-{position.step:09}.safetensors", self._encode(position, epoch))
+        self._folder.write(_file_name(position.step), self._encode(position, epoch))
         for step, name in earlier.items():
             if step < position.step and step != self._latest:
                 self._folder.delete(name)
         self._latest, self._saved_at = position.step, time.monotonic()
+        self.latest_file = _file_name(self._latest)
         return True
 
     def _encode(self, position: Position, epoch: int) -> bytes:
@@ -178,11 +184,15 @@ class Checkpoints:
         return {}
 
     def _require_shared(self) -> None:
-        if self._folder.is_mounted and not self._folder.exists():
+        if self._folder.is_mounted and not self._folder.private and not self._folder.exists():
             raise FileNotFoundError(
                 f"fit: worker {self._group.rank} does not see checkpoint_dir {self._folder.name}; "
                 "choose a disk that all machines mount at that path, or a URI such as s3://bucket/run or hdfs://host/run"
             )
+
+
+def _file_name(step: int) -> str:
+    return f"step-{step:09}.safetensors"
 
 
 def _checkpoint_files(folder: Folder) -> dict[int, str]:
@@ -227,7 +237,7 @@ def _check_files(folder: Folder, names: Iterable[str], fingerprint: Fingerprint,
 def _check_header(folder: Folder, header: _Header, fingerprint: Fingerprint, epochs: int) -> None:
     if header["format_version"] != model_file.FORMAT_VERSION:
         raise ValueError(
-            f"fit: checkpoint_dir {folder.name} has format version {header['format_version']}, "
+            f"fit: {folder.subject} has format version {header['format_version']}, "
             "which this release does not know; upgrade sparkdl_criteria"
         )
     # The rows are known only once the workers have read them.
@@ -235,6 +245,11 @@ def _check_header(folder: Folder, header: _Header, fingerprint: Fingerprint, epo
         name: text for name, text in header["identity"].items() if name in fingerprint or name not in DATA_ENTRIES
     }
     if differs := difference(stored, fingerprint):
+        if folder.private:
+            raise ValueError(
+                f"fit: the DataFrame gave other rows when it was read again for another number of workers: {differs}; "
+                "store it first, for example with df.write.parquet, and train on what you read from there"
+            )
         hint = f"{_NONDETERMINISTIC_ROWS}; " if differs.split()[0] in DATA_ENTRIES else ""
         raise ValueError(
             f"fit: checkpoint_dir {folder.name} belongs to another run: {differs}; {hint}"
@@ -242,6 +257,6 @@ def _check_header(folder: Folder, header: _Header, fingerprint: Fingerprint, epo
         )
     if header["epoch"] > epochs:
         raise ValueError(
-            f"fit: epochs is {epochs}, but checkpoint_dir {folder.name} has reached epoch {header['epoch']}; "
+            f"fit: epochs is {epochs}, but {folder.subject} has reached epoch {header['epoch']}; "
             "pass at least as many, or choose another folder to start anew"
         )

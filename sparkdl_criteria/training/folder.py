@@ -35,8 +35,11 @@ def _without_secrets(location: str) -> str:
 class Folder:
     """Reads and writes whole files by name. Each error names the folder and says what to do."""
 
-    def __init__(self, location: str) -> None:
-        self._location, self.name = location, _without_secrets(location)
+    def __init__(self, location: str, private: bool = False) -> None:
+        """A private folder is a temporary one, which the user never named."""
+        self._location, self.name, self.private = location, _without_secrets(location), private
+        #: What messages call the folder.
+        self.subject = f"{'the temporary folder' if private else 'checkpoint_dir'} {self.name}"
         self._filesystem, self._path = fs.LocalFileSystem(), location
         if location[0] != "/":
             with self._explaining_errors("open"):
@@ -90,7 +93,11 @@ class Folder:
         except (OSError, pa.ArrowException) as error:
             number = getattr(error, "errno", None)
             cause = os.strerror(number) if number else str(error).replace(self._location, self.name)
-            raise OSError(
-                f"fit: cannot {action} checkpoint_dir {self.name} ({cause}); mend that and call again, which "
-                "continues from the checkpoints that are there, or choose another folder"
-            ) from None
+            remedy = (
+                "mend that, or set spark.local.dir to a disk with room for three copies of the weights and the "
+                "optimizer's state"
+                if self.private
+                else "mend that and call again, which continues from the checkpoints that are there, or choose "
+                "another folder"
+            )
+            raise OSError(f"fit: cannot {action} {self.subject} ({cause}); {remedy}") from None

@@ -17,12 +17,14 @@ import pytest
 from criterion_records import RECORDS
 from models import chain
 from own_criteria import Huber, Quartic
-from replica import ROLES, STEPS_PER_EPOCH, Halt, Listener, bits, new_plan, train, untimed
+from replica import ROLES, STEPS_PER_EPOCH, Halt, Listener, bits, in_threads, new_plan, queued, train, untimed
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io import model_file
 from sparkdl_criteria.io.fingerprint import describe, difference
+from sparkdl_criteria.training.checkpoints import Checkpointing, Checkpoints, Position
 from sparkdl_criteria.training.folder import Folder, checked_location
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.samples import Samples
 from sparkdl_criteria.training.store import Store
 
@@ -115,6 +117,30 @@ def test_a_checkpoint_of_format_1_goes_on_and_opens_as_a_model(tmp_path):
     for model, reference in ((plan.model, unbroken.model), (sdc.load(FIXTURE / name(7)), seventh.model)):
         for mine, theirs in zip(model.get_weights(), reference.get_weights(), strict=True):
             np.testing.assert_allclose(mine, theirs, rtol=0, atol=1e-12)
+
+
+def test_private_folders_are_not_shared_and_no_error_names_checkpoint_dir(tmp_path):
+    def checkpoints(folder, rows="9 rows", group=None):
+        plan = new_plan()
+        for parameter in plan.parameters():
+            parameter.frozen = True
+        plan.optimizer.step(plan.trained)
+        settings = Checkpointing(str(tmp_path / folder), 0, {"df": rows, "validation": "None"}, private=True)
+        return Checkpoints(settings, plan.trained, plan.optimizer, 2, group or ProcessGroup())
+
+    def restore(group):
+        restored = checkpoints(str(group.rank), group=group)
+        return restored.restore().step, restored.latest_file
+
+    first = checkpoints("0")
+    assert (first.restore().step, first.latest_file) == (0, None)
+    assert (first.save_if_due(Position(3), 1), first.latest_file) == (True, name(3))
+    assert in_threads(queued(2), restore) == [(3, name(3))] * 2
+    (tmp_path / "file").touch()
+    for folder, message in (("0", "gave other rows when it was read again .* store it first"), ("file", "temporary")):
+        with pytest.raises((ValueError, OSError), match=message) as caught:
+            checkpoints(folder, "8 rows").restore()
+        assert "checkpoint_dir" not in str(caught.value)
 
 
 def test_a_later_format_is_refused_and_kept(tmp_path, monkeypatch):
