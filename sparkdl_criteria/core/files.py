@@ -1,7 +1,10 @@
 """Local files, written so that no reader ever sees half of one."""
 
 import os
+import shutil
+import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -14,12 +17,25 @@ def local_path(owner: str, path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Write under a temporary name, then rename. On failure an earlier file at `path` is left as it was."""
-    temporary = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}.tmp")
+def temporary_folder(size: int) -> str | None:
+    """The system's folder for temporary files, or None if none can be written or it lacks room for `size` bytes."""
+    try:
+        return folder if shutil.disk_usage(folder := tempfile.gettempdir()).free > size else None
+    except OSError:
+        return None
+
+
+def temporary_name(name: str) -> str:
+    """What a file is called until it is whole."""
+    return f".{name[:40]}.{uuid.uuid4().hex}.tmp"
+
+
+def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview]) -> None:
+    """Write whole or in pieces under a temporary name, then rename. On failure an earlier file is left as it was."""
+    temporary = path.with_name(temporary_name(path.name))
     try:
         with temporary.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

@@ -12,15 +12,21 @@ from typing import Any
 import numpy as np
 
 from sparkdl_criteria.core.files import write_atomically
+from sparkdl_criteria.io.tensor_file import StoredTensor, Tensor, pieces_of
 
 KEY = "checksum"
 
 
-def of_tensors(tensors: Iterable[tuple[str, np.ndarray]]) -> int:
-    """Over names, types, shapes and bytes. The tensors come sorted by name."""
+def of_tensors(tensors: Iterable[tuple[str, Tensor]], out: Mapping[str, np.ndarray] | None = None) -> int:
+    """Over names, types, shapes and bytes. The tensors come sorted by name.
+
+    A stored tensor is also copied to the array of its name in `out`, so the checksum is that of what was copied.
+    """
     total = 0
     for name, tensor in tensors:
-        total = zlib.crc32(tensor.data, zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total))
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        for piece in tensor.pieces((out or {}).get(name)) if isinstance(tensor, StoredTensor) else pieces_of(tensor):
+            total = zlib.crc32(piece, total)
     return total
 
 

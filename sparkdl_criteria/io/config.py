@@ -23,11 +23,14 @@ from sparkdl_criteria.io.graph import (
     Json,
     LayerGraph,
     Record,
+    Tensors,
+    assign,
     misfit,
     read_into,
     restore_training,
     training_entries,
 )
+from sparkdl_criteria.io.tensor_file import StoredTensor, in_memory
 
 MAX_LAYERS = 10_000
 PUBLIC_CLASSES: dict[str, type[Configurable]] = {}
@@ -72,7 +75,7 @@ def to_config(value: object) -> Config:
     return Config(writer.value(value), writer.arrays)
 
 
-def from_config(json: Json, arrays: Arrays, likes: Sequence[Trainable] = ()) -> Any:
+def from_config(json: Json, arrays: Tensors, likes: Sequence[Trainable] = ()) -> Any:
     """Build what `to_config` was given. The constructors check every value.
 
     Each array is taken out of `arrays`, and no weight is drawn, so a small file cannot ask for much memory. A model
@@ -97,7 +100,7 @@ def model_to_config(model: Trainable) -> Config:
     return Config(graph.records, {name: array.value for name, array in graph.state.items()})
 
 
-def model_from_config(records: list[Record], arrays: Arrays, likes: Sequence[Trainable] = ()) -> Any:
+def model_from_config(records: list[Record], arrays: Tensors, likes: Sequence[Trainable] = ()) -> Any:
     """The model that `model_to_config` was given. This empties `arrays`."""
     _check_size("load", records)
     if unknown := [record["class"] for record in records if record["settings"] is None]:
@@ -192,7 +195,7 @@ class _GraphWriter:
 class _Reader:
     """Builds objects from records of both forms."""
 
-    def __init__(self, arrays: Arrays, likes: Sequence[Trainable]) -> None:
+    def __init__(self, arrays: Tensors, likes: Sequence[Trainable]) -> None:
         self._arrays, self._likes = arrays, likes
         self.layers: dict[int, Configurable] = {}
 
@@ -200,7 +203,7 @@ class _Reader:
         if not isinstance(json, dict):
             return json
         if "array" in json:
-            return self._arrays.pop(json["array"])
+            return in_memory(self._arrays.pop(json["array"]))
         if "layer" in json:
             return self.layers[json["layer"]]
         if "l1" in json:
@@ -219,24 +222,38 @@ class _Reader:
         cls = PUBLIC_CLASSES.get(record["class"])
         if cls is None or cls._by_reference != (prefix is not None):
             raise TooNew(f"{'a layer of' if prefix else 'the'} class {record['class']!r:.60}")
-        settings = {name: self.value(setting) for name, setting in record["settings"].items()}
-        # Given its weights, a constructor compares them with the stated sizes before it allocates anything.
-        weights = ("init_weight", "init_bias") if settings.get("with_bias", True) else ("init_weight",)
-        given = (*(weights if settings.get("affine", True) else ()), "init_running")
-        for name in filter(lambda name: name.startswith(given), inspect.signature(cls).parameters):
-            if prefix is not None:
-                settings[name] = self._arrays.pop(prefix + name.removeprefix("init_"))
-            elif settings.get(name) is None:
-                raise ValueError(f"the weights of its {cls.__name__} are missing")
+        initial = self._initial_values(cls, record["settings"], prefix)
+        settings = {name: self.value(setting) for name, setting in record["settings"].items() if name not in initial}
+        # A constructor copies its weights. So it gets zeros, whose pages take no memory, and the copy is overwritten.
+        unread = {
+            name: tensor
+            for name, tensor in initial.items()
+            if isinstance(tensor, StoredTensor) and not name.startswith("init_running")
+        }
+        for name, tensor in initial.items():
+            settings[name] = np.zeros(tensor.shape, tensor.dtype) if name in unread else in_memory(tensor)
         built: Any = cls(**settings)
+        for name, stored in unread.items():
+            stored.read_into(built._local_state()[name.removeprefix("init_")].value)
         for name, array in built._local_state().items() if prefix is not None else ():
             if not isinstance(array, Parameter) and f"init_{name}" not in settings:
-                array._assign(array._checked(self._arrays.pop(f"{prefix}{name}")))
+                assign(array, self._arrays.pop(f"{prefix}{name}"))
         for number in record.get("members", []):
             built.add(self.layers[number])
         for part, *options in record["parts"] if prefix is None else ():
             built.add(self.value(part), *options)
         return built
+
+    def _initial_values(self, cls: type[Configurable], settings: Record, prefix: str | None) -> Tensors:
+        """Arguments such as `init_weight`. Given these, a constructor checks the stated sizes before it allocates."""
+        weights = ("init_weight", "init_bias") if settings.get("with_bias", True) else ("init_weight",)
+        given = (*(weights if settings.get("affine", True) else ()), "init_running")
+        names = [name for name in inspect.signature(cls).parameters if name.startswith(given)]
+        if prefix is not None:
+            return {name: self._arrays.pop(prefix + name.removeprefix("init_")) for name in names}
+        if any(settings.get(name) is None for name in names):
+            raise ValueError(f"the weights of its {cls.__name__} are missing")
+        return {name: self._arrays.pop(settings[name]["array"]) for name in names}
 
 
 def _is_public(value: Configurable) -> bool:

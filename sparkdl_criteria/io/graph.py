@@ -7,8 +7,11 @@ import numpy as np
 from sparkdl_criteria.core.checks import real_number
 from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.io.tensor_file import StoredTensor, Tensor, in_memory
 
 Arrays = dict[str, np.ndarray]
+#: What a model is built from. Those that are still in a file are read straight into the model's own arrays.
+Tensors = dict[str, Tensor]
 Json = Any
 #: One object: its "class", its "settings", and what was added to it.
 Record = dict[str, Json]
@@ -35,7 +38,7 @@ def _stored_state(records: list[Record], layers: list[Trainable]) -> dict[str, B
     }
 
 
-def misfit(records: list[Record], arrays: Arrays, like: LayerGraph) -> str | None:
+def misfit(records: list[Record], arrays: Tensors, like: LayerGraph) -> str | None:
     """The first difference between a file and the model that is to take its weights."""
     if (stored := [record["class"] for record in records]) != (given := [record["class"] for record in like.records]):
         return f"its layers are {stored!r:.300} where like has {given!r:.300}"
@@ -56,15 +59,24 @@ def misfit(records: list[Record], arrays: Arrays, like: LayerGraph) -> str | Non
     return next((f"it lacks the {name!r:.100} of like" for name, array in state.items() if array not in filled), None)
 
 
-def read_into(like: LayerGraph, records: list[Record], arrays: Arrays) -> None:
+def read_into(like: LayerGraph, records: list[Record], arrays: Tensors) -> None:
     """Give a model without a `misfit` the file's arrays and options."""
     for name, array in _stored_state(records, like.layers).items():
         if name in arrays:
-            array._assign(array._checked(arrays.pop(name)))
+            assign(array, arrays.pop(name))
     for record, layer in zip(records, like.layers, strict=True):
         restore_training(layer, record)
         for name in layer._stored_options():
             setattr(layer, name, record["options"][name])
+
+
+def assign(array: Buffer, tensor: Tensor) -> None:
+    """Give a parameter or a buffer a stored value. Unless that changes its type, no copy is made on the way."""
+    if isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == (array.value.dtype, array.shape):
+        tensor.read_into(array.value)
+        array._assign(array.value)
+    else:
+        array._assign(array._checked(in_memory(tensor)))
 
 
 def training_entries(layer: Trainable) -> Record:

@@ -2,23 +2,22 @@
 
 import json
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from sparkdl_criteria.core.files import local_path, write_atomically
 from sparkdl_criteria.core.trainable import Trainable
-from sparkdl_criteria.io import checksums
+from sparkdl_criteria.io import checksums, tensor_file
 from sparkdl_criteria.io.config import NeedsLike, TooNew, model_from_config, model_to_config
-from sparkdl_criteria.io.graph import Arrays, Record
+from sparkdl_criteria.io.graph import Arrays, Record, Tensors
+from sparkdl_criteria.io.tensor_file import Piece, TensorFile
 
 FORMAT_VERSION = 1
 HEADER_KEY = "sparkdl_criteria"
 #: What reading a damaged file may raise.
-DAMAGE = safetensors.SafetensorError, ValueError, TypeError, LookupError, AttributeError, RecursionError
+DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
 def save(model: Trainable, path: str | os.PathLike[str], over_write: bool) -> None:
@@ -31,21 +30,15 @@ def save(model: Trainable, path: str | os.PathLike[str], over_write: bool) -> No
     write_atomically(file, encode({"kind": "model", "layers": records}, tensors))
 
 
-def encode(header: Record, tensors: Arrays) -> bytes:
+def encode(header: Record, tensors: Arrays) -> Iterable[Piece]:
     """A file's bytes. The header holds the checksum of the tensors, and a second entry that of the header."""
     checksum = checksums.of_tensors(sorted(tensors.items()))
     text = json.dumps({"format_version": FORMAT_VERSION, **header, checksums.KEY: checksum})
-    return safetensors.numpy.save(tensors, {HEADER_KEY: text, checksums.KEY: checksums.of_text(text)})
+    return tensor_file.encode(tensors, {HEADER_KEY: text, checksums.KEY: checksums.of_text(text)})
 
 
-def decode(data: bytes) -> Arrays:
-    """The tensors in a file's bytes."""
-    _require_memory(len(data))
-    return safetensors.numpy.load(data)
-
-
-def _require_memory(size: int) -> None:
-    """Raise `MemoryError` here, because safetensors panics when an allocation fails. No page is touched."""
+def require_memory(size: int) -> None:
+    """Raise `MemoryError` before time is spent on reading weights that cannot fit. No page is touched."""
     np.empty(size, np.uint8)
 
 
@@ -55,7 +48,8 @@ def load(path: str | os.PathLike[str], likes: Sequence[Trainable]) -> Any:
     if not file.is_file():
         raise FileNotFoundError(f"load: {file} is {'a folder' if file.is_dir() else 'missing'}, expected a model file")
     try:
-        return _read(file, likes)
+        with file.open("rb") as opened:
+            return _read(TensorFile(opened), likes)
     except NeedsLike as error:
         raise error.of(file, "pass it as like=") from None
     except TooNew as error:
@@ -73,21 +67,17 @@ def too_large(file: object, size: int) -> ValueError:
     """The error for a file whose weights do not fit the memory."""
     return ValueError(
         f"load: {file} claims {size / 1e6:,.0f} MB of weights, which is more memory than this process can get; "
-        "if the model is not that large the file is damaged, and otherwise it needs twice that memory"
+        "if the model is not that large the file is damaged, and otherwise it needs a machine with more"
     )
 
 
-def _read(file: Path, likes: Sequence[Trainable]) -> Any:
-    with safetensors.safe_open(file, "np") as stored:
-        metadata = stored.metadata() or {}
-        header = json.loads(text := metadata[HEADER_KEY])
-        if header["format_version"] != FORMAT_VERSION:
-            raise TooNew(f"format version {header['format_version']}")
-        checksums.verify(metadata.get(checksums.KEY), checksums.of_text(text), "header")
-        _require_memory(file.stat().st_size)
-        names = sorted(stored.keys())
-        skipped = ("training.", "criterion.") if header["kind"] == "checkpoint" else ()
-        tensors = {name: stored.get_tensor(name) for name in names if not name.startswith(skipped)}
-        everything = ((name, tensors[name] if name in tensors else stored.get_tensor(name)) for name in names)
-        checksums.verify(header.get(checksums.KEY), checksums.of_tensors(everything), "weights")
+def _read(stored: TensorFile, likes: Sequence[Trainable]) -> Any:
+    header = json.loads(text := stored.metadata[HEADER_KEY])
+    if header["format_version"] != FORMAT_VERSION:
+        raise TooNew(f"format version {header['format_version']}")
+    checksums.verify(stored.metadata.get(checksums.KEY), checksums.of_text(text), "header")
+    everything, skipped = stored.tensors(), ("training.", "criterion.") if header["kind"] == "checkpoint" else ()
+    tensors: Tensors = {name: tensor for name, tensor in everything.items() if not name.startswith(skipped)}
+    require_memory(sum(tensor.nbytes for tensor in tensors.values()))
+    checksums.verify(header.get(checksums.KEY), checksums.of_tensors(everything.items()), "weights")
     return model_from_config(header["layers"], tensors, likes)

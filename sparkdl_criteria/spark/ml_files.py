@@ -2,20 +2,24 @@
 
 import contextlib
 import contextvars
+import io
 import os
 import posixpath
+import tempfile
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
-import safetensors.numpy
 from pyspark.ml import Transformer
 from pyspark.ml.param import Params
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkdl_criteria.core.files import temporary_folder
 from sparkdl_criteria.core.trainable import Trainable
-from sparkdl_criteria.io import checksums, config, model_file
+from sparkdl_criteria.io import checksums, config, model_file, tensor_file
+from sparkdl_criteria.io.graph import Tensors
+from sparkdl_criteria.io.tensor_file import Piece, TensorFile
 from sparkdl_criteria.layers.base import Layer, checked_layer
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
@@ -124,7 +128,7 @@ class _Writer(MLWriter):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Serialise first, so that a stage that cannot be stored is refused before `overwrite` removes anything."""
-        stage, self._arrays = self._stage, config.Arrays()
+        stage, tensors = self._stage, config.Arrays()
         self._params = {param.name: value for param, value in stage._paramMap.items()}
         state, configs = stage._state(), {}
         held = {name: value.value for name, value in (self._params | state).items() if isinstance(value, Held)}
@@ -133,7 +137,8 @@ class _Writer(MLWriter):
             raise ValueError("save: model and criterion share weights, which loading would part; save the fitted model")
         for name, value in held.items():
             configs[name], arrays = config.to_config(value)
-            self._arrays |= {f"{name}:{key}": array for key, array in arrays.items()}
+            tensors |= {f"{name}:{key}": array for key, array in arrays.items()}
+        self._pieces = tensor_file.encode(tensors) if tensors else ()
         self._header = {
             "format_version": FORMAT_VERSION,
             "state": {name: value for name, value in state.items() if name not in held},
@@ -142,16 +147,19 @@ class _Writer(MLWriter):
         super().save(os.fspath(path))
 
     def saveImpl(self, path: str) -> None:
-        spark, data = self.sparkSession, safetensors.numpy.save(self._arrays) if self._arrays else b""
+        spark, size, checksum = self.sparkSession, 0, 0
         # The metadata are written last, so they mark a stage as complete.
-        for numbers in _parts(len(data)):
-            rows = [(k, data[k * _CHUNK : (k + 1) * _CHUNK]) for k in numbers]
-            spark.createDataFrame(rows, "chunk int, data binary").coalesce(1).write.parquet(_part_path(path, numbers))
+        for rows in _rows_of_parts(self._pieces):
+            first = size // _CHUNK
+            numbered = spark.createDataFrame(list(enumerate(rows, first)), "chunk int, data binary")
+            numbered.coalesce(1).write.parquet(_part_path(path, first))
+            for row in rows:
+                size, checksum = size + len(row), zlib.crc32(row, checksum)
         # Defaults are not stored: the class sets them again, and the objects among them are not JSON.
         bare = self._stage.copy()
         bare._defaultParamMap = {}
         plain = {name: value for name, value in self._params.items() if not isinstance(value, Held)}
-        header = self._header | {"bytes": len(data), "data_checksum": zlib.crc32(data)}
+        header = self._header | {"bytes": size, "data_checksum": checksum}
         header[checksums.KEY] = checksums.of_json([header, plain])
         DefaultParamsWriter.saveMetadata(bare, path, _context(spark), {model_file.HEADER_KEY: header}, plain)
 
@@ -190,27 +198,53 @@ class _Reader(MLReader):
         stored = header.pop(checksums.KEY, None)
         checksums.verify(stored, checksums.of_json([header, metadata["paramMap"]]), "metadata")
         stage._resetUid(metadata["uid"])
-        parts = (self.sparkSession.read.parquet(_part_path(path, numbers)) for numbers in _parts(header["bytes"]))
-        data = b"".join(row.data for part in parts for row in sorted(part.collect()))
-        checksums.verify(header.get("data_checksum"), zlib.crc32(data), "weights")
-        arrays, values = model_file.decode(data) if data else {}, metadata["paramMap"] | header["state"]
-        for name, value_config in header[_CONFIGS_KEY].items():
-            value_arrays = {key.partition(":")[2]: arrays[key] for key in arrays if key.startswith(f"{name}:")}
-            values[name] = Held(config.from_config(value_config, value_arrays, _likes.get()))
+        values = metadata["paramMap"] | header["state"]
+        with self._downloaded(path, header["bytes"], header.get("data_checksum")) as file:
+            tensors = TensorFile(file).tensors() if header["bytes"] else {}
+            for name, value_config in header[_CONFIGS_KEY].items():
+                keys = [key for key in tensors if key.startswith(f"{name}:")]
+                of_value: Tensors = {key.partition(":")[2]: tensors[key] for key in keys}
+                values[name] = Held(config.from_config(value_config, of_value, _likes.get()))
         params = {param.name for param in stage.params}
         stage._set(**{name: value for name, value in values.items() if name in params})
         stage._restore(values)
         return stage
 
+    @contextlib.contextmanager
+    def _downloaded(self, path: str, size: int, stored_checksum: int | None) -> Iterator[IO[bytes]]:
+        """The safetensors file, verified. It is kept on a disk if it is larger than one part and there is room."""
+        model_file.require_memory(size)
+        firsts = range(0, -(-size // _CHUNK), _CHUNKS_PER_PART)
+        with tempfile.TemporaryFile() if len(firsts) > 1 and temporary_folder(size) else io.BytesIO() as file:
+            checksum = 0
+            for first in firsts:
+                for row in sorted(self.sparkSession.read.parquet(_part_path(path, first)).collect()):
+                    file.write(row.data)
+                    checksum = zlib.crc32(row.data, checksum)
+            checksums.verify(stored_checksum, checksum, "weights")
+            yield file
 
-def _parts(size: int) -> Iterator[range]:
-    """The numbers of the chunks in each Parquet folder, for `size` bytes."""
-    chunks = -(-size // _CHUNK)
-    return (range(k, min(k + _CHUNKS_PER_PART, chunks)) for k in range(0, chunks, _CHUNKS_PER_PART))
+
+def _rows_of_parts(pieces: Iterable[Piece]) -> Iterator[list[bytearray]]:
+    """The bytes of a file as the rows of each Parquet folder."""
+    rows: list[bytearray] = []
+    for piece in pieces:
+        rest = memoryview(piece)
+        while rest:
+            if not rows or len(rows[-1]) == _CHUNK:
+                if len(rows) == _CHUNKS_PER_PART:
+                    yield rows
+                    rows = []
+                rows.append(bytearray())
+            room = _CHUNK - len(rows[-1])
+            rows[-1] += rest[:room]
+            rest = rest[room:]
+    if rows:
+        yield rows
 
 
-def _part_path(path: str, numbers: range) -> str:
-    return posixpath.join(path, "data", str(numbers.start))
+def _part_path(path: str, first_chunk: int) -> str:
+    return posixpath.join(path, "data", str(first_chunk))
 
 
 def _context(spark: SparkSession) -> Any:

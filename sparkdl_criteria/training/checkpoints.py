@@ -11,13 +11,23 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.io import checksums, config, model_file
 from sparkdl_criteria.io.fingerprint import Fingerprint, difference, other_first_values
+from sparkdl_criteria.io.graph import Arrays
+from sparkdl_criteria.io.tensor_file import (
+    LONGEST_HEADER,
+    PIECE_BYTES,
+    Piece,
+    Seekable,
+    StoredTensor,
+    TensorFile,
+    flat,
+    slices,
+)
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.training.folder import Folder
 from sparkdl_criteria.training.group import ProcessGroup
@@ -29,7 +39,6 @@ DATA_ENTRIES = ("df", "validation")
 _FILE = re.compile(r"step-(\d+)\.safetensors")
 _UNFINISHED = re.compile(r"\.step-.*\.tmp")
 _NONDETERMINISTIC_ROWS = "if the rows come from rand, randomSplit, sample or limit, store them first"
-_LONGEST_HEADER = 100_000_000  # As in safetensors itself.
 
 
 class Checkpointing(NamedTuple):
@@ -73,8 +82,7 @@ def prepare(settings: Checkpointing, epochs: int) -> Folder:
     folder = Folder(settings.location, settings.private)
     folder.create()
     _check_files(folder, _checkpoint_files(folder).values(), settings.fingerprint, epochs)
-    folder.write(probe := f".step-{uuid.uuid4().hex}.tmp", b"\0")
-    folder.delete(probe)
+    folder.require_writable(f".step-{uuid.uuid4().hex}.tmp")
     return folder
 
 
@@ -107,27 +115,18 @@ class Checkpoints:
         self.latest_file: str | None = None
 
     def restore(self) -> Position:
-        """Set weights, buffers and optimizer to the newest undamaged checkpoint, if there is one."""
+        """Overwrite weights, buffers and optimizer with the newest undamaged checkpoint, if there is one."""
         if self._settings.prepared:
             self._require_shared()
-        state = self._group.broadcast(self._read_newest() if self._group.rank == 0 else {})
+        position = self._read_newest() if self._group.rank == 0 else None
+        if self._group.size > 1:
+            position = self._broadcast(position)
         self._require_shared()
-        if not state:
+        if position is None:
             return Position()
-        best = {}
-        for name, array in self._arrays.items():
-            array.value[...] = state[name]
-            if isinstance(array, Parameter):
-                steps, first, second = (state[f"training.{name}.{part}"] for part in ("steps", "first", "second"))
-                skipped = int(state.get(f"training.{name}.skipped", 0))
-                self._optimizer._states[array] = ParameterState(int(steps), first, second, skipped)
-            if self._group.rank == 0 and f"training.{name}.best" in state:
-                best[array] = state[f"training.{name}.best"]
-        header: _Header = json.loads(state["header"].tobytes())
-        self._latest, self._saved_at = header["step"], time.monotonic()
+        self._latest, self._saved_at = position.step, time.monotonic()
         self.latest_file = _file_name(self._latest)
-        totals = Totals._decode(state["training.totals"])
-        return Position(header["step"], totals, header["seconds"], header["history"], best)
+        return position
 
     def save_if_due(self, position: Position, epoch: int) -> bool:
         """Save if `epoch` has just ended or the interval is over, and say whether this worker did."""
@@ -146,7 +145,7 @@ class Checkpoints:
         self.latest_file = _file_name(self._latest)
         return True
 
-    def _encode(self, position: Position, epoch: int) -> bytes:
+    def _encode(self, position: Position, epoch: int) -> Iterable[Piece]:
         tensors = {"training.totals": position.totals._encode()}
         for name, array in self._arrays.items():
             state = {}
@@ -161,27 +160,92 @@ class Checkpoints:
         progress = {"step": position.step, "epoch": epoch, "seconds": position.seconds, "history": position.history}
         return model_file.encode({**run, **progress}, tensors)
 
-    def _read_newest(self) -> Message:
+    def _read_newest(self) -> Position | None:
+        """A file is read twice: to verify it while the arrays are untouched, and then into them."""
         folder = prepare(self._settings, self._epochs)
         for name in filter(_UNFINISHED.fullmatch, folder.names()):
             folder.delete(name)
-        tried: set[str] = set()
+        tried, overwritten_by = set(), ""
         # Each array, two optimizer states and a best value, in float64 at most. The totals get as much as the header.
-        largest = 4 * 8 * sum(array.value.size for array in self._arrays.values()) + 2 * _LONGEST_HEADER
+        largest = 4 * 8 * sum(array.value.size for array in self._arrays.values()) + 2 * LONGEST_HEADER
         while name := next((name for name in _checkpoint_files(folder).values() if name not in tried), ""):
             tried.add(name)
-            with contextlib.suppress(FileNotFoundError):
-                header = _read_header(folder, name)
-                if header and (tensors := _read_tensors(folder, name, header, largest)):
-                    _check_header(folder, header, self._settings.fingerprint, self._epochs)
-                    if layer := other_first_values(header["identity"], self._settings.fingerprint):
-                        warn(
-                            f"fit: {layer} has other first weights than the run in checkpoint_dir {folder.name}, which "
-                            "goes on; that is right if they were drawn at random, else choose another folder"
-                        )
-                    return tensors | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+            with contextlib.suppress(FileNotFoundError), folder.open(name) as file:
+                if verified := _verified(file, largest):
+                    self._check_run(verified[0])
+                    overwritten_by = name
+                    if position := self._read(*verified):
+                        return position
                 self.damaged.append(f"{folder.name}/{name}")
-        return {}
+        if overwritten_by:  # Only another checkpoint could have undone that.
+            raise OSError(
+                f"fit: {overwritten_by} in {folder.subject} changed while it was read; make sure that nothing else "
+                "writes there, and call again"
+            )
+        return None
+
+    def _check_run(self, header: _Header) -> None:
+        _check_header(self._folder, header, self._settings.fingerprint, self._epochs)
+        if layer := other_first_values(header["identity"], self._settings.fingerprint):
+            warn(
+                f"fit: {layer} has other first weights than the run in {self._folder.subject}, which goes on; that is "
+                "right if they were drawn at random, else choose another folder"
+            )
+
+    def _read(self, header: _Header, tensors: dict[str, StoredTensor]) -> Position | None:
+        """None if the file is no longer what was verified."""
+        for name, array in self._arrays.items():
+            if (stored := tensors[name].shape if name in tensors else "absent") != array.shape:
+                raise ValueError(
+                    f"fit: {self._folder.subject} belongs to another run: the shape of {name} is {array.shape} now, "
+                    f"but was {stored}; repeat the earlier call to continue it, or choose another folder to start anew"
+                )
+        position, out = Position(header["step"], seconds=header["seconds"], history=header["history"]), {}
+        for name, array in self._arrays.items():
+            out[name] = array.value
+            if isinstance(array, Parameter):
+                parts = {part: f"training.{name}.{part}" for part in ParameterState._fields}
+                state = self._new_state(array, 0, tensors[parts["first"]].size, tensors[parts["second"]].size, 0)
+                counts = np.zeros((2, 1), np.int64)
+                out |= dict(zip(parts.values(), (counts[0], state.first, state.second, counts[1]), strict=True))
+            if (best := f"training.{name}.best") in tensors:
+                out[best] = position.best[array] = np.empty(array.shape, tensors[best].dtype)
+        out["training.totals"] = np.empty(tensors["training.totals"].size)
+        if not _is_intact(header, tensors, out):
+            return None
+        for name, array in self._arrays.items():
+            if isinstance(array, Parameter):
+                steps, skipped = (out[f"training.{name}.{part}"].item() for part in ("steps", "skipped"))
+                self._optimizer._states[array] = self._optimizer._states[array]._replace(steps=steps, skipped=skipped)
+        position.totals = Totals._decode(out["training.totals"])
+        return position
+
+    def _new_state(self, parameter: Parameter, steps: int, first: int, second: int, skipped: int) -> ParameterState:
+        """Give the optimizer arrays of these lengths to be filled. Those that it has are kept if they fit."""
+        dtype, earlier = parameter.value.dtype, self._optimizer._states.pop(parameter, None)
+        if earlier and [(len(array), array.dtype) for array in earlier[1:3]] == [(first, dtype), (second, dtype)]:
+            state = earlier._replace(steps=steps, skipped=skipped)
+        else:
+            state = ParameterState(steps, np.empty(first, dtype), np.empty(second, dtype), skipped)
+        self._optimizer._states[parameter] = state
+        return state
+
+    def _broadcast(self, position: Position | None) -> Position | None:
+        """Give the other workers all that the first has read, apart from the best weights."""
+        parameters, summary = [array for array in self._arrays.values() if isinstance(array, Parameter)], {}
+        if position:
+            states = map(self._optimizer._states.__getitem__, parameters)
+            sizes = [(state.steps, len(state.first), len(state.second), state.skipped) for state in states]
+            text = json.dumps([position.step, position.seconds, position.history, sizes])
+            summary = {"json": np.frombuffer(text.encode(), np.uint8), "totals": position.totals._encode()}
+        if not (summary := self._group.broadcast(summary)):
+            return None
+        step, seconds, history, sizes = json.loads(summary["json"].tobytes())
+        arrays = [array.value for array in self._arrays.values()]
+        for parameter, numbers in zip(parameters, sizes, strict=True):
+            arrays += self._new_state(parameter, *numbers)[1:3]
+        _broadcast_arrays(self._group, arrays)
+        return position or Position(step, Totals._decode(summary["totals"]), seconds, history)
 
     def _require_shared(self) -> None:
         if self._folder.is_mounted and not self._folder.private and not self._folder.exists():
@@ -201,29 +265,57 @@ def _checkpoint_files(folder: Folder) -> dict[int, str]:
     return dict(sorted(((int(match[1]), match[0]) for match in found), reverse=True))
 
 
+def _broadcast_arrays(group: ProcessGroup, arrays: list[np.ndarray]) -> None:
+    """Overwrite the arrays with those of the first worker. Large ones go in pieces, and small ones together."""
+    messages: list[list[tuple[np.ndarray, slice]]] = []
+    room = 0
+    for array in arrays:
+        for part in slices(array.size, array.dtype):
+            if (size := (part.stop - part.start) * array.itemsize) > room:
+                messages.append([])
+                room = PIECE_BYTES
+            messages[-1].append((array, part))
+            room -= size
+    for parts in messages:
+        if group.rank == 0:
+            group.broadcast({str(k): flat(array)[part] for k, (array, part) in enumerate(parts)})
+        else:
+            for k, values in group.broadcast({}).items():
+                array, part = parts[int(k)]
+                flat(array)[part] = values
+        group.all_gather({})  # Sending does not wait, so all pieces would pile up in the queue of a slow link.
+
+
+def _header_of(file: TensorFile) -> _Header:
+    """It has a separate checksum, so that it can be trusted without reading the rest."""
+    text = file.metadata[model_file.HEADER_KEY]
+    checksums.verify(str(file.metadata[checksums.KEY]), checksums.of_text(text), "header")
+    return json.loads(text)
+
+
 def _read_header(folder: Folder, name: str) -> _Header | None:
-    """None if it is damaged. It has a separate checksum, so that it can be trusted without reading the rest."""
-    with folder.open(name) as file:
-        data = file.read(min(int.from_bytes(file.read(8), "little"), file.size(), _LONGEST_HEADER))
-    try:
-        metadata = json.loads(data)["__metadata__"]
-        text = metadata[model_file.HEADER_KEY]
-        return json.loads(text) if checksums.of_text(text) == metadata[checksums.KEY] else None
-    except model_file.DAMAGE:
-        return None
+    """None if it is damaged."""
+    with folder.open(name) as file, contextlib.suppress(*model_file.DAMAGE):
+        return _header_of(TensorFile(file))
+    return None
 
 
-def _read_tensors(folder: Folder, name: str, header: _Header, largest: int) -> Message | None:
-    """None if they are damaged, as they are in a file of more than `largest` bytes."""
+def _verified(file: Seekable, largest: int) -> tuple[_Header, dict[str, StoredTensor]] | None:
+    """The contents of a file, or None if it is damaged, as it is if it has more than `largest` bytes."""
     try:
-        with folder.open(name) as file:
-            if file.size() > largest:
-                return None
-            data = file.read()
-        tensors = model_file.decode(data)
+        stored = TensorFile(file)
+        header, tensors = _header_of(stored), stored.tensors()
     except model_file.DAMAGE:
         return None
-    return tensors if checksums.of_tensors(sorted(tensors.items())) == header.get(checksums.KEY) else None
+    return (header, tensors) if stored.size <= largest and _is_intact(header, tensors) else None
+
+
+def _is_intact(header: _Header, tensors: dict[str, StoredTensor], out: Arrays | None = None) -> bool:
+    """Read all tensors, perhaps into the arrays `out`, and compare their checksum."""
+    try:
+        return checksums.of_tensors(tensors.items(), out) == header.get(checksums.KEY)
+    except model_file.DAMAGE:
+        return False
 
 
 def _check_files(folder: Folder, names: Iterable[str], fingerprint: Fingerprint, epochs: int) -> None:
