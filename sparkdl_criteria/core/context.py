@@ -34,3 +34,7 @@ class Context(NamedTuple):
     def branch(self, number: int) -> "Context":
         """The context of a container's member, whose random draws must differ from those of the other members."""
         return self if self.keys is None else self._replace(keys=derive(self.keys, number))
+
+
+#: The context of a forward pass without a backward pass, as in validation and prediction.
+SCORING = Context(batched=True, replicated=True, needs_grad=False)

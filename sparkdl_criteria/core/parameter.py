@@ -190,6 +190,10 @@ class Parameter(Buffer):
         """Add a result of `_take_rows`, whose rows the caller has checked."""
         raise NotImplementedError
 
+    def _share_value(self, memo: dict[int, object]) -> None:
+        """Make a deep copy with this `memo` use the memory of the value. It gets a gradient of its own."""
+        memo[id(self._value)] = self._value
+
     def _dense_grad(self) -> np.ndarray:
         """A copy of the gradient as an array."""
         if self._grad_form is not GradForm.ROWS:

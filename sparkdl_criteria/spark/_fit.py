@@ -1,14 +1,13 @@
-"""Data-parallel training: one Spark stage for the whole run."""
+"""Data-parallel training: one Spark stage for as long as the workers stay the same."""
 
 import contextlib
 import copy
 import dataclasses
-import io
-import json
 import math
 import os
 import warnings
 from collections.abc import Sequence
+from typing import IO
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
@@ -19,7 +18,8 @@ from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer, untrained_attributes
-from sparkdl_criteria.spark import attempts
+from sparkdl_criteria.spark import sharding
+from sparkdl_criteria.spark.attempts import Attempts, Sizes
 from sparkdl_criteria.spark.cluster.sessions import is_connect, steady_splits
 from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.cluster.slots import check_slots
@@ -27,14 +27,16 @@ from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.batch_size import by_bytes
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.tensorboard import TensorBoardWriter
+from sparkdl_criteria.spark.transport.addresses import Network
 from sparkdl_criteria.spark.transport.peers import Timeouts
 from sparkdl_criteria.spark.worker import Job
 from sparkdl_criteria.training import checkpoints, diagnosis
-from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.folder import checked_location
-from sparkdl_criteria.training.loop import Outcome, Plan
+from sparkdl_criteria.training.loop import Outcome
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
+from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.stopping import History, Stopping, best_epoch
+from sparkdl_criteria.training.store import SHARDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Run:
     model : Layer
         A trained copy of the model, in evaluation mode. For a PyTorch module it is a `TorchModule`.
     history : list of dict
-        For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, its last learning_rate, and with
-        validation data validation_loss.
+        For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, its last learning_rate, the
+        number of workers that ended it, and with validation data validation_loss.
     resumed_steps : int
         The number of steps that came from a checkpoint.
     criterion : Criterion
@@ -96,12 +98,15 @@ def fit(
     checkpoint_seconds: float = 300.0,
     heartbeat_timeout: float = 60.0,
     step_timeout: float = 1800.0,
+    min_workers: int | None = None,
+    virtual_workers: int | None = None,
+    start_timeout: float | None = None,
 ) -> Run:
     """Train a copy of a model on a DataFrame, data-parallel, in one Spark stage.
 
     The batches and dropout masks follow from the rows and `seed`, and not from the rows' order, the partitions or
-    `num_workers`, except that dropout inside a PyTorch module follows `num_workers` too. A training or validation
-    loss that is not finite, or in which no target counts, stops the run.
+    `num_workers`, except that dropout inside a PyTorch module follows the number of workers too, or that of
+    `virtual_workers`. A training or validation loss that is not finite, or in which no target counts, stops the run.
 
     Parameters
     ----------
@@ -120,7 +125,7 @@ def fit(
     epochs : int
         The number of passes over `df`.
     num_workers : int
-        The number of tasks that train together. Spark must be able to run all at once.
+        The number of tasks that train together, each in a task slot. Dynamic allocation adds executors for them.
     seed : int
         Decides the order of the rows and the dropout masks, but not the initial weights.
     validation : DataFrame, optional
@@ -148,6 +153,15 @@ def fit(
         A worker has failed if it has died, or has had no heartbeat for this many seconds.
     step_timeout : float
         A worker has also failed if it has kept the others waiting for this many seconds.
+    min_workers : int, optional
+        Lets the run start, and go on after a loss, with as few workers as this. It takes more after an epoch when they
+        come, up to `num_workers`. By default it needs them all.
+    virtual_workers : int, optional
+        Cuts each batch into this many parts, each computed alone, so that any `num_workers` up to it gives the same
+        bits on one kind of processor.
+    start_timeout : float, optional
+        The seconds to wait for the workers' task slots. By default 600, or `step_timeout` if that is less, but at
+        least 60. Time spent behind another `fit` of this process does not count.
 
     Returns
     -------
@@ -184,6 +198,18 @@ def fit(
     for parameter in plan.parameters():
         parameter._zero_grad()
     workers = checks.whole_number("fit", "num_workers", num_workers, 1, SHARDS)
+    fewest = workers if min_workers is None else checks.whole_number("fit", "min_workers", min_workers, 1, SHARDS)
+    if fewest > workers:
+        raise ValueError(f"fit: min_workers is {fewest}, expected at most num_workers, which is {workers}")
+    if virtual_workers is not None:
+        plan = plan._replace(virtual_workers=checks.whole_number("fit", "virtual_workers", virtual_workers, 1, SHARDS))
+        if virtual_workers < workers:
+            raise ValueError(
+                f"fit: virtual_workers is {virtual_workers}, expected at least num_workers, which is {workers}; "
+                "make it the most workers that you will ever use for this run"
+            )
+    if start_timeout is not None:
+        start_timeout = checks.real_number("fit", "start_timeout", start_timeout, "[1, inf]")
     timeouts = Timeouts(
         checks.real_number("fit", "heartbeat_timeout", heartbeat_timeout, "[1, inf]"),
         checks.real_number("fit", "step_timeout", step_timeout, "[1, inf]"),
@@ -193,29 +219,29 @@ def fit(
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
     model._check_input(columns.input_specs(roles, selected))
-    rows, sources = _with_hashes(df, selected, "training", 0), [(df, selected)]
+    rows, sources = sharding.with_hashes(df, selected, "training", 0), [(df, selected)]
     if weight_col is not None:  # Rows of weight 0 must not take up places in the batches.
         rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))
     if validation is not None:
         columns.checked_frame("fit", "validation", validation)
         _, selected = columns.select_roles("fit, in validation", validation, input_col, target_col, weight_col)
-        rows = rows.unionByName(_with_hashes(validation, selected, "validation", SHARDS), allowMissingColumns=True)
+        rows = rows.unionByName(
+            sharding.with_hashes(validation, selected, "validation", SHARDS), allowMissingColumns=True
+        )
         sources.append((validation, selected))
     if checkpoint_dir is not None:
         plan = plan._replace(checkpointing=_checkpointing(spark, plan, checked_location(checkpoint_dir), seconds))
-    check_slots(spark, workers)
+    sizes = Sizes(workers, fewest, check_slots(spark, workers, fewest), start_timeout)
 
-    shards = rows.repartition(workers, "shard")
-    job = Job(ship(df, plan), roles, validation is not None, workers, timeouts, plan.checkpointing is not None)
+    job = Job(ship(df, plan), roles, validation is not None, Network.of(spark), timeouts)
     display = Display(progress, None if tensorboard_dir is None else TensorBoardWriter(tensorboard_dir))
-    with contextlib.closing(display), steady_splits(spark), by_bytes(spark, *sources):
-        results = attempts.run(spark, shards, job, display)
-        # The workers found no rows, or there were no workers: Spark runs no task for a DataFrame known to be empty.
-        if not results:
+    attempts = Attempts(rows, job, plan, sizes, seconds, display)
+    with contextlib.closing(display), contextlib.closing(attempts), steady_splits(spark), by_bytes(spark, *sources):
+        if not (result := attempts.run()):
             if weight_col is not None and not df.isEmpty():
                 raise ValueError(f"fit: nothing is left to train on, since {diagnosis.all_weights_zero(weight_col)}")
             raise ValueError("fit: the DataFrame has no rows; check the filters that made it")
-        run = _decode_results(plan, results)
+        run = _finished(plan, *result)
         if display.tensorboard:
             display.tensorboard.add_epochs(run.history)
         if len(run.history) < plan.epochs:
@@ -247,26 +273,13 @@ def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: floa
     return settings
 
 
-def _decode_results(plan: Plan, results: list[bytes]) -> Run:
+def _finished(plan: Plan, outcome: Outcome, weights: IO[bytes]) -> Run:
     """Read what the first worker has sent into the model and the criterion of `plan`."""
-    outcome, data = Outcome(*json.loads(results[0])), io.BytesIO(b"".join(results[1:]))
     for array in plan.state():
-        data.readinto(array.value.data)
+        if weights.readinto(array.value.data) != array.value.nbytes:  # type: ignore[attr-defined]
+            raise RuntimeError("fit: a worker sent weights that do not fit the model; give all executors one version")
     for parameter in plan.parameters():
         parameter._mark_changed()
     for file in outcome.damaged:
         warnings.warn(f"fit: {file} was damaged, so the run went on from step {outcome.resumed_steps}", stacklevel=3)
     return Run(plan.model.evaluate(), outcome.history, outcome.resumed_steps, plan.criterion)
-
-
-def _with_hashes(df: DataFrame, selected: list[columns.Numeric], prefix: str, first_shard: int) -> DataFrame:
-    """Rows with a shard and a hash that follow from their content alone, and their origin for error messages."""
-    data = [numeric.column for numeric in selected]
-    # Spark's hash does not see where one array ends and the next begins, so the lengths are hashed too.
-    content = sql.xxhash64(*data, *(sql.size(numeric.column) for numeric in selected if numeric.depth))
-    return df.select(
-        (sql.shiftrightunsigned(content, 64 - SHARD_BITS) + first_shard).alias("shard"),
-        sql.monotonically_increasing_id().alias("origin"),
-        content.alias("hash"),
-        *(column.alias(f"{prefix}{k}") for k, column in enumerate(data)),
-    )

@@ -150,8 +150,7 @@ def corpus_perplexity(scored: DataFrame, by: str | Sequence[str] | None = None) 
     [('forum', 64.0, 1), ('news', 4.0, 2)]
     """
     owner = "corpus_perplexity"
-    columns.checked_frame(owner, "scored", scored, needs_arrow=False)
-    present = {field.name.lower(): field.dataType for field in scored.schema}
+    present = {field.name.lower(): field.dataType for field in columns.checked_frame(owner, "scored", scored).schema}
     for name in COLUMNS:
         if not isinstance(present.get(name), types.NumericType | types.NullType):
             raise ValueError(

@@ -1,56 +1,210 @@
-"""Running `fit` again after a fault of the cluster, since Spark never retries a barrier stage that ends a job."""
+"""Running the workers of `fit` until they have finished: again after a fault, and with fewer or more of them.
 
-import sys
+An attempt is one Spark job with a fixed number of workers, and reads the DataFrame anew.
+"""
 
-from pyspark.sql import DataFrame, SparkSession
+import contextlib
+import io
+import json
+import math
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
+from pyspark.sql import DataFrame
+
+from sparkdl_criteria.spark import gathering, sharding, waiting
 from sparkdl_criteria.spark.cluster import cancelling, failures, slots, tasks
+from sparkdl_criteria.spark.cluster.settings import setting
 from sparkdl_criteria.spark.progress import Display
-from sparkdl_criteria.spark.transport import sockets
+from sparkdl_criteria.spark.transport import addresses, sockets
+from sparkdl_criteria.spark.transport.coordinator import Terms
+from sparkdl_criteria.spark.transport.files import PIECE_BYTES, WEIGHTS, Files
+from sparkdl_criteria.spark.transport.link import Reply
 from sparkdl_criteria.spark.transport.reports import Monitor
-from sparkdl_criteria.spark.worker import Job
+from sparkdl_criteria.spark.worker import Attempt, Job
+from sparkdl_criteria.training.loop import Outcome
+from sparkdl_criteria.training.plan import Plan
+
+# A task's result is one array on the heap of the executor and of the driver. Larger weights are not sent as one.
+_RESULT_BYTES = 4 * PIECE_BYTES
 
 
 class GaveUp(RuntimeError):
     """Too many attempts in a row have failed."""
 
 
-def run(spark: SparkSession, shards: DataFrame, job: Job, display: Display) -> list[bytes]:
-    """What the first successful attempt of `job` yields. Storing a checkpoint resets the count of failed attempts."""
-    allowed, failed = int(spark.conf.get("spark.stage.maxConsecutiveAttempts", None) or 4), 0
-    barrier = job.workers > 1
-    while True:
+class Sizes(NamedTuple):
+    """The arguments of `fit` about the number of workers, checked."""
+
+    num_workers: int
+    min_workers: int
+    #: `num_workers`, or fewer if the settings allow no more.
+    most: int
+    start_timeout: float | None
+
+
+class Attempts:
+    """The attempts at one run."""
+
+    def __init__(
+        self, rows: DataFrame, job: Job, plan: Plan, sizes: Sizes, checkpoint_seconds: float, display: Display
+    ) -> None:
+        self._spark, self._rows, self._job, self._plan, self._sizes = rows.sparkSession, rows, job, plan, sizes
+        self._checkpoint_seconds, self._display, self._files = checkpoint_seconds, display, Files()
+        self._is_elastic, self._bytes = sizes.min_workers < sizes.most, sum(a.value.nbytes for a in plan.state())
+        #: Where this process listens. None once the executors have failed to reach it there.
+        self._hosts: addresses.Hosts | None = addresses.of_caller(self._spark)
+        self._size, self._wait = sizes.most, self._new_wait()
+        #: The failed attempts since a checkpoint was last stored.
+        self._failed, self._has_saved = 0, False
+
+    def run(self) -> tuple[Outcome, IO[bytes]] | None:
+        """The outcome and a file of the weights, which is open until `close`. None if there are no rows."""
+        paused: Outcome | None = None
+        while True:
+            kind, content, pieces = self._attempt()
+            if kind == "no rows":
+                return None
+            if kind == "dismissed":
+                self._after_dismissal(*content)
+                continue
+            self._wait = self._new_wait()
+            if kind == "paused":
+                paused = paused or Outcome(*content[0])
+                self._size, self._failed = self._size + content[1], 0
+                self._display.say(f"fit: more slots have come; going on with {self._size} workers")
+            elif kind == "trained":
+                outcome = Outcome(*content)
+                if paused:  # Going on after a pause is not what the user knows as resuming.
+                    outcome = paused._replace(history=outcome.history, damaged=paused.damaged + outcome.damaged)
+                weights = io.BytesIO(b"".join(pieces)) if pieces else self._files.whole.get(WEIGHTS, io.BytesIO())
+                weights.seek(0)
+                return outcome, weights
+
+    def close(self) -> None:
+        """Give the disk space back."""
+        self._files.close()
+
+    def _new_wait(self) -> waiting.ShownWait:
+        sizes, name = self._sizes, slots.argument(self._sizes.num_workers, self._sizes.min_workers)
+        # A Python worker may take many seconds to start, however short the steps are.
+        timeout = sizes.start_timeout or min(max(self._job.timeouts.step, 60), 600)
+        return waiting.ShownWait(self._spark, self._display, name, sizes.min_workers, timeout)
+
+    def _after_dismissal(self, present: int, seconds_left: float) -> None:
+        self._wait.seconds_left = min(self._wait.seconds_left, seconds_left)
+        if present >= self._sizes.min_workers:
+            self._size, self._wait = present, self._new_wait()
+            self._display.say(
+                f"fit: {present} of {self._sizes.num_workers} workers have a task slot; starting with those"
+            )
+        elif self._wait.seconds_left <= 0:
+            raise self._wait.error(present)
+        else:
+            self._wait.back_off()
+            self._wait.show(present)
+
+    def _attempt(self) -> Reply:
+        """What the tasks have said, in the terms of `Attempt`, or "failed" if it is worth another attempt."""
         # New keys, so that a worker of an earlier attempt that wakes up cannot connect.
-        keys = sockets.Keys.new()
-        with cancelling.cancellable(spark) as cancel:
-            monitor = Monitor(display, job.timeouts.heartbeat, cancel)
+        keys, met = sockets.Keys.new(), None
+        with contextlib.ExitStack() as stack:
+            cancel = stack.enter_context(cancelling.cancellable(self._spark))
+            monitor = Monitor(self._display, self._job.timeouts.heartbeat, cancel)
             try:
-                with monitor.listening(spark, keys) as address:
-                    return tasks.collect("fit", shards, job.attempt(keys, address), barrier, display.relay)
+                met = self._meeting_place(keys, cancel, stack)
+                attempt = self._task(keys, stack.enter_context(monitor.listening(self._hosts, keys)), met)
+                return self._collect(attempt, met)
             except tasks.SPARK_ERRORS as error:
-                if failures.lacks_slots(error):
-                    raise slots.too_few(job.workers) from None
-                if monitor.cancelled:
-                    cause = f"worker 0 had no heartbeat for {job.timeouts.heartbeat:g} seconds"
-                elif failures.is_cluster_fault(error, barrier):
-                    cause = failures.summary(error)
-                else:
-                    raise
-                failed = 1 if monitor.saved else failed + 1
-                if failed >= allowed:
-                    raise _gave_up(job, failed, cause) from error
-        start = "the latest checkpoint" if job.has_checkpoints else "the first step"
-        print(f"fit: attempt {failed} of {allowed} failed: {cause}; trying again from {start}", file=sys.stderr)
-        slots.check_slots(spark, job.workers, after_fault=True)
+                failure, verdict = error, met and met.rendezvous and met.rendezvous.verdict
+        if verdict and verdict.kind == "dismissed":
+            return verdict
+        if monitor.cancelled:
+            cause = f"worker 0 had no heartbeat for {self._job.timeouts.heartbeat:g} seconds"
+        elif verdict and verdict.kind == "failed":
+            cause = verdict.content
+        elif failures.is_cluster_fault(failure):
+            cause = failures.summary(failure)
+            self._hosts = None if failures.missed_coordinator(failure) else self._hosts
+        else:
+            raise failure
+        self._after_fault(cause, monitor.saved, failure)
+        return Reply("failed")
 
+    def _meeting_place(
+        self, keys: sockets.Keys, cancel: Callable[[], None], stack: contextlib.ExitStack
+    ) -> gathering.Gathering | None:
+        """Start a coordinator, unless one worker has only a small result to return."""
+        sizes, wait, job = self._sizes, self._wait, self._job
+        if sizes.most == 1 and self._bytes <= _RESULT_BYTES:
+            return None
+        wait.wanted = self._size
+        if sizes.start_timeout is None:
+            slots.await_executors(self._spark, wait.name, sizes.min_workers, bool(self._failed), wait.show)
+        terms = Terms(self._size, sizes.most - self._size, job.timeouts.heartbeat, wait)
+        setup = gathering.Setup(keys, terms, job.network, job.timeouts)
+        local = stack.enter_context(gathering.listening(setup, self._hosts, self._files, cancel))
+        with wait.for_first_slot(cancel) if sizes.most > 1 else contextlib.nullcontext():
+            met = gathering.reachable(self._spark, setup, local)
+        if not met.rendezvous:
+            self._hosts = None
+            wait.show(0)
+        return met
 
-def _gave_up(job: Job, attempts: int, cause: str) -> GaveUp:
-    remedy = (
-        "pass checkpoint_dir to keep the work of each attempt"
-        if not job.has_checkpoints
-        else "then call again to continue from the latest checkpoint"
-    )
-    return GaveUp(
-        f"fit: attempt {attempts} of {attempts} failed: {cause}; look for the reason in the executors' logs "
-        f"(a worker that is killed often lacks memory), and {remedy}"
-    )
+    def _task(self, keys: sockets.Keys, driver: addresses.Address | None, met: gathering.Gathering | None) -> Attempt:
+        is_direct, has_folder = bool(met and met.rendezvous), self._plan.checkpointing is not None
+        if driver is None:
+            self._display.say_once("fit: no live progress, since the executors cannot connect to this process")
+        if self._is_elastic and not (is_direct or has_folder):
+            self._display.relay.warn(
+                "fit: the executors cannot connect to this process, so without checkpoint_dir the run takes no more "
+                "workers once it has started, and starts anew after a loss; pass checkpoint_dir"
+            )
+        return Attempt(
+            self._job,
+            keys,
+            driver,
+            met and met.contact,
+            uploads_weights=is_direct and self._bytes > _RESULT_BYTES,
+            upload_seconds=self._checkpoint_seconds if self._is_elastic and is_direct and not has_folder else None,
+            may_grow=self._size < self._sizes.most and self._plan.epochs > 1 and (is_direct or has_folder),
+        )
+
+    def _collect(self, attempt: Attempt, met: gathering.Gathering | None) -> Reply:
+        shards = sharding.by_worker(self._rows, self._size, self._plan.virtual_workers)
+        parts = 1 if attempt.uploads_weights else math.ceil(self._bytes / _RESULT_BYTES)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                waiting.holding_slots(lambda: not met or bool(met.rendezvous and met.rendezvous.is_training))
+            )
+            if met and self._sizes.most > 1:
+                wanted = slots.tasks_to_ask_for(self._spark, self._sizes.most if attempt.may_grow else self._size)
+                stack.enter_context(gathering.asking_for_slots(self._spark, met, wanted - self._size))
+            results = tasks.collect("fit", shards, attempt.run, self._display.relay, parts)
+        if not results:  # Spark runs no task for a DataFrame that is known to be empty.
+            return Reply("no rows")
+        head: list[Any] = json.loads(results[0])
+        if head[0] in ("repeated", "stopped"):
+            self._after_fault("Spark lost a task's input or its result", False, None)
+        return Reply(head[0], head[1], results[1:] if head[0] == "trained" else ())
+
+    def _after_fault(self, cause: str, has_saved: bool, error: Exception | None) -> None:
+        allowed = int(setting(self._spark, "spark.stage.maxConsecutiveAttempts") or 4)
+        self._failed, self._has_saved = 1 if has_saved else self._failed + 1, self._has_saved or has_saved
+        has_folder = self._plan.checkpointing is not None
+        if self._failed >= allowed:
+            remedy = (
+                "then call again to continue from the latest checkpoint"
+                if has_folder
+                else "pass checkpoint_dir to keep the work of each attempt"
+            )
+            raise GaveUp(
+                f"fit: attempt {self._failed} of {self._failed} failed: {cause}; look for the reason in the executors' "
+                f"logs (a worker that is killed often lacks memory), and {remedy}"
+            ) from error
+        start = "the latest checkpoint" if has_folder or (self._has_saved and self._hosts) else "the first step"
+        self._display.say(f"fit: attempt {self._failed} of {allowed} failed: {cause}; trying again from {start}", True)
+        if self._is_elastic:
+            self._size = min(
+                max(slots.live_slots(self._spark) or self._size, self._sizes.min_workers), self._sizes.most
+            )

@@ -18,14 +18,20 @@ class Display:
 
     def __init__(self, shown: bool, tensorboard: TensorBoardWriter | None = None) -> None:
         self._shown, self._next_line, self.tensorboard = shown, -math.inf, tensorboard
-        self.relay = Relay()
+        self.relay, self._said = Relay(), set[str]()
         self._bar = tqdm(total=1, bar_format="{desc} |{bar}|", disable=None if shown else True, leave=False)
 
-    def say(self, line: str) -> None:
-        """Print a line above the bar."""
-        if self._shown:
+    def say(self, line: str, always: bool = False) -> None:
+        """Print a line above the bar, with `always` even if progress is not shown."""
+        if self._shown or always:
             tqdm.write(line, sys.stderr)
             sys.stderr.flush()
+
+    def say_once(self, line: str) -> None:
+        """Print a line unless this has printed it before."""
+        if line not in self._said:
+            self._said.add(line)
+            self.say(line)
 
     def show(self, state: Progress) -> None:
         """Move the bar, and print a line if one is due."""

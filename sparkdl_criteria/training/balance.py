@@ -23,10 +23,7 @@ def is_worthwhile(model: Layer, largest_row: Samples, batch_size: int) -> bool:
 
 def dealt_out(collective: Collective, samples: Samples, keys: np.ndarray) -> tuple[Samples, np.ndarray]:
     """This worker's new rows with their random keys, given those that it holds. The first worker gets the shortest."""
-    message: Message = {"keys": keys, "origins": samples.origins}
-    for k, column in enumerate(samples.columns):
-        message |= {f"values {k}": values_of(column)}
-        message |= {f"lengths {k}": column.lengths} if isinstance(column, Sequences) else {}
+    message = samples.to_message() | {"keys": keys}
     parts = [part for part in collective.all_gather(message) if len(part["keys"])]
     keys, origins = (np.concatenate([part[name] for part in parts]) for name in ("keys", "origins"))
     columns = [_joined(name, k, parts) for k, name in enumerate(samples.roles.names)]

@@ -7,6 +7,8 @@ The batch is rectangular even if the rows differ in length. Every model must tak
 has it, whereas many layers refuse `Sequences`.
 """
 
+import numpy as np
+
 from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.training.group import ProcessGroup
@@ -21,9 +23,9 @@ def example_row(group: ProcessGroup, store: Store) -> Samples:
     """
     message: Message = {}
     if len(store):
-        row = store.largest_row()
+        row, row_hash = store.largest_row()
         message = {str(k): values_of(rectangular_if_even(column)) for k, column in enumerate(row.columns)}
-        message["origins"] = row.origins
+        message |= {"origins": row.origins, "hash": np.array([row_hash])}
     message = group.all_merge(message, lambda *both: max(both, key=_size))
     return Samples(store.roles, [message[str(k)] for k in range(len(store.roles.names))], message["origins"])
 
@@ -33,5 +35,5 @@ def without_rows(example: Samples) -> Samples:
     return Samples(example.roles, [values_of(column)[:0].copy() for column in example.columns], example.origins[:0])
 
 
-def _size(message: Message) -> int:
-    return sum(array.size for array in message.values())
+def _size(message: Message) -> tuple[int, list[int]]:
+    return sum(array.size for array in message.values()), message["hash"].tolist() if message else []

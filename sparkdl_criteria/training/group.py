@@ -12,6 +12,26 @@ import numpy as np
 from sparkdl_criteria.core.collective import Message
 
 
+def tree_nodes(leaves: range, count: int, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+    """Add up the arrays of some `leaves` of a binary tree that has `count`, in place, as far as siblings are there.
+
+    Nodes are numbered as in a heap: 1 is the root, and node n is the sum of 2n and 2n + 1. The first entry of the
+    result is the first array, which with all leaves is the root.
+    """
+    nodes: dict[int, np.ndarray] = {}
+    leftmost = 1 << (count - 1).bit_length()
+    for leaf, array in zip(leaves, arrays, strict=True):
+        _insert(nodes, count + (leftmost + leaf) % count, array)
+    return nodes
+
+
+def _insert(nodes: dict[int, np.ndarray], node: int, array: np.ndarray) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        while (sibling := nodes.pop(node ^ 1, None)) is not None:
+            array, node = np.add(sibling, array, out=sibling), node // 2
+    nodes[node] = array
+
+
 class ProcessGroup:
     """The `Collective` of a training run. All workers must make the same calls in the same order.
 
@@ -37,6 +57,20 @@ class ProcessGroup:
                 behind[distance + int(k)][name] = array
         return [behind[(self.rank - rank) % self.size] for rank in range(self.size)]
 
+    def all_gather_many(self, messages: list[Message]) -> list[Message]:
+        """The messages of all workers, each of which has several, in the order of the ranks."""
+        if self.size == 1:
+            return messages
+        joined = {f"{k} {name}": array for k, message in enumerate(messages) for name, array in message.items()}
+        gathered: list[Message] = []
+        for received in self.all_gather(joined | {"count": np.array(len(messages))}):
+            parts: list[Message] = [{} for _ in range(received.pop("count"))]
+            for label, array in received.items():
+                k, _, name = label.partition(" ")
+                parts[int(k)][name] = array
+            gathered += parts
+        return gathered
+
     def all_reduce(self, vector: np.ndarray) -> None:
         """Replace a vector by its sum. A worker sends less than twice its length, however many workers there are."""
         for distance, count in self._rounds:  # Reduce-scatter: each worker ends with the sum of one part.
@@ -50,6 +84,26 @@ class ProcessGroup:
             received = self._receive(distance)
             for name, part in self._parts(vector, 1 - count - distance, count).items():
                 part[:] = received[name]
+
+    def sum_tree(self, nodes: dict[int, np.ndarray]) -> np.ndarray:
+        """The root of the tree whose `tree_nodes` the workers hold. It does not depend on who holds which.
+
+        The rounds are those of `all_reduce`, but a part travels on without being added until it meets its sibling.
+        """
+        if self.size <= 2:
+            sent = {str(node): vector for node, vector in nodes.items()}
+            for message in self.swap([sent] * (self.size - 1)):
+                for node, vector in message.items():
+                    _insert(nodes, int(node), vector)
+            return nodes[1]
+        split = {node: np.array_split(vector, self.size) for node, vector in nodes.items()}
+        ahead = [{node: split[node][(self.rank + k) % self.size] for node in nodes} for k in range(self.size)]
+        for distance, count in self._rounds:
+            self._send(distance, {f"{k} {n}": part for k in range(count) for n, part in ahead[distance + k].items()})
+            for label, part in self._receive(distance).items():
+                k, node_number = map(int, label.split())
+                _insert(ahead[k], node_number, part)
+        return np.concatenate([message["sum"] for message in self.all_gather({"sum": ahead[0][1]})])
 
     def swap(self, messages: Iterable[Message]) -> Iterator[Message]:
         """Of two workers: the other's message for each given one. This one sends one ahead, so that neither idles."""
@@ -79,6 +133,9 @@ class ProcessGroup:
             elif distance <= self.rank < distance + count:
                 message = self._receive(distance)
         return message
+
+    def leave(self) -> None:
+        """Call this after the last exchange."""
 
     def _parts(self, vector: np.ndarray, ahead: int, count: int) -> Message:
         """Views of the parts that `count` workers sum, from worker rank + `ahead` on. They may wrap around the end."""

@@ -7,7 +7,7 @@ import numpy as np
 from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.parameter import GradForm, Parameter
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.training.group import ProcessGroup
+from sparkdl_criteria.training.group import ProcessGroup, tree_nodes
 
 # Dense gradients travel in buckets of this many numbers for each worker. Their copies then stay in the cache and need
 # no new pages, which halves the processor time for 10 million weights.
@@ -19,34 +19,66 @@ def all_reduce_totals(group: ProcessGroup, totals: Totals) -> Totals:
     if group.size == 1:
         return totals
     if group.size == 2:
-        return _summed_totals(group.all_gather(_message(totals)))
-    return _summed_totals([group.all_merge(_message(totals), lambda *both: _message(_summed_totals(list(both))))])
+        return summed_totals(group.all_gather(totals_message(totals)))
+    return summed_totals(
+        [group.all_merge(totals_message(totals), lambda *both: totals_message(summed_totals(list(both))))]
+    )
 
 
 def all_reduce_gradients(group: ProcessGroup, parameters: list[Parameter], totals: Totals) -> Totals:
     """Give each parameter the gradient of the whole batch, and return its totals. Embeddings send touched rows."""
     if group.size == 1:
         return totals
-    forms = np.array([parameter._grad_form for parameter in parameters], np.int8)
-    if not all(parameter._has_fixed_form for parameter in parameters):
-        forms = np.max([message["forms"] for message in group.all_gather({"forms": forms})], axis=0)
+    forms = _forms(group, [parameters])
     sparse = [parameters[k] for k in np.flatnonzero(forms == GradForm.ROWS)]
     dense = [parameters[k].grad.reshape(-1) for k in np.flatnonzero(forms == GradForm.DENSE)]
-    local, buckets = _message(totals), _buckets(dense, _BUCKET_PER_WORKER * group.size)
-    for k, parameter in enumerate(sparse):
-        local |= {f"{k} {name}": array for name, array in parameter._take_rows().items()}
+    local, buckets = totals_message(totals) | _take_rows(sparse), _buckets(dense, _BUCKET_PER_WORKER * group.size)
     if group.size == 2:  # One exchange moves no more bytes than an all-reduce, and saves its two waits.
         messages = _swap_and_add(group, list(buckets) or [[]], local)
     else:
         messages = group.all_gather(local) if sparse else []
         for bucket in buckets:
             group.all_reduce(vector := np.concatenate(bucket))
-            for flat in bucket:
-                flat[:], vector = vector[: len(flat)], vector[len(flat) :]
-    for k, parameter in enumerate(sparse):
-        for message in messages:
-            _add_rows(parameter, {name.split()[1]: message[name] for name in message if name.startswith(f"{k} ")})
-    return _summed_totals(messages) if messages else all_reduce_totals(group, totals)
+            _scatter(vector, bucket)
+    _add_rows(sparse, messages)
+    return summed_totals(messages) if messages else all_reduce_totals(group, totals)
+
+
+def all_reduce_in_order(
+    group: ProcessGroup, ranks: range, workers: int, copies: list[list[Parameter]], totals: list[Totals]
+) -> Totals:
+    """The same for the `copies` that `ranks` of some virtual `workers` have. Only the first copy gets the sum.
+
+    Dense gradients are added in a fixed tree, and rows and totals in the order of the ranks.
+    """
+    forms = _forms(group, copies)
+    sparse = [[parameters[k] for k in np.flatnonzero(forms == GradForm.ROWS)] for parameters in copies]
+    messages = group.all_gather_many([totals_message(t) | _take_rows(p) for t, p in zip(totals, sparse, strict=True)])
+    _add_rows(sparse[0], messages)
+    # By float type, since a bucket of both would be added in float64 between processes and in float32 within one.
+    dense: dict[np.dtype, dict[int, list[np.ndarray]]] = {}
+    for k in np.flatnonzero(forms == GradForm.DENSE):
+        for node, flat in tree_nodes(ranks, workers, [parameters[k].grad.reshape(-1) for parameters in copies]).items():
+            dense.setdefault(flat.dtype, {}).setdefault(node, []).append(flat)
+    for nodes in dense.values() if group.size > 1 else ():
+        for buckets in zip(
+            *(_buckets(flats, _BUCKET_PER_WORKER * group.size) for flats in nodes.values()), strict=True
+        ):
+            _scatter(group.sum_tree(dict(zip(nodes, map(np.concatenate, buckets), strict=True))), buckets[0])
+    return summed_totals(messages)
+
+
+def _forms(group: ProcessGroup, copies: list[list[Parameter]]) -> np.ndarray:
+    """The form of the sum of each parameter's gradients."""
+    if all(parameter._has_fixed_form for parameter in copies[0]):
+        return np.array([parameter._grad_form for parameter in copies[0]], np.int8)
+    forms = np.array([[parameter._grad_form for parameter in parameters] for parameters in copies], np.int8).max(axis=0)
+    return np.max([message["forms"] for message in group.all_gather({"forms": forms})], axis=0)
+
+
+def _scatter(vector: np.ndarray, bucket: list[np.ndarray]) -> None:
+    for flat in bucket:
+        flat[:], vector = vector[: len(flat)], vector[len(flat) :]
 
 
 def _buckets(arrays: list[np.ndarray], size: int) -> Iterator[list[np.ndarray]]:
@@ -77,16 +109,25 @@ def _swap_and_add(group: ProcessGroup, buckets: list[list[np.ndarray]], extra: M
     return [received, extra] if group.rank else [extra, received]
 
 
-def _add_rows(parameter: Parameter, part: Message) -> None:
-    rows, (size, width) = part["rows"], parameter.shape
-    if part["values"].shape != (len(rows), width) or ((rows < 0) | (rows >= size)).any():
-        raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
-    parameter._add_rows(part)
+def _take_rows(sparse: list[Parameter]) -> Message:
+    return {f"{k} {name}": array for k, table in enumerate(sparse) for name, array in table._take_rows().items()}
 
 
-def _message(totals: Totals) -> Message:
+def _add_rows(sparse: list[Parameter], messages: list[Message]) -> None:
+    for k, table in enumerate(sparse):
+        for message in messages:
+            part = {name.split()[1]: message[name] for name in message if name.startswith(f"{k} ")}
+            rows, (size, width) = part["rows"], table.shape
+            if part["values"].shape != (len(rows), width) or ((rows < 0) | (rows >= size)).any():
+                raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
+            table._add_rows(part)
+
+
+def totals_message(totals: Totals) -> Message:
+    """Totals as they travel."""
     return {"totals": totals._encode()}
 
 
-def _summed_totals(messages: list[Message]) -> Totals:
+def summed_totals(messages: list[Message]) -> Totals:
+    """The sum of the totals in some messages, in their order."""
     return sum((Totals._decode(message["totals"]) for message in messages), Totals())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective
+from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective, Message
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, bind
@@ -68,6 +68,21 @@ class Samples(NamedTuple):
         return not len(self.origins) or (
             not any(array.size for array in data) and any(array.ndim > 1 for array in data)
         )
+
+    def to_message(self) -> Message:
+        """The rows as they travel between workers."""
+        message = {"origins": self.origins}
+        for k, column in enumerate(self.columns):
+            message |= {f"values {k}": values_of(column)}
+            message |= {f"lengths {k}": column.lengths} if isinstance(column, Sequences) else {}
+        return message
+
+    @classmethod
+    def from_message(cls, roles: Roles, message: Message) -> "Samples":
+        """The inverse of `to_message`."""
+        parts = ((message[f"values {k}"], message.get(f"lengths {k}")) for k in range(len(roles.names)))
+        columns = [values if lengths is None else Sequences(values, lengths) for values, lengths in parts]
+        return cls(roles, columns, message["origins"])
 
     def bind(
         self,

@@ -6,15 +6,18 @@ The files have no name, so the system reclaims them however the process ends.
 import contextlib
 import itertools
 import math
+import os
 import tempfile
 from collections.abc import Iterator
 
 import numpy as np
 
 from sparkdl_criteria.core.sequences import Batch, Sequences, offsets_of
-from sparkdl_criteria.training.batching import SHARD_BITS, SHARDS
 from sparkdl_criteria.training.samples import Roles, Samples, describe_origin
 
+#: A row's shard is the first bits of its hash.
+SHARD_BITS = 12
+SHARDS = 1 << SHARD_BITS
 # Rows with more numbers are read one by one. Mapped, they would soon fill the resident memory by which YARN judges
 # a process, and an index of all their steps could be larger than they are.
 _LONG_ROW = 1024
@@ -23,7 +26,7 @@ _MORE_SPACE = "give spark.local.dir (or SPARK_LOCAL_DIRS) a writable disk with m
 
 
 class _DiskArray:
-    """An array in a temporary file, which first grows along axis 0 and is then read."""
+    """An array in a temporary file, which can grow along axis 0."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
@@ -38,9 +41,10 @@ class _DiskArray:
         if not self.length:
             self.template = np.empty((0, *array.shape[1:]), array.dtype)
         with self._explaining_errors():
+            self._file.seek(0, os.SEEK_END)
             self._file.write(array.reshape(-1).view(np.uint8).data)
             self._file.flush()
-        self.length += len(array)
+        self.length, self._mapped = self.length + len(array), None
 
     @property
     def array(self) -> np.ndarray:
@@ -74,9 +78,9 @@ class _DiskArray:
         try:
             yield
         except OSError as error:
-            folder = self._folder or tempfile.tempdir or "a temporary folder"  # `gettempdir` may be what has failed.
             raise OSError(
-                f"fit: a worker cannot keep its rows in {folder} ({error.strerror}); {remedy}, or raise num_workers"
+                f"fit: a worker cannot keep its rows in {self._folder or tempfile.gettempdir()} ({error.strerror}); "
+                f"{remedy}, or raise num_workers"
             ) from None
 
 
@@ -94,7 +98,8 @@ class Store:
         #: The sum of the rows' hashes modulo 2**64, which identifies these rows whatever their order.
         self.checksum = 0
         self.shard_sizes = np.zeros(SHARDS, np.int64)
-        self._largest_size, self._largest_position = 0, 0
+        #: The size, the hash and the position of the largest row.
+        self._largest = -1, 0, 0
 
     def __len__(self) -> int:
         return self._origins.length
@@ -106,7 +111,21 @@ class Store:
         # Written now, when a full disk raises an exception. A write to a mapped file would kill the process.
         self._positions.append(np.zeros(len(hashes), np.int64))
         self.checksum = int(np.append(hashes, self.checksum).sum())
-        sizes = np.zeros(len(hashes), np.int64)
+        first, sizes = len(self), self._append_columns(samples)
+        if len(sizes):  # Ties go by the hash, so that the order of the rows does not matter.
+            row = (ties := np.flatnonzero(sizes == sizes.max()))[hashes[ties].argmax()]
+            self._largest = max(self._largest, (int(sizes[row]), int(hashes[row]), first + int(row)))
+
+    def append_copies(self, samples: Samples) -> range:
+        """After `number`: add rows that belong to no shard, and return their numbers."""
+        numbers = range(len(self), len(self) + len(samples.origins))
+        self._positions.append(np.array(numbers, np.int64))
+        self._append_columns(samples)
+        return numbers
+
+    def _append_columns(self, samples: Samples) -> np.ndarray:
+        """Returns how many numbers each row has in its arrays."""
+        sizes = np.zeros(len(samples.origins), np.int64)
         for name, column, values, offsets in zip(
             self.roles.names, samples.columns, self._values, self._offsets, strict=True
         ):
@@ -122,9 +141,8 @@ class Store:
                 sizes += column.lengths * math.prod(shapes[0])
                 column = column.values
             values.append(column)
-        if sizes.max(initial=0) > self._largest_size:
-            self._largest_size, self._largest_position = int(sizes.max()), len(self) + int(sizes.argmax())
         self._origins.append(samples.origins)
+        return sizes
 
     def number(self) -> None:
         """Sort the rows by hash: first by shard and then within each, so that only a small part is in memory."""
@@ -139,13 +157,26 @@ class Store:
             in_shard = positions[starts[shard] : starts[shard + 1]]
             in_shard[:] = in_shard[hashes[in_shard].argsort()]
 
+    def repeated(self, least: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first number and the length of each run of at least so many rows with one hash."""
+        rows, start, runs = self._hashes.length, 0, [np.empty((2, 0), np.int64)]
+        for first in range(0, rows, _ROWS_AT_ONCE):
+            hashes = self._hashes.array.take(self._positions.array[first : min(first + _ROWS_AT_ONCE + 1, rows)])
+            ends = first + 1 + np.flatnonzero(hashes[1:] != hashes[:-1])
+            bounds = np.concatenate([[start], ends, np.full(int(first + _ROWS_AT_ONCE >= rows), rows)])
+            runs.append(np.array([bounds[:-1], lengths := np.diff(bounds)])[:, lengths >= least])
+            start = bounds[-1]
+        starts, lengths = np.hstack(runs)
+        return starts, lengths
+
     def take(self, numbers: np.ndarray) -> Samples:
         """Copies of some rows."""
         return self._at(self._positions.array.take(numbers) if len(numbers) else numbers)
 
-    def largest_row(self) -> Samples:
-        """A copy of the row that holds the most numbers. The store must not be empty."""
-        return self._at(np.array([self._largest_position]))
+    def largest_row(self) -> tuple[Samples, int]:
+        """A copy of the row that holds the most numbers, and its hash. The store must not be empty."""
+        _, row_hash, position = self._largest
+        return self._at(np.array([position])), row_hash
 
     def close(self) -> None:
         """Give the disk space back."""

@@ -15,7 +15,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.io.fingerprint import describe
 from sparkdl_criteria.training import balance
 from sparkdl_criteria.training.checkpoints import Checkpointing
-from sparkdl_criteria.training.loop import Plan
+from sparkdl_criteria.training.plan import Plan
 
 ROWS, BATCH, EPOCHS = 12, 4, 2
 RANDOM = np.random.default_rng(0)

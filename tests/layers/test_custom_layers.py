@@ -13,7 +13,7 @@ from threaded_fit import train
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.layers.base import untrained_attributes
-from sparkdl_criteria.training.loop import Plan
+from sparkdl_criteria.training.plan import Plan
 
 
 class Scale(sdc.Layer):

@@ -168,6 +168,12 @@ def test_refusals(spark, sentences):
     df = spark.createDataFrame(sentences, SCHEMA)
     for data, settings, message in [
         (df, {"num_workers": 4}, r"slots for 3 .*local\[4\]"),
+        (df, {"num_workers": 9, "min_workers": 4}, "min_workers is 4, but Spark has slots for 3"),
+        (df, {"min_workers": 2}, "min_workers is 2, expected at most num_workers, which is 1"),
+        (df, {"min_workers": 0}, "min_workers is 0"),
+        (df, {"num_workers": 3, "virtual_workers": 2}, "virtual_workers is 2, expected at least num_workers"),
+        (df, {"virtual_workers": 2.5}, "virtual_workers is 2.5"),
+        (df, {"start_timeout": 0}, "start_timeout is 0"),
         (df, {"batch_size": 0}, "batch_size is 0"),
         (df, {"heartbeat_timeout": 0}, "heartbeat_timeout is 0"),
         (df, {"checkpoint_seconds": "5min"}, "checkpoint_seconds is '5min'"),
@@ -185,9 +191,15 @@ def test_refusals(spark, sentences):
     ("settings", "message"),
     [
         (
-            {"spark.master": "yarn", "spark.dynamicAllocation.enabled": "true"},
-            "set spark.dynamicAllocation.enabled=false",
+            {
+                "spark.master": "yarn",
+                "spark.executor.cores": "1",
+                "spark.dynamicAllocation.enabled": "true",
+                "spark.dynamicAllocation.maxExecutors": "2",
+            },
+            "slots for 2 .*raise spark.dynamicAllocation.maxExecutors",
         ),
+        ({"spark.master": "local[4]", "spark.task.cpus": "1.5"}, r"slots for 2 .*cpus=1.5.*local\[5\]"),
         (
             {
                 "spark.master": "yarn",

@@ -244,7 +244,6 @@ if separate:
     seen["not shipped"] = refusal(lambda: evaluate(ragged, own_criteria.Absolute()))
 else:
     seen["failures"] = failing_jobs.classify_all(spark)
-    seen["too few slots"] = failing_jobs.classify(spark.range(0, 9, 1, 9), lambda batches: batches, True)
 
 if spark.version < "4":
     seen["jobs"] = list(both_jobs())

@@ -11,12 +11,12 @@ from models import chain
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io import fingerprint
-from sparkdl_criteria.training.batching import SHARD_BITS
 from sparkdl_criteria.training.checkpoints import Checkpointing
 from sparkdl_criteria.training.group import ProcessGroup
-from sparkdl_criteria.training.loop import Plan, Replica
+from sparkdl_criteria.training.loop import Replica
+from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.samples import Roles, Samples
-from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.store import SHARD_BITS, Store
 
 ROLES, ROWS, STEPS_PER_EPOCH = Roles("features", "label"), 23, 5
 
@@ -101,4 +101,6 @@ def bits(model):
 
 
 def untimed(history):
-    return [{key: value for key, value in record.items() if "second" not in key} for record in history]
+    return [
+        {key: value for key, value in record.items() if "second" not in key and key != "workers"} for record in history
+    ]

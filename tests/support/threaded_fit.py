@@ -8,10 +8,12 @@ from replica import Listener, in_threads, queued
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.tables import leaves, map_leaves
-from sparkdl_criteria.training.batching import SHARD_BITS, BatchSampler
+from sparkdl_criteria.training.batching import BatchSampler
+from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.loop import Replica
+from sparkdl_criteria.training.placement import Placement
 from sparkdl_criteria.training.samples import Roles, Samples
-from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.store import SHARD_BITS, Store
 
 
 def taken(column, rows):
@@ -51,5 +53,12 @@ def train(plan, data, ranks, workers, validation=None, listener=Listener):
 
 def batch_rows(rows, batch_size, epochs):
     """The rows of each step of `train`, for the seed 0."""
-    sampler = BatchSampler(sizes := np.ones(rows, np.int64), sizes, batch_size, 0)
-    return [batch for epoch in range(1, epochs + 1) for batch, _ in sampler.epoch(epoch)]
+    with stored((np.arange(rows),), np.arange(rows)) as store:
+        sampler = sampler_of(store, batch_size)
+    return [batch for epoch in range(1, epochs + 1) for ((batch, _),) in sampler.epoch(epoch)]
+
+
+def sampler_of(store, batch_size, seed=0, group=None):
+    group = group or ProcessGroup()
+    placement = Placement(group, store, range(group.rank, group.rank + 1), group.size, batch_size)
+    return BatchSampler(placement, batch_size, seed)

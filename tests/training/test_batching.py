@@ -6,35 +6,72 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from replica import in_threads, queued
+from threaded_fit import sampler_of
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.training.batching import BatchSampler, permuted
+from sparkdl_criteria.training.batching import permuted
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store
 
 
+@contextlib.contextmanager
+def store_of(hashes):
+    """Each row holds its hash."""
+    with contextlib.closing(Store("fit", roles := Roles("features"))) as store:
+        if len(hashes):
+            store.append(Samples(roles, [sdc.Sequences(hashes.repeat(2), [2] * len(hashes))], hashes), hashes)
+        store.number()
+        yield store
+
+
+def shares(hashes, owners, workers, batch_size, seed=0):
+    """For each worker and step of an epoch, its rows by their keys."""
+
+    def work(group):
+        with store_of(hashes[owners == group.rank]) as store:
+            steps = [share for (share,) in sampler_of(store, batch_size, seed, group).epoch(1)]
+            return [
+                dict(zip(keys, store.take(rows).columns[0].values[::2], strict=True)) if len(rows) else {}
+                for rows, keys in steps
+            ]
+
+    return in_threads(queued(workers), work)
+
+
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12), st.integers(1, 40), st.integers(1, 4), st.integers(-5, 5))
-def test_workers_share_out_the_batches_of_one_worker(sizes, batch_size, workers, seed):
-    sizes = np.array(sizes)
-    owners = np.random.default_rng(workers).integers(workers, size=len(sizes))
-    alone = list(BatchSampler(sizes, sizes, batch_size, seed).epoch(1))
-    assert sorted(row for rows, _ in alone for row in rows) == list(range(sizes.sum()))
-    assert {len(rows) for rows, _ in alone[:-1]} <= {batch_size}
-    joined = [{} for _ in alone]
-    for worker in range(workers):
-        stored = np.flatnonzero(np.repeat(owners, sizes) == worker)
-        steps = BatchSampler(sizes, sizes * (owners == worker), batch_size, seed).epoch(1)
-        for batch, (rows, keys) in zip(joined, steps, strict=True):
-            batch.update(zip(stored[rows], keys, strict=True))
-    assert joined == [dict(zip(*step, strict=True)) for step in alone]
+def test_workers_share_out_the_batches_of_one_worker(repeats, batch_size, workers, seed):
+    rng = np.random.default_rng(workers)
+    values = rng.permutation(np.repeat(np.arange(len(repeats)), repeats))
+    hashes, owners = values << 51, rng.integers(workers, size=len(repeats))[values // 2]
+    (alone,) = shares(hashes, 0 * owners, 1, batch_size, seed)
+    assert sorted(row for batch in alone for row in batch.values()) == sorted(hashes)
+    assert {len(batch) for batch in alone[:-1]} <= {batch_size}
+    for whole, *parts in zip(alone, *shares(hashes, owners, workers, batch_size, seed), strict=True):
+        assert sorted(item for part in parts for item in part.items()) == sorted(whole.items())
+
+
+@pytest.mark.parametrize("workers", [2, 3, 5])
+def test_identical_rows_are_spread_evenly(rng, workers):
+    hashes = rng.choice(rng.integers(2**63, size=8), 20_000, p=[0.65, *[0.05] * 7])
+    counts = [sum(map(len, steps)) for steps in shares(hashes, 0 * hashes, workers, 500)]
+    assert sum(counts) == 20_000
+    assert max(counts) - min(counts) <= 1
+
+
+@pytest.mark.parametrize("lengths", [[], [1], [65_536], [65_535, 2, 1, 65_534, 3], [1, 140_000, 1]])
+def test_a_store_finds_its_runs_of_equal_hashes(lengths):
+    with store_of(np.repeat(np.arange(len(lengths)), lengths)[::-1].copy()) as store:
+        runs = [(sum(lengths[:k]), length) for k, length in enumerate(lengths) if length >= 2]
+        assert list(zip(*store.repeated(2), strict=True)) == runs
 
 
 def test_epochs_and_seeds_shuffle_differently():
-    sizes = np.array([40_000])
-    orders = [
-        np.concatenate([rows for rows, _ in BatchSampler(sizes, sizes, 999, seed).epoch(epoch)])
-        for seed, epoch in ((0, 1), (0, 2), (1, 1))
-    ]
+    with store_of(np.arange(40_000)) as store:
+        orders = [
+            np.concatenate([rows for ((rows, _),) in sampler_of(store, 999, seed).epoch(epoch)])
+            for seed, epoch in ((0, 1), (0, 2), (1, 1))
+        ]
     assert all(len(set(order)) == len(order) == 40_000 for order in orders)
     assert np.abs(np.corrcoef([*orders, np.arange(40_000)]) - np.eye(4)).max() < 0.02
 

@@ -17,7 +17,8 @@ from sparkdl_criteria.core.parameter import Buffer
 from sparkdl_criteria.core.tables import leaves, map_arrays
 from sparkdl_criteria.io.fingerprint import describe
 from sparkdl_criteria.training.checkpoints import Checkpointing
-from sparkdl_criteria.training.loop import Plan, Replica
+from sparkdl_criteria.training.loop import Replica
+from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.stopping import Stopping
 
 X, Y = np.random.default_rng(0).standard_normal((11, 2)), np.random.default_rng(1).standard_normal((11, 1))

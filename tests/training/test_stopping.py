@@ -12,7 +12,7 @@ from replica import STEPS_PER_EPOCH, Halt, Listener, bits, train, untimed
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io.fingerprint import describe
 from sparkdl_criteria.training.checkpoints import Checkpointing
-from sparkdl_criteria.training.loop import Plan
+from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.stopping import Stopping, best_epoch
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-1-best"

@@ -13,12 +13,12 @@ from pyspark.sql import DataFrame, types
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps.language_model.corpus import text_column
 from sparkdl_criteria.apps.language_model.words import UNKNOWN, WINDOW, Lexicon
+from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.files import local_path
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import with_columns
-from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Roles, Samples
 
 FILES = _MODEL, _VOCABULARY = "model.safetensors", "vocabulary.json"

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.files import local_path
 from sparkdl_criteria.io import checksums
-from sparkdl_criteria.training.loop import SCORING
 
 FILES = _MODEL, _DESCRIPTION = "model.safetensors", "segmenter.json"
 FORMAT_VERSION = 1

@@ -62,16 +62,21 @@ def finish(collective: Collective) -> None:
 
 
 class _Numbered:
-    """The collective of one batch norm, which checks that all workers are at the same one."""
+    """The collective of one batch norm, which checks that all workers are at the same one.
+
+    While it waits, other virtual workers use the process's random generator, so it keeps the state of that.
+    """
 
     def __init__(self, collective: Collective, number: int) -> None:
         self.rank, self.size, self._collective, self._number = collective.rank, collective.size, collective, number
 
     def all_reduce(self, vector: np.ndarray) -> None:
-        self._collective.all_reduce(vector)
+        with torch.random.fork_rng(devices=[]):
+            self._collective.all_reduce(vector)
 
     def all_gather(self, message: Message) -> list[Message]:
-        messages = self._collective.all_gather(message | {"number": np.array(self._number)})
+        with torch.random.fork_rng(devices=[]):
+            messages = self._collective.all_gather(message | {"number": np.array(self._number)})
         if any(other["number"] != self._number for other in messages):
             raise OutOfStep(
                 f"{OWNER}: the workers ran different batch norms, as happens in a branch that depends on the rows or "

@@ -169,6 +169,9 @@ class _ParameterView(Parameter):
             rows, values = torch.cat([grad._indices()[0], rows]), torch.cat([grad._values(), values])
         self._tensor.grad = self._sparse(rows, values, is_coalesced=False)
 
+    def _share_value(self, memo: dict[int, object]) -> None:
+        memo[id(self._tensor)] = type(self._tensor)(torch.from_numpy(self._value), self._tensor.requires_grad)
+
     def _dense_grad(self) -> np.ndarray:
         return np.zeros_like(self._value) if self._grad_form is GradForm.ABSENT else super()._dense_grad()
 

@@ -3,28 +3,30 @@
 import re
 from typing import NamedTuple
 
-from py4j.protocol import Py4JJavaError
-
-_TOO_FEW_SLOTS = "org.apache.spark.scheduler.BarrierJobSlotsNumberCheckFailed"
 # The class in an executor's JVM that reads from a Python worker.
 _PYTHON_RUNNER = "org.apache.spark.api.python.BasePythonRunner"
+_FAULTS = {"Fault", "CoordinatorFault", "ExecutorLostFailure", "FetchFailedException", "MetadataFetchFailedException"}
 # These only choose what to quote to the user.
-_SUMMARY = re.compile(r"tasks\.Fault: (.+)|(Python worker exited unexpectedly)|(ExecutorLostFailure .+)|(\w+Error: .+)")
+_SUMMARY = re.compile(
+    r"\.(?:Coordinator)?Fault: (.+)|(Python worker exited unexpectedly)|(ExecutorLostFailure .+)|(\w+Error: .+)"
+)
 _MODULE_NAME = re.compile(r"No module named '(\w+)")
 
 
-def lacks_slots(error: Exception) -> bool:
-    """Whether Spark refused a barrier stage because its tasks cannot all run at once."""
-    return _java_class(error) == _TOO_FEW_SLOTS
+def is_cluster_fault(error: Exception) -> bool:
+    """Whether an executor, its files or a Python worker were lost, or a task raised a `Fault`. A retry may then work.
 
-
-def is_cluster_fault(error: Exception, barrier: bool) -> bool:
-    """Whether an executor or a Python worker died, or a task of the `barrier` stage failed. A retry may then work."""
+    Any other exception, such as one in the user's DataFrame, would only come again.
+    """
     types, thrown_in = _task_failure(error)
     # The runner throws a PythonException for an error that a worker reports, and another type if the worker is gone.
     worker_died = thrown_in == _PYTHON_RUNNER and "PythonException" not in types
-    # Spark names the ResultStage when it gives up the whole stage, as it does after any failure of a barrier task.
-    return worker_died or "ExecutorLostFailure" in types or (barrier and "ResultStage" in types)
+    return worker_died or not _FAULTS.isdisjoint(types)
+
+
+def missed_coordinator(error: Exception) -> bool:
+    """Whether a task could not reach the coordinator."""
+    return "CoordinatorFault" in _task_failure(error).types
 
 
 def missing_module(owner: str, error: Exception) -> ModuleNotFoundError | None:
@@ -43,20 +45,6 @@ def summary(error: Exception) -> str:
     return (found[found.lastindex or 0].strip() if found else str(error).strip().splitlines()[0])[:300]
 
 
-def _java_class(error: Exception) -> str | None:
-    """The class of the Java exception, if PySpark has no Python class for exactly that one."""
-    if isinstance(error, Py4JJavaError):
-        return error.java_exception.getClass().getName()
-    # A Spark Connect client gets it in the status of the gRPC call whose error it has converted.
-    if not hasattr(call := error.__context__, "trailing_metadata"):
-        return None
-    from google.rpc.error_details_pb2 import ErrorInfo
-    from grpc_status import rpc_status  # type: ignore[import-untyped]
-
-    status, info = rpc_status.from_call(call), ErrorInfo()
-    return info.reason if status and any(detail.Unpack(info) for detail in status.details) else None
-
-
 class _TaskFailure(NamedTuple):
     #: The names of the Python and Java types in the report, each with the rest of its line.
     types: dict[str, str]
@@ -68,12 +56,12 @@ def _task_failure(error: Exception) -> _TaskFailure:
     """Read the type names from the stack trace of a failed task.
 
     This is the one place where a decision comes from an error's text, because Spark offers nothing else. A Python
-    worker's exception reaches the JVM only as its printed traceback. For a failed barrier task or a lost executor the
-    scheduler raises a bare SparkException, with no error condition and no cause, and prints the task's failure into it.
+    worker's exception reaches the JVM only as its printed traceback. For a lost executor the scheduler
+    raises a bare SparkException, with no error condition and no cause, and prints the task's failure into it.
     A Spark Connect client gets no cause for a dead Python worker either. Nor can our code send the reason as data: its
     process has died, or could not import it.
     """
     text = str(error)
-    types = re.findall(r"\b(\w+(?:Error|Exception|Failure|Stage))\b(?=(.*))", text)
+    types = re.findall(r"\b(\w+(?:Error|Exception|Failure)|(?<=\.)\w*Fault)\b(?=(.*))", text)
     frame = re.search(r"^\tat ([\w.]+)[.$]", text, re.MULTILINE)
     return _TaskFailure(dict(reversed(types)), frame[1] if frame else None)

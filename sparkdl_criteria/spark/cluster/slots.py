@@ -1,81 +1,107 @@
-"""Checking `num_workers` against the task slots early. Spark itself would wait ten minutes and then fail."""
+"""How many workers Spark can run at the same time."""
 
+import math
 import os
 import re
 import time
+from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
+from sparkdl_criteria.core import checks
 from sparkdl_criteria.spark.cluster.sessions import default_splits, is_connect, is_local, master_url
+from sparkdl_criteria.spark.cluster.settings import setting, task_cpus
 
-# The executors of an application start at about the same time. The first one, or a replacement, may take longer.
-_NEXT_EXECUTOR_SECONDS, _FIRST_EXECUTOR_SECONDS = 15, 60
+# The executors of an application start at about the same time. A replacement may take longer.
+_NEXT_EXECUTOR_SECONDS, _REPLACEMENT_SECONDS = 15, 60
 
 
-def check_slots(spark: SparkSession, workers: int, after_fault: bool = False) -> None:
-    """Raise unless all workers can run at the same time, as a barrier stage requires."""
+def check_slots(spark: SparkSession, workers: int, min_workers: int | None = None) -> int:
+    """The most workers, up to `workers`, that the settings allow. Raises if that is too few."""
+    needed = workers if min_workers is None else checks.whole_number("fit", "min_workers", min_workers, 1, workers)
     if workers == 1:
+        return 1
+    per_task = task_cpus(spark)
+    cores, remedy = _cores(spark, math.ceil(needed * per_task))
+    slots = sum(_slots(count, per_task) for count in cores) if cores else workers
+    if needed > slots:
+        name = argument(workers, needed)
+        raise ValueError(
+            f"fit: {name} is {needed}, but Spark has slots for {slots} ({sum(cores)} cores, "
+            f"spark.task.cpus={per_task:g}); lower {name}, or {remedy}"
+        )
+    return min(workers, slots)
+
+
+def argument(workers: int, needed: int) -> str:
+    """The argument of `fit` that says how many workers it needs."""
+    return "num_workers" if needed == workers else "min_workers"
+
+
+def await_executors(
+    spark: SparkSession, name: str, needed: int, after_fault: bool, show: Callable[[int], None]
+) -> None:
+    """A standalone cluster may grant fewer cores than the settings ask for. Raise if too few come, and no more."""
+    if is_dynamic(spark) or not master_url(spark).startswith("spark://"):
         return
-    master = master_url(spark)
-    dynamic = (spark.conf.get("spark.dynamicAllocation.enabled", "") or "").lower() == "true"
-    if dynamic and not is_local(spark):
-        raise ValueError(
-            f"fit: num_workers is {workers}, but Spark cannot start workers together under dynamic allocation; "
-            "set spark.dynamicAllocation.enabled=false, or pass num_workers=1"
-        )
-    per_task = _number(spark, "spark.task.cpus") or 1
-    cores, remedy = _cores(spark, master, workers * per_task)
-    if cores and workers > (slots := sum(count // per_task for count in cores)):
-        raise ValueError(
-            f"fit: num_workers is {workers}, but Spark has slots for {slots} ({sum(cores)} cores, "
-            f"spark.task.cpus={per_task}); lower num_workers, or {remedy}"
-        )
-    if master.startswith("spark://"):  # A standalone cluster may grant fewer cores than the settings ask for.
-        _await_executors(spark, workers, per_task, _FIRST_EXECUTOR_SECONDS if after_fault else _NEXT_EXECUTOR_SECONDS)
-
-
-def too_few(workers: int, found: str = "too few free slots") -> ValueError:
-    """The error for a cluster that turns out to be too small."""
-    return ValueError(
-        f"fit: num_workers is {workers}, but the executors have {found}; lower num_workers or spark.task.cpus, "
-        "or give the application more executors or cores"
-    )
-
-
-def _await_executors(spark: SparkSession, workers: int, per_task: int, timeout: float) -> None:
-    """Raise if no slot has been added for `timeout` seconds. An application with none is queued, and may wait."""
-    slots, since = -1, time.monotonic()
-    while (now := _live_slots(spark, per_task)) is not None and now < workers:
+    slots, since = 0, time.monotonic()
+    while (now := live_slots(spark)) and now < needed:
         if now != slots:
             slots, since = now, time.monotonic()
-        if time.monotonic() - since > (timeout if slots else _FIRST_EXECUTOR_SECONDS):
-            if slots:
-                raise too_few(workers, f"slots for {slots} (spark.task.cpus={per_task})")
-            return
+        if time.monotonic() - since > (_REPLACEMENT_SECONDS if after_fault else _NEXT_EXECUTOR_SECONDS):
+            raise ValueError(
+                f"fit: {name} is {needed}, but the executors have slots for {slots} (spark.task.cpus="
+                f"{task_cpus(spark):g}); lower {name} or spark.task.cpus, give the application more executors or "
+                "cores, or pass start_timeout to wait for them"
+            )
+        show(slots)
         time.sleep(0.2)
 
 
-def _live_slots(spark: SparkSession, per_task: int) -> int | None:
-    """The slots of the running executors. A Spark Connect client gets only an upper bound, or None."""
+def live_slots(spark: SparkSession) -> int | None:
+    """The slots of the running executors, busy or free. A Spark Connect client gets only an upper bound, or None."""
     if is_connect(spark):
-        return (cores := default_splits(spark)) and cores // per_task
-    context = spark.sparkContext._jsc.sc()
-    return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+        return (cores := default_splits(spark)) and _slots(cores, task_cpus(spark))
+    try:
+        context = spark.sparkContext._jsc.sc()
+        return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+    except Exception:  # A managed runtime may refuse calls into the JVM.
+        return None
 
 
-def _cores(spark: SparkSession, master: str, needed: int) -> tuple[list[int], str]:
-    """The cores of each executor, or none if the settings do not tell, and how to get more."""
+def is_dynamic(spark: SparkSession) -> bool:
+    """Whether Spark adds executors for tasks that wait."""
+    return (setting(spark, "spark.dynamicAllocation.enabled") or "").strip().lower() == "true" and not is_local(spark)
+
+
+def tasks_to_ask_for(spark: SparkSession, slots: int) -> int:
+    """How many tasks must run or wait, for dynamic allocation to provide so many slots."""
+    ratio = setting(spark, "spark.dynamicAllocation.executorAllocationRatio") if is_dynamic(spark) else None
+    return math.ceil(slots / float(ratio or 1))
+
+
+def _slots(cores: int, per_task: float) -> int:
+    return int(round(cores / per_task, 6))
+
+
+def _cores(spark: SparkSession, needed: int) -> tuple[list[int], str]:
+    """The most cores of each executor, or none if the settings do not tell, and how to get more."""
+    master, each = master_url(spark), _number(spark, "spark.executor.cores")
     if local := re.fullmatch(r"local(?:\[(\d+|\*)(?:\s*,\s*\d+)?\])?", master):
         count = (default_splits(spark) or os.cpu_count() or 1) if local[1] == "*" else int(local[1] or 1)
         return [count], f"set the master to local[{needed}]"
+    limits: list[tuple[list[int], str]] = []
     if cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", master):
-        return [int(cluster[2])] * int(cluster[1]), "give local-cluster more workers"
-    if master.startswith("spark://"):
-        limit = _number(spark, "spark.cores.max")
-        return [limit] if limit else [], f"set spark.cores.max={needed}"
-    executors, each = _number(spark, "spark.executor.instances"), _number(spark, "spark.executor.cores")
-    return [each] * executors if each else [], "raise spark.executor.instances or spark.executor.cores"
+        limits.append(([int(cluster[2])] * int(cluster[1]), "give local-cluster more workers"))
+        each = each or int(cluster[2])
+    if master.startswith("spark://") and (most := _number(spark, "spark.cores.max")):
+        limits.append(([most], f"set spark.cores.max={needed}"))
+    key = "spark.dynamicAllocation.maxExecutors" if is_dynamic(spark) else "spark.executor.instances"
+    if each and (is_dynamic(spark) or not (cluster or master.startswith("spark://"))):
+        # A limit that is never reached, such as the default of 2**31 - 1, must not become a list.
+        limits.append(([each] * min(_number(spark, key), 1 << 16), f"raise {key} or spark.executor.cores"))
+    return min((limit for limit in limits if limit[0]), key=lambda limit: sum(limit[0]), default=([], ""))
 
 
 def _number(spark: SparkSession, key: str) -> int:
-    return int(spark.conf.get(key, None) or 0)
+    return int(setting(spark, key) or 0)

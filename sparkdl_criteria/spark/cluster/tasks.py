@@ -24,14 +24,14 @@ Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
 #: What a failed job raises on the driver.
 SPARK_ERRORS = (Py4JJavaError, PySparkException)
 
-_SCHEMA = "tag byte, data binary"
+_SCHEMA = "tag byte, number long, data binary"
 _RESULT, _WARNING, _ERROR = _TAGS = range(3)
 # These errors keep their type on the driver. Any other becomes a RuntimeError.
 _KEPT_TYPES = {cls.__name__: cls for cls in (ValueError, TypeError, FloatingPointError, MemoryError, OSError)}
 
 
 class Fault(Exception):
-    """A fault of the cluster and not of the job. It fails the task, so that Spark ends the other workers too."""
+    """A fault of the cluster and not of the job. It fails the task, and `fit` tries again."""
 
 
 def context() -> TaskContext:
@@ -41,39 +41,44 @@ def context() -> TaskContext:
     return running
 
 
-def collect(owner: str, df: DataFrame, task: Task, barrier: bool = False, relay: Relay | None = None) -> list[bytes]:
-    """All that `task` yields, in the order of the partitions. If it warns or raises, so does this."""
+def collect(owner: str, df: DataFrame, task: Task, relay: Relay | None = None, parts: int = 1) -> list[bytes]:
+    """All that `task` yields, in the order of the partitions. If it warns or raises, so does this.
+
+    With several `parts`, a shuffle spreads the results, so that Spark never holds those of a task in one piece.
+    """
     wording = remedies.current_wording()
 
-    def guarded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def tagged(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, bytes]]:
         warned: list[str] = []
         try:
             with parallel.limited_to(context().cpus()), forwarding(warned.append), remedies.worded(wording):
                 for data in task(iter(batches)):
-                    yield _row(_RESULT, data)
+                    yield _RESULT, data
         except Fault:
             raise
         except Exception as error:
-            yield _row(_ERROR, _encode_error(owner, error))
-        yield from (_row(_WARNING, encoded.encode()) for encoded in warned)
+            yield _ERROR, _encode_error(owner, error)
+        yield from ((_WARNING, encoded.encode()) for encoded in warned)
+
+    def guarded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for number, (tag, data) in enumerate(tagged(batches), context().partitionId() << 32):
+            yield pa.RecordBatch.from_pydict({"tag": pa.array([tag], pa.int8()), "number": [number], "data": [data]})
 
     try:
-        rows = df.mapInArrow(guarded, _SCHEMA, barrier).collect()
+        output = df.mapInArrow(guarded, _SCHEMA)
+        rows = output.repartition(parts, "number").toLocalIterator() if parts > 1 else output.collect()
+        received = sorted((row.number, row.tag, bytes(row.data)) for row in rows)
     except SPARK_ERRORS as error:
         if missing := missing_module(owner, error):
             raise missing from None
         raise
-    results, warnings, errors = ([bytes(row.data) for row in rows if row.tag == tag] for tag in _TAGS)
+    results, warnings, errors = ([data for _, tag, data in received if tag == wanted] for wanted in _TAGS)
     relay = relay or Relay()
     for encoded in warnings:
         relay.issue(encoded.decode())
     if errors:
         raise _decode_error(errors[0])
     return results
-
-
-def _row(tag: int, data: bytes) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pydict({"tag": pa.array([tag], pa.int8()), "data": [data]})
 
 
 def _encode_error(owner: str, error: Exception) -> bytes:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.core.tables import Activity, leaves
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.spark.cluster.shipping import Shipped
-from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import CHUNK_SIZE, Samples
 
 # What is computed from a chunk of rows has about this many bytes at most, unless one row alone has more.

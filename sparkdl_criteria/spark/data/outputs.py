@@ -12,13 +12,13 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.shapes import rank_of
 from sparkdl_criteria.spark.cluster.cancelling import cancellable
 from sparkdl_criteria.spark.data import arrow, columns
-from sparkdl_criteria.training.loop import SCORING
 from sparkdl_criteria.training.samples import Roles, Samples
 
 _GUESSED_LENGTH = 32

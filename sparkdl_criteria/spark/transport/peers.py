@@ -18,13 +18,11 @@ from zmq.utils.monitor import recv_monitor_message
 
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport import sockets
+from sparkdl_criteria.spark.transport.addresses import INTERFACE_SETTING
 from sparkdl_criteria.training.group import Message, ProcessGroup
 
 # Shorter than any real message, so it cannot be mistaken for one.
 _STOP = b"stop"
-# A connection that broke may have lost a message, so it must stay broken. Turning reconnection off would also discard
-# the messages that did arrive.
-_NEVER_MILLISECONDS = 2**30
 
 
 class Timeouts(NamedTuple):
@@ -66,7 +64,7 @@ class Peers(ProcessGroup):
         self._sources: dict[int, _Source] = {}
         #: Also the senders that no receiver chose, which close with the context.
         self._offered: list[zmq.Socket] = []
-        with _as_fault(f"{self._name(rank)} cannot listen at that address, by which Spark knows its executor"):
+        with _as_fault(f"{self._name(rank)} cannot listen at that address; choose another with {INTERFACE_SETTING}"):
             self.ports = [sockets.listen(sender, keys, hosts[rank]) for sender in self._senders.values()]
         self._in_executor, self._while_joining = in_executor, contextlib.ExitStack()
         #: For each link whose receiver is in this executor, a second sender. The receiver chooses between the two.
@@ -82,21 +80,22 @@ class Peers(ProcessGroup):
             for distance in self._senders
         ]
 
-    def join(self, ports: list[list[int]], paths: Sequence[list[str]] = ()) -> None:
+    def join(self, ports: Sequence[list[int]], paths: Sequence[list[str]] = ()) -> None:
         """Connect, given the `ports` and `paths` of every worker, and wait for the others to do so."""
         with self._while_joining:
             self._connect(ports, paths)
             self._await_receivers()
         self.all_gather({})  # Else a worker that fails and closes at once would seem never to have connected.
 
-    def _connect(self, ports: list[list[int]], paths: Sequence[list[str]]) -> None:
-        timeout = _milliseconds(self._timeouts.heartbeat)
+    def _connect(self, ports: Sequence[list[int]], paths: Sequence[list[str]]) -> None:
+        timeout = sockets.milliseconds(self._timeouts.heartbeat)
         for link, distance in enumerate(self._senders):
             rank, receiver, poller = (self.rank - distance) % self.size, self._context.socket(zmq.PULL), zmq.Poller()
-            # ZeroMQ's I/O thread answers heartbeats, however long a step takes.
-            receiver.heartbeat_ivl, receiver.heartbeat_timeout = max(timeout // 4, 1), timeout
+            sockets.use_heartbeats(receiver, self._timeouts.heartbeat)
             receiver.handshake_ivl = receiver.connect_timeout = timeout
-            receiver.reconnect_ivl = _NEVER_MILLISECONDS
+            # A connection that broke may have lost a message, so it must stay broken. Turning reconnection off would
+            # also discard the messages that did arrive.
+            receiver.reconnect_ivl = sockets.NEVER_MILLISECONDS
             monitor = receiver.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
             monitor.linger = 0
             with _as_fault(f"{self._name(self.rank)} cannot look up {self._name(rank)}"):
@@ -111,15 +110,20 @@ class Peers(ProcessGroup):
             offered = [senders[distance] for senders in (self._senders, self._local_senders) if distance in senders]
             if not (
                 ready := zmq.zmq_poll(
-                    [(sender, zmq.POLLOUT) for sender in offered], _milliseconds(self._timeouts.heartbeat)
+                    [(sender, zmq.POLLOUT) for sender in offered], sockets.milliseconds(self._timeouts.heartbeat)
                 )
             ):
                 raise Fault(
                     f"{self._name(self.rank + distance)} did not reach port {port} of {self._name(self.rank)} in "
-                    f"{self._timeouts.heartbeat:g} seconds; executors must accept each other's TCP connections"
+                    f"{self._timeouts.heartbeat:g} seconds; executors must accept each other's TCP connections, on "
+                    f"the network that {INTERFACE_SETTING} chooses"
                 )
             self._senders[distance] = ready[0][0]
             self._offered += offered
+
+    def close(self) -> None:
+        """Remove the folders of the Unix sockets, as `join` does."""
+        self._while_joining.close()
 
     def stop(self) -> None:
         """Make the others raise `Stopped`, each passing it on, so that none waits for this worker."""
@@ -150,7 +154,7 @@ class Peers(ProcessGroup):
         return safetensors.numpy.load(b"".join(chunks))
 
     def _next_chunk(self, source: _Source) -> bytes:
-        if not source.poller.poll(_milliseconds(self._timeouts.step)):
+        if not source.poller.poll(sockets.milliseconds(self._timeouts.step)):
             raise Fault(f"{source.name} lives but sent nothing for {self._timeouts.step:g} seconds (step_timeout)")
         try:
             return source.socket.recv(zmq.NOBLOCK)
@@ -178,7 +182,3 @@ def _try_send(sender: zmq.Socket, data: bytes | memoryview) -> None:
     """Send without blocking. If the receiver has gone, the workers that wait for it will report that."""
     with contextlib.suppress(zmq.Again):
         sender.send(data, zmq.NOBLOCK, copy=False)
-
-
-def _milliseconds(seconds: float) -> int:
-    return max(round(min(seconds * 1000, _NEVER_MILLISECONDS)), 1)

@@ -5,13 +5,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
-from pyspark.sql import SparkSession
 
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.transport import sockets
+from sparkdl_criteria.spark.transport.addresses import Address, Hosts
 from sparkdl_criteria.training.loop import Progress
 
 _SECONDS_BETWEEN_STEPS, _SECONDS_FOR_LAST_REPORTS = 0.2, 0.5
@@ -20,18 +20,13 @@ _POLL_MILLISECONDS = 50
 _BACKLOG = 1000
 
 
-class Address(NamedTuple):
-    """Where the driver waits for reports."""
-
-    host: str
-    port: int
-
-
 class Reporter:
     """On a worker: a `Listener` that sends events and heartbeats to the driver. It never waits for the driver."""
 
     def __init__(self, context: zmq.Context, keys: sockets.Keys, address: Address | None, timeout: float) -> None:
         self._sender, self._next_report = None, 0.0
+        #: Called for each new checkpoint, before it counts as stored.
+        self.before_saved: Callable[[], None] = lambda: None
         self._lock, self._closed = threading.Lock(), threading.Event()
         if address is not None:
             sender = context.socket(zmq.PUSH)
@@ -53,6 +48,7 @@ class Reporter:
 
     def saved(self) -> None:
         """A new checkpoint is stored."""
+        self.before_saved()
         self._send("saved")
 
     def warned(self, encoded: str) -> None:
@@ -83,23 +79,20 @@ class Monitor:
         self.saved = self.cancelled = False
 
     @contextlib.contextmanager
-    def listening(self, spark: SparkSession, keys: sockets.Keys) -> Iterator[Address | None]:
-        """Receive reports until the block ends. A Spark Connect client can do so only on the driver's host."""
-        host = spark.conf.get("spark.driver.host", None) or "localhost"
+    def listening(self, hosts: Hosts | None, keys: sockets.Keys) -> Iterator[Address | None]:
+        """Receive reports until the block ends, if this process can listen."""
         with zmq.Context() as context, context.socket(zmq.PULL) as receiver:
-            try:
-                port = sockets.listen(receiver, keys, spark.conf.get("spark.driver.bindAddress", None) or host)
-            except (OSError, zmq.ZMQError):
-                port = None
-            if port is None:
-                self._display.say(f"fit: no live progress, since this process is not on the driver's host {host}")
+            port = None
+            with contextlib.suppress(OSError, zmq.ZMQError):
+                port = hosts and sockets.listen(receiver, keys, hosts.bound)
+            if not (hosts and port):
                 yield None
                 return
             finished = threading.Event()
             reader = threading.Thread(target=self._read, args=(receiver, finished), daemon=True)
             reader.start()
             try:
-                yield Address(host, port)
+                yield Address(hosts.announced, port)
             finally:
                 finished.set()
                 reader.join()

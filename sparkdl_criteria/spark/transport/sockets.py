@@ -13,6 +13,8 @@ import zmq
 CHUNK_BYTES = 1 << 18
 # How long a closing socket may take to deliver its last messages.
 _LINGER_MILLISECONDS = 2000
+#: The longest time that ZeroMQ is given.
+NEVER_MILLISECONDS = 2**30
 
 
 class Keys(NamedTuple):
@@ -63,6 +65,16 @@ def connect_locally(sock: zmq.Socket, path: str) -> bool:
         _set_limits(sock)
         sock.connect(f"ipc://{path}")
     return is_visible
+
+
+def use_heartbeats(sock: zmq.Socket, seconds: float) -> None:
+    """Drop a connection that is silent for so long. ZeroMQ's I/O thread answers heartbeats, however busy Python is."""
+    sock.heartbeat_ivl, sock.heartbeat_timeout = milliseconds(seconds / 4), milliseconds(seconds)
+
+
+def milliseconds(seconds: float) -> int:
+    """A time as ZeroMQ takes it. It is never 0, which would turn an option off."""
+    return max(round(min(seconds * 1000, NEVER_MILLISECONDS)), 1)
 
 
 def _set_limits(sock: zmq.Socket) -> None:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import branches, chain
 from replica import Halt, Listener, in_threads, queued
+from threaded_fit import batch_rows
 from torch import nn
 
 import sparkdl_criteria as sdc
@@ -16,12 +17,12 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import values_of
 from sparkdl_criteria.io import config, fingerprint
 from sparkdl_criteria.spark import NetworkModel, fit
-from sparkdl_criteria.training.batching import SHARD_BITS, BatchSampler
 from sparkdl_criteria.training.checkpoints import Checkpointing
-from sparkdl_criteria.training.loop import Plan, Replica
+from sparkdl_criteria.training.loop import Replica
+from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.stopping import Stopping
-from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.store import SHARD_BITS, Store
 
 pytestmark = pytest.mark.filterwarnings("error:.*BatchNormalization")
 
@@ -187,8 +188,7 @@ def with_pytorch(batches):
 
 
 def batches(epochs, size=4):
-    sampler = BatchSampler(sizes := np.ones(len(X), np.int64), sizes, size, 0)
-    return [rows for epoch in range(1, epochs + 1) for rows, _ in sampler.epoch(epoch)]
+    return batch_rows(len(X), size, epochs)
 
 
 def train(ranks, workers, weights=None, halt_at=None, batch_size=4, **settings):

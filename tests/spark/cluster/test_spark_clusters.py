@@ -28,9 +28,7 @@ OLD_SPARK = Path(sys.prefix, "spark-3.5", "pyspark")
 QUICK_JVM = os.environ["SPARK_SUBMIT_OPTS"]
 _SETTINGS = ["ui.enabled=false", "eventLog.enabled=true", "eventLog.compress=false", "eventLog.dir=events"]
 SETTINGS = [f"--conf=spark.{setting}" for setting in _SETTINGS]
-# In local mode no slots will be added, so Spark need not wait ten minutes for them.
 LOCAL = ["--master", "local[2]"]
-LOCAL += [f"--conf=spark.scheduler.barrier.maxConcurrentTasksCheck.{rule}" for rule in ("maxFailures=1", "interval=1s")]
 
 
 def free_port():
@@ -186,7 +184,6 @@ def test_stages_and_the_doctor(seen):
 def test_failures_are_told_apart(seen):
     if seen["kind"] is not standalone:
         assert seen["failures"] == failing_jobs.EXPECTED
-        assert seen["too few slots"] == [True, False, False]
 
 
 def test_rows_of_a_megabyte_come_a_few_at_a_time(seen):

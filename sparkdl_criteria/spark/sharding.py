@@ -1,0 +1,33 @@
+"""The DataFrame that the workers of `fit` read: each row with its hash, in the partition of its worker."""
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.training.store import SHARD_BITS, SHARDS
+
+
+def with_hashes(df: DataFrame, selected: list[columns.Numeric], prefix: str, first_shard: int) -> DataFrame:
+    """Rows with a shard and a hash that follow from their content alone, and their origin for error messages."""
+    data = [numeric.column for numeric in selected]
+    # Spark's hash does not see where one array ends and the next begins, so the lengths are hashed too.
+    content = sql.xxhash64(*data, *(sql.size(numeric.column) for numeric in selected if numeric.depth))
+    return df.select(
+        (sql.shiftrightunsigned(content, 64 - SHARD_BITS) + first_shard).alias("shard"),
+        sql.monotonically_increasing_id().alias("origin"),
+        content.alias("hash"),
+        *(column.alias(f"{prefix}{k}") for k, column in enumerate(data)),
+    )
+
+
+def by_worker(rows: DataFrame, workers: int, virtual_workers: int | None) -> DataFrame:
+    """Partition k has the rows of worker k. A virtual worker has a range of shards, a worker a range of those."""
+    if workers == 1:
+        return rows.repartition(1, "shard")
+    parts = virtual_workers or workers
+    # Spark partitions by hash(key) mod workers, so ask it for a key that leads to each partition. This starts no task.
+    trials = f"transform(sequence(0, {30 * workers}), key -> pmod(hash(key), {workers}))"
+    partitions = rows.sparkSession.sql("VALUES (0)").selectExpr(trials).collect()[0][0]
+    key_of = {partition: key for key, partition in enumerate(partitions)}
+    keys = ", ".join(str(key_of[part * workers // parts]) for part in range(parts))
+    return rows.repartition(workers, sql.expr(f"array({keys})[int(shard % {SHARDS} * {parts} DIV {SHARDS})]"))
