@@ -1,9 +1,11 @@
 """The Spark session of a job."""
 
 import contextlib
+import math
 import os
 import shutil
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -14,6 +16,8 @@ from py4j.protocol import Py4JJavaError
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
+
+from sparkdl_criteria.spark.cluster import java
 
 #: A folder of Spark settings, on disk or inside a zip archive.
 ConfFolder = Path | ZipPath
@@ -53,6 +57,7 @@ def started(
             "check --master and the settings, such as the cluster's secret, and read the log above"
         ) from None
     try:
+        java.check_arrow(name, spark)
         yield spark
     finally:
         spark.stop()
@@ -99,7 +104,7 @@ def _settings(owner: str, conf: ConfFolder, logging: Path | None, given: dict[st
         os.environ["PYSPARK_PYTHON"] = python
     elif master.startswith("local") and (launches or "PYSPARK_PYTHON" not in os.environ):
         os.environ["PYSPARK_PYTHON"] = sys.executable
-    needed = workers * int(settings.get("spark.task.cpus") or 1)
+    needed = math.ceil(workers * float(settings.get("spark.task.cpus") or 1))
     is_default_master = launches and master == "local[*]" and "spark.master" not in given
     if is_default_master and needed > jvm.java.lang.Runtime.getRuntime().availableProcessors():
         settings.setMaster(f"local[{needed}]")
@@ -112,6 +117,10 @@ def _prepare_launch(owner: str, logging: Path | None) -> None:
     if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
         where = f"JAVA_HOME is {home}, which has no bin/java" if home else "there is no java on the PATH"
         raise OSError(f"{owner}: Spark needs Java 17 or later, but {where}; install it, or set JAVA_HOME")
+    try:
+        tempfile.gettempdir()
+    except OSError:
+        raise OSError(f"{owner}: Spark needs a temporary folder, but none can be written to; set TMPDIR") from None
     os.environ.setdefault("PYSPARK_DRIVER_PYTHON", sys.executable)  # Spark's scripts find their home with it.
     if logging:
         options = os.environ.get("SPARK_SUBMIT_OPTS", "")

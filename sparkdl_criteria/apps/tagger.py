@@ -22,6 +22,7 @@ from sparkdl_criteria.apps.vocabulary import NO_TAG, UNKNOWN_TAG, Vocabulary
 from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.files import local_path
 from sparkdl_criteria.spark import evaluate, fit, predict
+from sparkdl_criteria.spark.cluster.sessions import cached
 from sparkdl_criteria.spark.cluster.slots import check_slots
 from sparkdl_criteria.spark.data import arrow, columns
 from sparkdl_criteria.spark.data.append import with_columns
@@ -180,7 +181,7 @@ def run(
     sentences = training.count()
     # A small corpus needs smaller batches to take enough steps.
     batch_size = settings.batch_size or min(max(sentences // 80, 4), 128)
-    pairs = count_pairs(training).cache()
+    pairs = cached(count_pairs(training))
     vocabulary = Vocabulary.build(_OWNER, pairs)
     _check_tags(vocabulary.tags, held_out, train, valid)
     print(
@@ -236,9 +237,9 @@ def _sentences(
     names = settings.words_col, settings.tags_col, settings.sentence_col, settings.encoding
     if train is None:
         print("No --train given: restoring capitals and punctuation in Python's documentation", flush=True)
-        everything = spark.createDataFrame(
-            list(example_text.paragraphs()), "words array<string>, tags array<string>"
-        ).cache()
+        everything = cached(
+            spark.createDataFrame(list(example_text.paragraphs()), "words array<string>, tags array<string>")
+        )
     else:
         everything = tagged_text.read(spark, _OWNER, train, *names)
     if valid is not None:

@@ -92,11 +92,20 @@ def _folder() -> Path | None:
             folder.mkdir(parents=True, exist_ok=True)
             return folder
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for folder in (Path(home, "sparkdl_criteria"), Path(tempfile.gettempdir(), f"sparkdl_criteria-{os.getuid()}")):
-        with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            status = folder.lstat()
-            private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-            if private and os.access(folder, os.W_OK):
-                return folder
+    if _make_private(folder := Path(home, "sparkdl_criteria")):
+        return folder
+    with contextlib.suppress(OSError):  # `gettempdir` raises if it can write nowhere.
+        if _make_private(folder := Path(tempfile.gettempdir(), f"sparkdl_criteria-{os.getuid()}")):
+            return folder
     return None
+
+
+def _make_private(folder: Path) -> bool:
+    """Create the folder if it is missing. Returns whether this user, and no other, can write into it."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.lstat()
+    except OSError:
+        return False
+    private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return private and os.access(folder, os.W_OK)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,12 @@ import threadpoolctl
 from sparkdl_criteria.backend import jit, thread_pool
 from sparkdl_criteria.backend.thread_pool import MAX_CHUNKS, NO_THREADS, ParallelKernel
 from sparkdl_criteria.core.checks import whole_number
+
+if not hasattr(threadpoolctl, "ThreadpoolController"):  # Managed runtimes come with 2.2, and pip may leave it there.
+    raise ImportError(
+        f"sparkdl_criteria needs threadpoolctl 3.5 or later, but has {threadpoolctl.__version__}; "
+        "pip install 'threadpoolctl>=3.5', and restart Python"
+    )
 
 # Grain sizes count the elements that a chunk reads. The threads that run a kernel are usually awake already.
 _KERNEL_GRAIN = 1 << 15
@@ -65,9 +72,10 @@ def set_num_threads(count: int) -> None:
 
 
 @contextlib.contextmanager
-def limited_to(count: int) -> Iterator[None]:
-    """`set_num_threads` inside a `with` block. Spark reuses its workers for other people's code."""
+def limited_to(cores: float) -> Iterator[None]:
+    """`set_num_threads` inside a `with` block, since Spark reuses its workers. A part of a core gets a thread too."""
     global _num_threads
+    count = max(math.ceil(cores), 1)
     before, _num_threads = _num_threads, count
     try:
         with _blas().limit(limits=count):

@@ -150,7 +150,8 @@ def corpus_perplexity(scored: DataFrame, by: str | Sequence[str] | None = None) 
     [('forum', 64.0, 1), ('news', 4.0, 2)]
     """
     owner = "corpus_perplexity"
-    present = {field.name.lower(): field.dataType for field in columns.checked_frame(owner, "scored", scored).schema}
+    columns.checked_frame(owner, "scored", scored, needs_arrow=False)
+    present = {field.name.lower(): field.dataType for field in scored.schema}
     for name in COLUMNS:
         if not isinstance(present.get(name), types.NumericType | types.NullType):
             raise ValueError(

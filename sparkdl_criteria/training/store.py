@@ -78,9 +78,9 @@ class _DiskArray:
         try:
             yield
         except OSError as error:
+            folder = self._folder or tempfile.tempdir or "a temporary folder"  # `gettempdir` may be what has failed.
             raise OSError(
-                f"fit: a worker cannot keep its rows in {self._folder or tempfile.gettempdir()} ({error.strerror}); "
-                f"{remedy}, or raise num_workers"
+                f"fit: a worker cannot keep its rows in {folder} ({error.strerror}); {remedy}, or raise num_workers"
             ) from None
 
 

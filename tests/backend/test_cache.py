@@ -55,6 +55,13 @@ def test_from_a_zip_with_no_home_to_write_in(tmp_path):
     assert [run(tmp_path, program, **variables) for _ in range(2)] == ["2.5 compiled", "2.5 loaded"]
 
 
+def test_without_a_temporary_folder(tmp_path):
+    program = "import tempfile; tempfile._candidate_tempdir_list = list" + PROGRAM
+    for home in (os.devnull, tmp_path):
+        assert run(tmp_path, program, NUMBA_CACHE_DIR="", XDG_CACHE_HOME=home) == "2.5 compiled"
+    assert list(tmp_path.glob("sparkdl_criteria/*.kernel"))
+
+
 def test_a_folder_that_others_can_write_to_is_not_trusted(tmp_path):
     (shared := tmp_path / "sparkdl_criteria_home" / "sparkdl_criteria").mkdir(parents=True)
     shared.chmod(0o777)

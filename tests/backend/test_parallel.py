@@ -7,6 +7,14 @@ import pytest
 from processes import run
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.backend import parallel
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(0, 1), (0.5, 1), (2.5, 3)])
+def test_a_part_of_a_core_gets_a_thread(cores, threads):
+    with parallel.limited_to(cores):
+        assert repr(sdc.get_num_threads()) == str(threads)
+    assert sdc.get_num_threads() == 2
 
 
 def test_the_pool_survives_a_fork(tmp_path):

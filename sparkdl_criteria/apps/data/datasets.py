@@ -9,8 +9,9 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import column_files, delimited, lines, sentence_files
 from sparkdl_criteria.apps.data.messages import HIDDEN, display_path
-from sparkdl_criteria.apps.data.sources import FileFormat, Source, set_unless_set
+from sparkdl_criteria.apps.data.sources import FileFormat, Source
 from sparkdl_criteria.apps.data.spark_errors import reading
+from sparkdl_criteria.spark.cluster.settings import set_default
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.training.samples import describe_origin, replace_origins
 
@@ -159,7 +160,7 @@ def _is_column_file(source: Source, text: DataFrame, wanted: Sequence[str], word
 
 def _parquet(source: Source) -> Dataset:
     # Spark rejects a file with pandas' nanosecond timestamps, unless it may read them as numbers.
-    set_unless_set(source.spark, "spark.sql.legacy.parquet.nanosAsLong", True)
+    set_default(source.spark, "spark.sql.legacy.parquet.nanosAsLong", True)
     rows = source.reader.option("mergeSchema", True).parquet(source.path)
     return _with_locations(source, rows.select("*", "_metadata.file_path", sql.col("_metadata.row_index") + 1))
 

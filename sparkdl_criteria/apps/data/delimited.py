@@ -13,7 +13,8 @@ from pyspark.sql import Column, DataFrame, Row, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data.messages import MAX_LINE_MIB, display_path
-from sparkdl_criteria.apps.data.sources import Source, set_unless_set
+from sparkdl_criteria.apps.data.sources import Source
+from sparkdl_criteria.spark.cluster.settings import set_default
 from sparkdl_criteria.spark.data.columns import quoted
 
 #: The header must be among this many first rows of each file.
@@ -61,7 +62,7 @@ def _charset(source: Source) -> str:
     """Java's name for the encoding. Java accepts most of Python's, but takes cp932 and the like for IBM code pages."""
     if source.encoding is None:
         return "UTF-8"
-    set_unless_set(source.spark, "spark.sql.legacy.javaCharsets", True)
+    set_default(source.spark, "spark.sql.legacy.javaCharsets", True)
     return re.sub(r"-(?=[lb]e$)|(?<=^mac)-", "", re.sub(r"^cp(?=874|932|949|950)", "ms", source.encoding))
 
 

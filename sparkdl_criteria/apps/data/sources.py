@@ -13,6 +13,7 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import binary, spark_errors
 from sparkdl_criteria.apps.data.messages import HIDDEN, display_path
+from sparkdl_criteria.spark.cluster.settings import set_default
 
 _COMPRESSION = r"\.(gz|bz2|snappy|lz4|zst|deflate)"
 COMPRESSED = re.compile(f"{_COMPRESSION}$", re.IGNORECASE)
@@ -85,7 +86,7 @@ class Source(NamedTuple):
         base = None if chosen[0].endswith(path.rpartition("/")[2]) and len(files) == 1 else _partitioned_below(chosen)
         options = {"recursiveFileLookup": "true"} if base is None else {"basePath": base}
         # Otherwise Spark would read the partition folders v=007 and v=7 as one number.
-        set_unless_set(spark, "spark.sql.sources.partitionColumnTypeInference.enabled", False)
+        set_default(spark, "spark.sql.sources.partitionColumnTypeInference.enabled", False)
         if others:
             print(
                 f"Skipping {len(others):,} of {len(files):,} files in other formats, such as {display_path(others[0])}"
@@ -121,9 +122,3 @@ def _partitioned_below(files: list[str]) -> str | None:
     layouts = {re.sub(r"=[^/]*", "=", match[2]) + match[1] for match in matches}
     first = _PARTITIONS.fullmatch(unquote(files[0]))
     return first[1] if first and first[2] and len(layouts) == 1 else None
-
-
-def set_unless_set(spark: SparkSession, key: str, value: bool | int) -> None:
-    """Set a Spark option for the rest of the session, unless the user has set it."""
-    if spark.conf.get(key, None) is None:
-        spark.conf.set(key, value)

@@ -7,6 +7,7 @@ from sparkdl_criteria.apps.data import datasets, values, word_rows
 from sparkdl_criteria.apps.data.column_files import TAGS, WORDS, ColumnChoice
 from sparkdl_criteria.apps.data.sentence_files import MAX_SENTENCE_WORDS
 from sparkdl_criteria.apps.data.sources import FileFormat
+from sparkdl_criteria.spark.cluster.sessions import cached
 
 
 def read(
@@ -51,7 +52,7 @@ def read(
         )
     dataset.reject(sql.coalesce(*problems))
     sentences = dataset.rows.select(words.alias("words"), tags.alias("tags"))
-    sentences = sentences if dataset.source.format == FileFormat.CONLLU else sentences.cache()
+    sentences = sentences if dataset.source.format == FileFormat.CONLLU else cached(sentences)
     if sentences.where(sql.size("words") > 0).isEmpty():
         raise ValueError(f"{owner}: {path} holds no words; check its column {fields[0].name}")
     return sentences

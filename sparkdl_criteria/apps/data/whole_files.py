@@ -17,6 +17,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from sparkdl_criteria.apps.data import binary
 from sparkdl_criteria.apps.data.messages import MAX_LINE_MIB, TOO_LONG, display_path
 from sparkdl_criteria.apps.data.sources import Source
+from sparkdl_criteria.spark.cluster.sessions import cached, uncache
 from sparkdl_criteria.spark.data.columns import quoted
 
 # Each file reaches one task as a single value.
@@ -51,8 +52,8 @@ def parse(
         "content", sql.col("path").alias("_file"), *(sql.col(quoted(name)).cast("string") for name in partition_cols)
     )
     rows = given.mapInArrow(functools.partial(_parse_files, parser, source.encoding, to_arrow_schema(schema)), schema)
-    if problem := rows.cache().agg(sql.min("_problem")).collect()[0][0]:
-        rows.unpersist()
+    if problem := cached(rows).agg(sql.min("_problem")).collect()[0][0]:
+        uncache(rows)
         raise ValueError(f"{source.owner}: {problem}")
     return rows.drop("_problem")
 

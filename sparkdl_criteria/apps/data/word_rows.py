@@ -6,6 +6,7 @@ from pyspark.sql import functions as sql
 from sparkdl_criteria.apps.data.column_files import SENTENCES
 from sparkdl_criteria.apps.data.datasets import LOCATION, Dataset, Field
 from sparkdl_criteria.apps.data.sentence_files import MAX_SENTENCE_WORDS
+from sparkdl_criteria.spark.cluster.sessions import cached
 from sparkdl_criteria.spark.data.columns import quoted
 
 FLAG = "--sentence-col"
@@ -55,7 +56,7 @@ def _grouped(dataset: Dataset, keys: list[Field]) -> Dataset:
     cells = sql.struct(*(sql.col(quoted(name)).alias(f"cell{k}") for k, name in enumerate(others)))
     rows = dataset.located.select(LOCATION, sql.struct(*filled).alias("key"), cells.alias("cells"))
     starts = sql.when(~sql.col("key").eqNullSafe(sql.lag("key").over(in_order)), row)
-    rows = rows.withColumn("start", starts).withColumn("start", sql.last("start", True).over(in_order)).cache()
+    rows = cached(rows.withColumn("start", starts).withColumn("start", sql.last("start", True).over(in_order)))
     _check_runs(dataset, rows.groupBy(file.alias("file"), "start", "key").count(), keys)
     words = sql.array_sort(sql.collect_list(sql.struct(row, "cells")), lambda a, b: sql.sign(a.row - b.row).cast("int"))
     sentences = rows.groupBy(file.alias("file"), "start", "key").agg(words["cells"].alias("cells"))
@@ -64,7 +65,7 @@ def _grouped(dataset: Dataset, keys: list[Field]) -> Dataset:
         *(sql.col(f"cells.cell{k}").alias(name) for k, name in enumerate(others)),
         sql.struct("file", sql.col("start").alias("row")).alias(LOCATION),
     )
-    return Dataset(dataset.source, located.cache().drop(LOCATION), located)
+    return Dataset(dataset.source, cached(located).drop(LOCATION), located)
 
 
 def _unless_blank(key: Field) -> Column:

@@ -18,6 +18,7 @@ from sparkdl_criteria.apps.language_model.model import LanguageModel, LineScore,
 from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW, Lexicon, Tokenizer
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.spark import fit
+from sparkdl_criteria.spark.cluster.sessions import cached
 from sparkdl_criteria.spark.cluster.slots import check_slots
 
 WARM_UP_STEPS, MAX_GRAD_NORM = 50, 1.0
@@ -147,7 +148,7 @@ def _lines(
 ) -> tuple[DataFrame, DataFrame]:
     if train is None:
         print("No --train given: learning from Python's documentation", flush=True)
-        everything = spark.createDataFrame([(text,) for text in example_text.prose()], "text string").cache()
+        everything = cached(spark.createDataFrame([(text,) for text in example_text.prose()], "text string"))
     else:
         everything = corpus.read(spark, _OWNER, train, settings.text_col, settings.encoding).lines
     if valid is not None:

@@ -14,6 +14,7 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core.sequences import Sequences, offsets_of
 from sparkdl_criteria.io import checksums
+from sparkdl_criteria.spark.cluster.sessions import cached, uncache
 from sparkdl_criteria.spark.data.arrow import to_arrow
 
 FORMAT_VERSION = 1
@@ -78,12 +79,12 @@ class Lexicon:
         cls, lines: DataFrame, tokenizer: Tokenizer, max_words: int, min_count: int
     ) -> tuple["Lexicon", np.ndarray]:
         """The most frequent words, with ties in alphabetical order, and how often each id is a target in `lines`."""
-        counts, is_end = tokenizer.count_words(lines).cache(), sql.col("word") == ""
+        counts, is_end = cached(tokenizer.count_words(lines)), sql.col("word") == ""
         sums = sql.sum("count"), sql.sum(sql.when(is_end, sql.col("count"))), sql.count_if(~is_end)
         targets, ends, different = (value or 0 for value in counts.agg(*sums).collect()[0])
         common = counts.where(~is_end & (sql.col("count") >= min_count)).orderBy(sql.desc("count"), "word")
         rows = common.limit(max_words).collect()
-        counts.unpersist()
+        uncache(counts)
         known = [row["count"] for row in rows]
         lexicon = cls([row.word for row in rows], different - len(rows), tokenizer)
         return lexicon, np.array([ends, targets - ends - sum(known), *known], np.int64)

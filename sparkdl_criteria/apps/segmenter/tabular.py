@@ -12,10 +12,11 @@ from pyspark.sql import Column, SparkSession, types
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.apps.data import datasets, values
-from sparkdl_criteria.apps.data.sources import FileFormat, set_unless_set
+from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.apps.segmenter import dataset_json, nifti, png
 from sparkdl_criteria.apps.segmenter.cases import OWNER, Case, Cases, Reader, checked_case, spatial_shape
+from sparkdl_criteria.spark.cluster.settings import set_default
 from sparkdl_criteria.spark.data import columns
 
 _USUAL_NAMES = {"image": ("image", "features", "volume"), "label": ("label", "labels", "mask")}
@@ -70,7 +71,7 @@ def open_dataset(
     spark: SparkSession, path: str, *names: str | None, encoding: str | None = None, owner: str = OWNER
 ) -> datasets.Dataset:
     """Read tabular files whose rows may be large."""
-    set_unless_set(spark, _READER_BATCH, 4)
+    set_default(spark, _READER_BATCH, 4)
     wanted = [*filter(None, names), *_USUAL_NAMES["image"], *_USUAL_NAMES["label"]]
     return datasets.read(spark, owner, path, FileFormat.PARQUET, wanted, encoding)
 

@@ -82,7 +82,11 @@ def _without_unsafe_keys(settings: Any) -> Any:
 @contextlib.contextmanager
 def _folder_of(paths: list[Path], settings: dict[str, Any]) -> Iterator[str]:
     """A folder with links to just these files and a config that names no others, so that nothing else is loaded."""
-    with tempfile.TemporaryDirectory() as folder:
+    try:
+        temporary = tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise OSError(f"loading a model needs a temporary folder ({error.strerror}); set TMPDIR") from None
+    with temporary as folder:
         for path in paths:
             Path(folder, path.name).symlink_to(path)
         Path(folder, CONFIG).write_text(json.dumps(_without_unsafe_keys(settings) | _ONLY_LOGITS))

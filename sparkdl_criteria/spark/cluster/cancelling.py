@@ -16,13 +16,15 @@ _SECONDS_BETWEEN_TRIES = 0.2
 
 @contextlib.contextmanager
 def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
-    """A function with which any thread can cancel the jobs that this one starts in the block. Ctrl-C does so too."""
+    """A function with which any thread can cancel the jobs that this one starts in the block. Ctrl-C does so too.
+
+    On a runtime that refuses to tag jobs the function does nothing, and Ctrl-C is left to that runtime.
+    """
     tag, requests = f"sparkdl_criteria-{uuid.uuid4().hex}", queue.SimpleQueue[bool]()
-    if is_connect(spark):
-        add, remove, cancel = spark.addTag, spark.removeTag, spark.interruptTag
-    else:  # A classic session has no tags before Spark 4.
-        context = spark.sparkContext
-        add, remove, cancel = context.addJobTag, context.removeJobTag, context.cancelJobsWithTag  # type: ignore[assignment]
+    if not (functions := _add_tag(spark, tag)):
+        yield lambda: None
+        return
+    remove, cancel = functions
 
     def cancel_on_request() -> None:
         """Repeat until the block ends, since a job that is still being planned cannot be cancelled."""
@@ -33,7 +35,6 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
             with contextlib.suppress(queue.Empty):
                 wanted = requests.get(timeout=_SECONDS_BETWEEN_TRIES)
 
-    add(tag)
     threading.Thread(target=cancel_on_request, daemon=True).start()
     try:
         with _deferred_interrupt(lambda: requests.put(True)):
@@ -45,6 +46,19 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
         requests.put(False)
         with contextlib.suppress(Exception):
             remove(tag)
+
+
+def _add_tag(spark: SparkSession, tag: str) -> tuple[Callable[[str], object], Callable[[str], object]] | None:
+    """Tag this thread's jobs. Returns the functions that remove a tag and that cancel its jobs, or None if refused."""
+    try:
+        if is_connect(spark):
+            spark.addTag(tag)
+            return spark.removeTag, spark.interruptTag
+        context = spark.sparkContext  # A classic session has no tags before Spark 4.
+        context.addJobTag(tag)
+        return context.removeJobTag, context.cancelJobsWithTag
+    except Exception:
+        return None
 
 
 @contextlib.contextmanager

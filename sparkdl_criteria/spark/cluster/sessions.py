@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_criteria.spark.cluster.settings import at_most, setting
 
@@ -12,7 +12,7 @@ _LEAF_PARALLELISM = "spark.sql.leafNodeDefaultParallelism"
 
 def is_connect(spark: SparkSession) -> bool:
     """Whether this process is a Spark Connect client, which may run on another machine than the driver."""
-    return type(spark).__module__.startswith("pyspark.sql.connect")
+    return any(cls.__module__.startswith("pyspark.sql.connect") for cls in type(spark).__mro__)
 
 
 def master_url(spark: SparkSession) -> str:
@@ -46,3 +46,16 @@ def steady_splits(spark: SparkSession) -> contextlib.AbstractContextManager[None
     if is_local(spark) or not (splits := default_splits(spark)):
         return contextlib.nullcontext()
     return at_most(spark, _LEAF_PARALLELISM, splits)
+
+
+def cached(df: DataFrame) -> DataFrame:
+    """`df.cache()`, or `df` on a runtime without a cache, such as Databricks' serverless one."""
+    with contextlib.suppress(Exception):
+        df.cache()
+    return df
+
+
+def uncache(df: DataFrame) -> None:
+    """Undo `cached`."""
+    with contextlib.suppress(Exception):
+        df.unpersist()

@@ -9,7 +9,6 @@ from pyspark import AccumulatorParam
 from pyspark.sql import SparkSession
 
 from sparkdl_criteria.core.warn import warn
-from sparkdl_criteria.spark.cluster.sessions import is_connect
 
 # Only warnings about the data are forwarded. Those about deprecations and resources concern the installation.
 _CATEGORIES = {cls.__name__: cls for cls in (UserWarning, RuntimeWarning)}
@@ -79,8 +78,9 @@ class _RelayingAccumulator(AccumulatorParam[list[str]]):
 
 
 def lazy_forwarding(spark: SparkSession) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """`forwarding` for a lazy transformation, by an accumulator. Spark Connect has none, and forwards nothing."""
-    if is_connect(spark):
+    """`forwarding` for a lazy transformation, by an accumulator. Spark Connect and some runtimes offer none."""
+    try:
+        accumulator = spark.sparkContext.accumulator(list[str](), _RelayingAccumulator(Relay()))
+    except Exception:
         return contextlib.nullcontext
-    accumulator = spark.sparkContext.accumulator(list[str](), _RelayingAccumulator(Relay()))
     return lambda: forwarding(lambda encoded: accumulator.add([encoded]))

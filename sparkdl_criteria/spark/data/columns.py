@@ -11,6 +11,7 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core.tables import map_leaves
 from sparkdl_criteria.layers.base import ArraySpec
+from sparkdl_criteria.spark.cluster import java
 from sparkdl_criteria.training.samples import Roles
 
 #: A column's name, or a list of names (perhaps nested) that stands for a table of arrays.
@@ -18,6 +19,12 @@ Names: TypeAlias = "str | Sequence[Names]"
 
 WIDEST_VECTOR = 1 << 22
 _NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
+#: PySpark calls these atomic, but they cannot be grouped. They go by name, since Spark 3.5 has none of them.
+_COMPOSITE_TYPES = {
+    "VariantType": "cast it to string, or take a field out of it with variant_get",
+    "GeometryType": "convert it with st_asbinary",
+    "GeographyType": "convert it with st_asbinary",
+}
 
 
 class Numeric(NamedTuple):
@@ -29,13 +36,15 @@ class Numeric(NamedTuple):
     dtype: np.dtype
 
 
-def checked_frame(owner: str, name: str, df: DataFrame) -> DataFrame:
-    """An argument that must be a Spark DataFrame, classic or Connect."""
+def checked_frame(owner: str, name: str, df: DataFrame, *, needs_arrow: bool = True) -> DataFrame:
+    """An argument that must be a Spark DataFrame, classic or Connect, whose rows Spark can send to Python."""
     if not hasattr(df, "mapInArrow"):
         raise TypeError(
             f"{owner}: {name} is a {type(df).__module__}.{type(df).__name__}, expected a Spark DataFrame; "
             "make one with spark.createDataFrame"
         )
+    if needs_arrow:
+        java.check_arrow(owner, df.sparkSession)
     return df
 
 
@@ -81,9 +90,11 @@ def find(owner: str, df: DataFrame, argument: str, name: object) -> tuple[Column
 def key(owner: str, df: DataFrame, argument: str, name: object) -> Column:
     """A column to group by."""
     column, field = find(owner, df, argument, name)
-    if not isinstance(field.dataType, types.AtomicType):
+    remedy = _COMPOSITE_TYPES.get(type(field.dataType).__name__)
+    if remedy or not isinstance(field.dataType, types.AtomicType):
         raise TypeError(
-            f"{owner}: {argument} column {name!r} is {field.dataType.simpleString()}, expected single values"
+            f"{owner}: {argument} column {name!r} is {field.dataType.simpleString():.200}, expected single values "
+            f"such as strings, numbers or dates; {remedy or 'make such a column from it'}"
         )
     return column
 
