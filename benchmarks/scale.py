@@ -5,23 +5,33 @@ Usage: python benchmarks/scale.py
 Memory is the anonymous part of the resident set, so without mapped files, sampled 20 times a second. Each case has a
 new cluster, and runs the smaller size once unmeasured. The kernels are compiled beforehand, by other workers, since the
 compiler's memory would hide any growth.
+
+A second table, which `scale.py files` prints alone, has the memory that storing a table of 400 MB takes for a while:
+the kernel's peak of the resident set, less the larger of its sizes before and after. It needs Linux.
 """
 
 import collections
 import contextlib
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+import numpy as np
 import psutil
 import race
+import safetensors.numpy
 from pyspark.sql import DataFrame, SparkSession
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark import evaluate, fit
+from sparkdl_criteria.training.checkpoints import Checkpointing, Checkpoints, Position
+from sparkdl_criteria.training.group import ProcessGroup
 
 MASKED = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion())
 ROLES = ("Python worker", "Python driver", "executor JVM", "driver JVM")
@@ -97,8 +107,45 @@ def run(name: str) -> None:
     spark.stop()
 
 
+def passing_memory(call: Callable[[], object]) -> str:
+    def megabytes(entry: str) -> float:
+        return int(re.findall(rf"{entry}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, _result = megabytes("VmRSS"), call()
+    lasting = max(before, megabytes("VmRSS"))
+    return f"{megabytes('VmHWM') - lasting:,.0f} MB"
+
+
+def files(folder: Path) -> None:
+    model, optimizer = sdc.LookupTable(1_000_000, 100), sdc.Adam()
+    model.forward(ids := np.arange(1, 1_000_001, 5))
+    model.backward(ids, np.ones((len(ids), 100), np.float32))
+    optimizer.step(model)
+    settings = Checkpointing(str(folder), 0, {})
+    checkpoints = Checkpoints(settings, (model, sdc.MSECriterion()), optimizer, 1, ProcessGroup())
+    weights, state = {"weight": model.weight}, optimizer._states[model._weight]
+    everything = weights | {"first": state.first, "second": state.second}
+    ours, theirs = folder / "ours", folder / "theirs"
+    cases = {
+        "`save`": (lambda: model.save(ours), lambda: safetensors.numpy.save_file(weights, theirs)),
+        "`load`": (lambda: sdc.load(ours), lambda: safetensors.numpy.load_file(theirs)),
+        "Write a checkpoint with Adam's state": (
+            lambda: checkpoints.save_if_due(Position(1), 1),
+            lambda: safetensors.numpy.save_file(everything, theirs),
+        ),
+        "Restore it": (checkpoints.restore, lambda: safetensors.numpy.load_file(theirs)),
+    }
+    print("\n| Case | Extra memory | With safetensors alone |\n|---|---|---|")
+    for name, calls in cases.items():
+        print(f"| {name} | {' | '.join(map(passing_memory, calls))} |", flush=True)
+
+
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:] == ["files"]:
+        with tempfile.TemporaryDirectory() as temporary:
+            files(Path(temporary))
+    elif sys.argv[1:]:
         run(sys.argv[1])
     else:
         print(race.machine(), end="\n\n")
@@ -106,5 +153,5 @@ if __name__ == "__main__":
         with session("local[2]") as spark:
             for _, columns, call in CASES.values():
                 call(spark.range(40).selectExpr(*columns))
-        for case in CASES:
+        for case in (*CASES, "files"):
             subprocess.run([sys.executable, __file__, case], check=True)

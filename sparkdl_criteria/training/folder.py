@@ -142,10 +142,15 @@ class Folder:
             with self._explaining_errors(f"{action} {name} in", FileNotFoundError):
                 yield
         except OSError:
-            with contextlib.suppress(OSError):
-                if not self.is_mounted and name not in self.names():
-                    error = FileNotFoundError(name)
-            raise error from None
+            if self.is_mounted or self._may_hold(name):
+                raise
+            raise FileNotFoundError(name) from None
+
+    def _may_hold(self, name: str) -> bool:
+        try:
+            return name in self.names()
+        except OSError:
+            return True
 
     @contextlib.contextmanager
     def _explaining_errors(self, action: str, *passed_on: type[Exception]) -> Iterator[None]:

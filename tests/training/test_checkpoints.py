@@ -20,8 +20,9 @@ from own_criteria import Huber, Quartic
 from replica import ROLES, STEPS_PER_EPOCH, Halt, Listener, bits, in_threads, new_plan, queued, train, untimed
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.io import model_file
+from sparkdl_criteria.io import model_file, tensor_file
 from sparkdl_criteria.io.fingerprint import describe, difference
+from sparkdl_criteria.training import checkpoints
 from sparkdl_criteria.training.checkpoints import Checkpointing, Checkpoints, Position
 from sparkdl_criteria.training.folder import Folder, checked_location
 from sparkdl_criteria.training.group import ProcessGroup
@@ -120,7 +121,7 @@ def test_a_checkpoint_of_format_1_goes_on_and_opens_as_a_model(tmp_path):
 
 
 def test_private_folders_are_not_shared_and_no_error_names_checkpoint_dir(tmp_path):
-    def checkpoints(folder, rows="9 rows", group=None):
+    def private(folder, rows="9 rows", group=None):
         plan = new_plan()
         for parameter in plan.parameters():
             parameter.frozen = True
@@ -129,18 +130,106 @@ def test_private_folders_are_not_shared_and_no_error_names_checkpoint_dir(tmp_pa
         return Checkpoints(settings, plan.trained, plan.optimizer, 2, group or ProcessGroup())
 
     def restore(group):
-        restored = checkpoints(str(group.rank), group=group)
+        restored = private(str(group.rank), group=group)
         return restored.restore().step, restored.latest_file
 
-    first = checkpoints("0")
+    first = private("0")
     assert (first.restore().step, first.latest_file) == (0, None)
     assert (first.save_if_due(Position(3), 1), first.latest_file) == (True, name(3))
     assert in_threads(queued(2), restore) == [(3, name(3))] * 2
     (tmp_path / "file").touch()
     for folder, message in (("0", "gave other rows when it was read again .* store it first"), ("file", "temporary")):
         with pytest.raises((ValueError, OSError), match=message) as caught:
-            checkpoints(folder, "8 rows").restore()
+            private(folder, "8 rows").restore()
         assert "checkpoint_dir" not in str(caught.value)
+
+
+class Holder(sdc.Layer):
+    """Arrays of many types and sizes, one of them empty and one not in row-major order."""
+
+    def __init__(self, seed):
+        rng = np.random.default_rng(seed)
+        self.weights = [
+            sdc.Parameter(rng.standard_normal(shape, dtype)) for shape, dtype in (((7, 9), "f4"), (5, "f8"))
+        ]
+        self.buffers = [sdc.Buffer(rng.integers(9, size=shape).astype("i2")) for shape in ((), 0, (5, 11))]
+        self.buffers[2]._assign(np.asfortranarray(self.buffers[2].value))
+
+    def compute_output(self, input, context):
+        return input, None
+
+
+def after_a_step(folder, seed, group=None):
+    """Checkpoints, and a function that gives all arrays that they cover."""
+    model, optimizer = Holder(seed), sdc.Adam()
+    for parameter in model.weights:
+        parameter.grad += parameter.value
+    optimizer.step(model)
+    saving = Checkpoints(
+        Checkpointing(str(folder), 0, {}), (model, sdc.MSECriterion()), optimizer, 9, group or ProcessGroup()
+    )
+    return saving, lambda: [
+        *(array.value for array in (*model.weights, *model.buffers)),
+        *(moment for parameter in model.weights for moment in optimizer._states[parameter][1:3]),
+    ]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    for module in (tensor_file, checkpoints):
+        monkeypatch.setattr(module, "PIECE_BYTES", 40)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_every_worker_is_restored_in_place_by_small_messages(tmp_path, small_pieces, workers):
+    saving, saved = after_a_step(tmp_path, 0)
+    saving.save_if_due(Position(4, history=[{"loss": 0.5}]), 1)
+
+    def restore(group):
+        send, sizes = group._send, []
+        group._send = lambda to, message: (
+            sizes.append(sum(part.nbytes for part in message.values())),
+            send(to, message),
+        )
+        restoring, arrays = after_a_step(tmp_path, 1 + group.rank, group)
+        before, position = arrays(), restoring.restore()
+        assert (position.step, position.history) == (4, [{"loss": 0.5}])
+        assert all(now is earlier for now, earlier in zip(arrays(), before, strict=True))
+        np.testing.assert_equal(arrays(), saved())
+        return sum(size > 40 for size in sizes)
+
+    # Only the position, which goes once to each of the others, is larger than a piece.
+    assert sum(in_threads(queued(workers), restore)) == workers - 1
+
+
+def test_a_damaged_file_changes_no_array(tmp_path, small_pieces):
+    after_a_step(tmp_path, 0)[0].save_if_due(Position(4), 1)
+    data = (tmp_path / name(4)).read_bytes()
+    for place in range(len(data) - 1, 8 + int.from_bytes(data[:8], "little"), -23):
+        (tmp_path / name(4)).write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        restoring, arrays = after_a_step(tmp_path, 1)
+        assert (restoring.restore().step, len(restoring.damaged)) == (0, 1)
+        np.testing.assert_equal(arrays(), after_a_step(tmp_path, 1)[1]())
+
+
+def test_a_file_that_changes_after_it_was_verified_is_not_taken(tmp_path, small_pieces, monkeypatch):
+    def verify_and_cut(*arguments):
+        result = verify(*arguments)
+        if (newest := tmp_path / name(5)).stat().st_size == size:
+            os.truncate(newest, size - 1)
+        return result
+
+    saving = after_a_step(tmp_path, 0)[0]
+    for step in (4, 5):
+        saving.save_if_due(Position(step), 1)
+    data, verify = (tmp_path / name(5)).read_bytes(), checkpoints._verified
+    size = len(data)
+    monkeypatch.setattr(checkpoints, "_verified", verify_and_cut)
+    assert after_a_step(tmp_path, 1)[0].restore().step == 4
+    (tmp_path / name(4)).unlink()
+    (tmp_path / name(5)).write_bytes(data)
+    with pytest.raises(OSError, match=f"{name(5)} in checkpoint_dir .* changed while it was read"):
+        after_a_step(tmp_path, 1)[0].restore()
 
 
 def test_a_later_format_is_refused_and_kept(tmp_path, monkeypatch):
