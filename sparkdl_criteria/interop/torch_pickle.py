@@ -4,7 +4,19 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-_NUMPY_TYPES = frozenset((torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool))
+_NUMPY_TYPES = frozenset(
+    (
+        torch.float16,
+        torch.float32,
+        torch.float64,
+        torch.int8,
+        torch.int16,
+        torch.int32,
+        torch.int64,
+        torch.uint8,
+        torch.bool,
+    )
+)
 
 
 def reduce(value: object) -> tuple[object, ...] | None:

@@ -39,7 +39,8 @@ class Scorer(NamedTuple):
         if model is not None:
             model = checked_layer(owner, "model", model)
             model._check_input(columns.input_specs(roles, sources))
-        return cls(roles, ship(df, criterion), None if model is None else ship(df, model)), sources
+        lazy = owner != "evaluate"
+        return cls(roles, ship(df, criterion, lazy), None if model is None else ship(df, model, lazy)), sources
 
     def bind(self, samples: Samples) -> BoundLoss:
         """Only for the error about a null label, which asks the criterion what it would have accepted."""

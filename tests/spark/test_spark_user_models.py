@@ -2,17 +2,19 @@
 
 import os
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from models import chain
+from pyspark import SparkFiles
 from pyspark.ml import Pipeline, PipelineModel
 from torch import nn
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark import NetworkEstimator, NetworkModel, evaluate, fit, loading_like, predict, with_loss
-from sparkdl_criteria.spark.cluster import shipping
+from sparkdl_criteria.spark.cluster import session_files, shipping
 
 
 def test_column_types_come_from_a_trial(spark):
@@ -72,6 +74,40 @@ def test_large_weights_travel_in_a_file_and_a_worker_unpacks_them_once(spark):
     found = {tuple(row.prediction) for row in predict(spark.range(0, 24, 1, 24), Traced(), "id").collect()}
     assert len(found) == len({process for process, _, _ in found}) < 24
     assert {last for _, _, last in found} == {shipping.FILE_THRESHOLD // 8 - 1}
+
+
+def test_a_shared_table_is_sent_once_and_files_that_no_task_needs_are_emptied(spark, monkeypatch):
+    def table(value):
+        return sdc.LookupTable(1000, 1, init_weight=np.full(1000, value, np.float64))
+
+    def sizes():
+        return sorted(file.stat().st_size for file in set(folder.glob("sparkdl-criteria-*")) - earlier)
+
+    for name in ("FILE_THRESHOLD", "OWN_FILE_THRESHOLD"):
+        monkeypatch.setattr(shipping, name, 8000)
+    df, folder = (
+        spark.range(1, 2, 1, 1).selectExpr("id features", "array(0d) label"),
+        Path(SparkFiles.getRootDirectory()),
+    )
+    earlier = set(folder.glob("sparkdl-criteria-*"))
+    heads = [sdc.Linear(1, 1, False, init_weight=[[weight]]) for weight in (2, 3)]
+    lazy = [predict(df, sdc.Sequential().add(table(0.5)).add(head)) for head in heads]
+    assert sizes() == [8000]
+    for value in (1, 2, 3):
+        shipping.ship(df, table(value), lazy=False)
+    # The first of these is emptied, and so has to be sent again.
+    assert [evaluate(df, sdc.MSECriterion(), model=table(value)).loss for value in (4, 1)] == [16, 1]
+    assert sizes() == [0, 0, 8000, 8000, 8000, 8000]
+    assert [scored.first().prediction for scored in lazy] == [[1.0], [1.5]]
+
+
+def test_without_a_folder_for_files_only_the_largest_weights_are_refused(spark, monkeypatch, tmp_path):
+    monkeypatch.setattr(session_files, "_folder", lambda spark: tmp_path / "missing")
+    table = sdc.LookupTable(shipping.FILE_THRESHOLD // 4, 1)
+    np.testing.assert_array_equal(shipping.ship(spark.range(1), table).unpack().weight, table.weight)
+    monkeypatch.setattr(shipping, "OWN_FILE_THRESHOLD", shipping.FILE_THRESHOLD)
+    with pytest.raises(OSError, match="^8 MB of weights reach the executors as a file, .* set spark.local.dir"):
+        predict(spark.range(1), table, "id")
 
 
 def test_a_criterion_may_hold_an_accumulator_and_a_broadcast_variable(spark):

@@ -1,40 +1,31 @@
 """Sending a model to the executors: its weights travel once to each, and are unpacked once in each Python worker.
 
 Spark would copy a model in a task's function to Python, and unpickle it there, for every task. Under Spark Connect it
-would also have to fit one message, and there are no broadcast variables. So large arrays go as a file of raw numbers,
+would also have to fit one message, and there are no broadcast variables. So large arrays go as files of raw numbers,
 which the workers of an executor map into memory together. Only the rest, which holds the user's classes, is pickled
 into the function.
 """
 
-import atexit
-import functools
-import hashlib
 import io
-import os
 import pickle
-import shutil
 import sys
-import tempfile
-import threading
 import uuid
-import weakref
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from pyspark import Accumulator, Broadcast, SparkFiles, cloudpickle
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 
+from sparkdl_criteria.spark.cluster import session_files
 from sparkdl_criteria.spark.cluster.sessions import is_connect
 from sparkdl_criteria.spark.cluster.tasks import Fault
 
 Value = TypeVar("Value")
-#: Fewer bytes of arrays stay in the function, since Spark keeps a file on every executor until the session ends.
+#: Fewer bytes of arrays stay in the function, since an executor keeps a file until it ends.
 FILE_THRESHOLD = 1 << 23
+#: An array of this size has a file to itself, so that models which share a frozen table send it once.
+OWN_FILE_THRESHOLD = 1 << 26
 _ALIGNMENT = 64
-_lock = threading.Lock()
-#: On the driver: the names of the files that each session has.
-_sent: "weakref.WeakKeyDictionary[object, set[str]]" = weakref.WeakKeyDictionary()
 #: On a worker: the values that were used last, by their ids. A task may need a model and a criterion.
 _VALUES_KEPT = 2
 _unpacked: dict[uuid.UUID, Any] = {}
@@ -56,32 +47,52 @@ class Shipped(Generic[Value]):
         return self._value
 
 
+class _Block(NamedTuple):
+    """The bytes of some arrays, one after the other."""
+
+    #: For each array, its number among the pickle's buffers and its size.
+    sizes: dict[int, int]
+    #: The bytes, or the name of the file that has them.
+    contents: bytes | str
+
+    def buffers(self) -> dict[int, memoryview]:
+        """In a task: a private, writable copy of each array. That of a file takes memory only where it is written."""
+        if isinstance(self.contents, str):
+            data = np.memmap(SparkFiles.get(self.contents), np.uint8, "c").view(np.ndarray)
+        else:
+            # MKL's rounding can depend on alignment, and a continued run must end on the same bits.
+            spare = np.empty(len(self.contents) + _ALIGNMENT, np.uint8)
+            data = spare[-spare.ctypes.data % _ALIGNMENT :][: len(self.contents)]
+            data[:] = np.frombuffer(self.contents, np.uint8)
+        starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in self.sizes.values())])
+        return {
+            k: data[start : start + size].data for start, (k, size) in zip(starts, self.sizes.items(), strict=False)
+        }
+
+
 class _Packed(Shipped[Value]):
-    def __init__(self, pickled: bytes, sizes: list[int], arrays: bytes | str) -> None:
-        """`arrays` has the contents of the arrays, or is the name of the file that has them."""
-        self._id, self._pickled, self._sizes, self._arrays = uuid.uuid4(), pickled, sizes, arrays
+    def __init__(self, pickled: bytes, variables: list[Accumulator | Broadcast]) -> None:
+        self._id, self._pickled, self._variables = uuid.uuid4(), pickled, variables
+        self.blocks: list[_Block] = []
+        #: Takes the place of `_unpacked` if there are Spark variables, since these belong to one task.
+        self._unpacked_in_task: dict[uuid.UUID, Any] = {}
 
     @property
     def value(self) -> Value:
-        if (value := _unpacked.pop(self._id, None)) is None:
-            for oldest in list(_unpacked)[: 1 - _VALUES_KEPT]:
-                del _unpacked[oldest]
+        unpacked = self._unpacked_in_task if self._variables else _unpacked
+        if (value := unpacked.pop(self._id, None)) is None:
+            for oldest in list(unpacked)[: 1 - _VALUES_KEPT]:
+                del unpacked[oldest]
             value = self.unpack()
-        _unpacked[self._id] = value
+        unpacked[self._id] = value
         return value
 
     def unpack(self) -> Value:
-        if isinstance(self._arrays, str):
-            data = np.memmap(SparkFiles.get(self._arrays), np.uint8, "c").view(np.ndarray)
-        else:
-            # MKL's rounding can depend on alignment, and a continued run must end on the same bits.
-            spare = np.empty(len(self._arrays) + _ALIGNMENT, np.uint8)
-            data = spare[-spare.ctypes.data % _ALIGNMENT :][: len(self._arrays)]
-            data[:] = np.frombuffer(self._arrays, np.uint8)
-        starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in self._sizes)])
-        buffers = (data[start : start + size].data for start, size in zip(starts, self._sizes, strict=False))
+        buffers = {k: buffer for block in self.blocks for k, buffer in block.buffers().items()}
+        unpickler = _Unpickler(io.BytesIO(self._pickled), buffers=[buffers[k] for k in range(len(buffers))])
+        unpickler.variables = self._variables
         try:
-            return pickle.loads(self._pickled, buffers=buffers)
+            return unpickler.load()
         except Exception as error:  # The task must fail, or the workers that have the module would wait for this one.
             raise Fault(
                 f"an executor cannot rebuild the model or the criterion ({type(error).__name__}: {error}); give it the "
@@ -89,28 +100,52 @@ class _Packed(Shipped[Value]):
             ) from error
 
 
-def ship(df: DataFrame, value: Value) -> Shipped[Value]:
-    """On the driver: a snapshot of `value` that the tasks on `df` can unpack."""
+def ship(df: DataFrame, value: Value, lazy: bool = True) -> Shipped[Value]:
+    """On the driver: a snapshot of `value` that the tasks on `df` can unpack.
+
+    With `lazy=False` the caller keeps the result until its last task has ended, after which the files may be emptied.
+    """
     buffers: list[pickle.PickleBuffer] = []
-    try:
-        _Pickler(pickled := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(value)
-    except _SharedVariable:
-        return Shipped(value)
-    arrays = [buffer.raw() for buffer in buffers]
-    sizes, parts = list(map(len, arrays)), [part for data in arrays for part in (data, bytes(-len(data) % _ALIGNMENT))]
+    (pickler := _Pickler(pickled := io.BytesIO(), buffers)).dump(value)
+    packed: _Packed[Value] = _Packed(pickled.getvalue(), pickler.variables)
+    arrays = dict(enumerate(buffer.raw() for buffer in buffers))
+    large = [{k: arrays.pop(k)} for k, array in list(arrays.items()) if len(array) >= OWN_FILE_THRESHOLD]
+    packed.blocks = [_block(df, group, None if lazy else packed) for group in (*large, arrays)]
+    return packed
+
+
+def _block(df: DataFrame, arrays: dict[int, memoryview], user: object | None) -> _Block:
+    sizes = {k: len(array) for k, array in arrays.items()}
+    pieces = [piece for array in arrays.values() for piece in (array, bytes(-len(array) % _ALIGNMENT))]
+    size = sum(sizes.values())
     # Spark Connect runs a stream in a copy of the session, which lacks its files.
-    in_function = sum(sizes) < FILE_THRESHOLD or (is_connect(df.sparkSession) and df.isStreaming)
-    return _Packed(pickled.getvalue(), sizes, b"".join(parts) if in_function else _send(df.sparkSession, parts))
-
-
-class _SharedVariable(Exception):
-    """The value holds an accumulator or a broadcast variable, which work only if each task unpickles them."""
+    if size >= FILE_THRESHOLD and not (is_connect(spark := df.sparkSession) and df.isStreaming):
+        try:
+            return _Block(sizes, session_files.add(spark, pieces, user))
+        except OSError as error:
+            if size >= OWN_FILE_THRESHOLD:  # Less can do without a disk.
+                setting = "the variable TMPDIR" if is_connect(spark) else "spark.local.dir"
+                raise OSError(
+                    f"{size / 1e6:,.0f} MB of weights reach the executors as a file, which this machine cannot write "
+                    f"({error}); set {setting} to a folder with room for it, and start again"
+                ) from None
+    return _Block(sizes, b"".join(pieces))
 
 
 class _Pickler(cloudpickle.CloudPickler):
+    """Leaves out the arrays' bytes, and accumulators and broadcast variables, which only Spark can send to a task."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers.append)
+        self.variables: list[Accumulator | Broadcast] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Accumulator | Broadcast):
+            return None
+        self.variables.append(value)
+        return len(self.variables) - 1
+
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Accumulator | Broadcast):
-            raise _SharedVariable
         if "torch" in sys.modules:
             from sparkdl_criteria.interop.torch_pickle import reduce
 
@@ -119,29 +154,8 @@ class _Pickler(cloudpickle.CloudPickler):
         return super().reducer_override(value)
 
 
-def _send(spark: SparkSession, parts: list[memoryview | bytes]) -> str:
-    """Add a file to the session unless it has one with these contents, and return its name."""
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    name, session = (
-        f"sparkdl-criteria-{digest.hexdigest()[:32]}.bin",
-        spark if is_connect(spark) else spark.sparkContext,
-    )
-    with _lock:
-        if name not in _sent.setdefault(session, set()):
-            with (path := _folder() / name).open("wb") as file:
-                file.writelines(parts)
-            if is_connect(spark):
-                spark.addArtifacts(os.fspath(path), file=True)
-                path.unlink()
-            else:  # Executors fetch it from here when they first need it.
-                spark.sparkContext.addFile(os.fspath(path))
-            _sent[session].add(name)
-    return name
+class _Unpickler(pickle.Unpickler):
+    variables: list[Accumulator | Broadcast]
 
-
-@functools.cache
-def _folder() -> Path:
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="sparkdl-criteria-"), ignore_errors=True)
-    return Path(folder)
+    def persistent_load(self, number: int) -> Accumulator | Broadcast:
+        return self.variables[number]
