@@ -44,6 +44,9 @@ def train_tagger(
     ] = tagger.Network.CONVOLUTION,
     epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Passes over the training sentences.")] = 4,
     workers: flags.Workers = 1,
+    min_workers: flags.MinWorkers = None,
+    virtual_workers: flags.VirtualWorkers = None,
+    start_timeout: flags.StartTimeout = None,
     batch_size: Annotated[
         int | None,
         typer.Option(
@@ -59,8 +62,9 @@ def train_tagger(
     conf: flags.Conf = None,
 ) -> None:
     """Learn to give each word of a sentence a tag."""
+    _check_workers(workers, min_workers, virtual_workers)
     folder = _result_folder("train_tagger", out, tagger.FILES, overwrite, train, valid)
-    settings = tagger.Settings(epochs, workers, batch_size, seed, model, words_col, tags_col, sentence_col, encoding)
+    settings = tagger.Settings(**_values(context, tagger.Settings._fields))._replace(model=model)
     with _session(context) as spark:
         tagger.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
@@ -85,6 +89,9 @@ def train_segmenter(
         int | None, typer.Option(min=1, metavar="N", help="Passes over the patches; 4, or as many as make 1,600 steps.")
     ] = None,
     workers: flags.Workers = 1,
+    min_workers: flags.MinWorkers = None,
+    virtual_workers: flags.VirtualWorkers = None,
+    start_timeout: flags.StartTimeout = None,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Patches per step, over all workers.")] = 4,
     patch: Annotated[
         int | None, typer.Option(min=2, max=512, metavar="N", help="Side of a patch; 32, or 16 for volumes.")
@@ -118,6 +125,7 @@ def train_segmenter(
     """Learn to give each pixel or voxel a class."""
     from sparkdl_criteria.apps.segmenter import job as segmenter  # Other commands need not load nibabel and Pillow.
 
+    _check_workers(workers, min_workers, virtual_workers)
     folder = _result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
     settings = segmenter.Settings(**_values(context, segmenter.Settings._fields))._replace(classes=_names(classes))
     with _session(context) as spark:
@@ -146,6 +154,9 @@ def train_language_model(
         int, typer.Option(min=1, metavar="N", help="Stop after so many epochs without a lower perplexity.")
     ] = 2,
     workers: flags.Workers = 1,
+    min_workers: flags.MinWorkers = None,
+    virtual_workers: flags.VirtualWorkers = None,
+    start_timeout: flags.StartTimeout = None,
     batch_size: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Lines per step, over all workers; as many as hold about 1,000 words."),
@@ -177,6 +188,7 @@ def train_language_model(
     conf: flags.Conf = None,
 ) -> None:
     """Learn to predict the next word of a line."""
+    _check_workers(workers, min_workers, virtual_workers)
     folder = _result_folder("train_language_model", out, language_model.FILES, overwrite, train, valid)
     settings = language_job.Settings(**_values(context, language_job.Settings._fields))
     with _session(context) as spark:
@@ -369,7 +381,18 @@ ALL = train_tagger, train_segmenter, train_language_model, predict, evaluate, do
 def _session(context: typer.Context) -> contextlib.AbstractContextManager[SparkSession]:
     name, given = (context.command.name or "").replace("-", "_"), context.params
     pairs = settings_file.pairs(context, "conf")
-    return session.started(name, context.obj, given["master"], pairs, given.get("workers", 1))
+    needed = given.get("min_workers") or given.get("workers", 1)
+    return session.started(name, context.obj, given["master"], pairs, needed)
+
+
+def _check_workers(workers: int, min_workers: int | None, virtual_workers: int | None) -> None:
+    """`fit` would refuse these too, but only once the data has been read."""
+    if min_workers and min_workers > workers:
+        raise typer.BadParameter(f"--min-workers is {min_workers}, expected at most --workers, which is {workers}")
+    if virtual_workers and virtual_workers < workers:
+        raise typer.BadParameter(
+            f"--virtual-workers is {virtual_workers}, expected at least --workers, which is {workers}"
+        )
 
 
 def _values(context: typer.Context, names: Sequence[str]) -> dict[str, Any]:

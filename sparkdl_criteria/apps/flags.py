@@ -15,6 +15,17 @@ NewFolder = Annotated[
     str, typer.Option(metavar="PATH", help="A new folder or URI. It gets Parquet, unless it ends in .jsonl or .csv.")
 ]
 Workers = Annotated[int, typer.Option(min=1, metavar="N", help="Spark tasks that train together.")]
+MinWorkers = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Start, and go on after a loss, with so few workers; by default all."),
+]
+VirtualWorkers = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Give the same bits for any --workers up to this many."),
+]
+StartTimeout = Annotated[
+    float | None, typer.Option(min=1, metavar="SECONDS", help="How long to wait for the workers' slots; 600.")
+]
 Seed = Annotated[int, typer.Option(min=0, max=2**32, metavar="N", help="Fixes the first weights and the batches.")]
 Checkpoints = Annotated[
     str | None,

@@ -55,6 +55,9 @@ class Settings(NamedTuple):
     tags_col: str | None = None
     sentence_col: str | None = None
     encoding: str | None = None
+    min_workers: int | None = None
+    virtual_workers: int | None = None
+    start_timeout: float | None = None
 
 
 class Tagger:
@@ -176,7 +179,7 @@ def run(
     **folders: Any,
 ) -> None:
     """Read, train, score and write. `folders` are the `checkpoint_dir` and `tensorboard_dir` of `fit`."""
-    check_slots(spark, settings.workers)
+    check_slots(spark, settings.workers, settings.min_workers)
     training, held_out = _sentences(spark, train, valid, settings)
     sentences = training.count()
     # A small corpus needs smaller batches to take enough steps.
@@ -197,6 +200,9 @@ def run(
         batch_size=batch_size,
         epochs=settings.epochs,
         num_workers=settings.workers,
+        min_workers=settings.min_workers,
+        virtual_workers=settings.virtual_workers,
+        start_timeout=settings.start_timeout,
         seed=settings.seed,
         validation=vocabulary.encode(held_out),
         **folders,

@@ -69,8 +69,10 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         Replaces the optimizer's learning rate.
     batchSize, epochs, numWorkers, seed, patience : int
         As `batch_size`, `epochs`, `num_workers`, `seed` and `patience` of `fit`, with the same defaults.
-    minDelta, maxGradNorm : float
-        As `min_delta` and `max_grad_norm`.
+    minWorkers, virtualWorkers : int, optional
+        As `min_workers` and `virtual_workers`.
+    minDelta, maxGradNorm, startTimeout : float
+        As `min_delta`, `max_grad_norm` and `start_timeout`.
     keepBest, progress : bool
         As `keep_best` and `progress`.
     checkpointDir, tensorboardDir : str, optional
@@ -116,6 +118,9 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             keep_best=self.getKeepBest(),
             progress=self.getProgress(),
             tensorboard_dir=self.getTensorboardDir() or None,
+            min_workers=self.getMinWorkers(),
+            virtual_workers=self.getVirtualWorkers(),
+            start_timeout=self.getStartTimeout(),
         )
         trained = run.model
         if criterion._parameters():

@@ -157,6 +157,11 @@ class TrainingParams(Stage):
     batchSize = param("batchSize", "rows per step, over all workers", TypeConverters.toInt)
     epochs = param("epochs", "passes over the rows", TypeConverters.toInt)
     numWorkers = param("numWorkers", "Spark tasks that train together", TypeConverters.toInt)
+    minWorkers = param("minWorkers", "the fewest workers to go on with; by default all", TypeConverters.toInt)
+    virtualWorkers = param(
+        "virtualWorkers", "gives the same bits for any numWorkers up to this many", TypeConverters.toInt
+    )
+    startTimeout = param("startTimeout", "seconds to wait for the workers' task slots", TypeConverters.toFloat)
     seed = param("seed", "fixes the batches and dropout; the first weights are the model's", TypeConverters.toInt)
     validationIndicatorCol = param(
         "validationIndicatorCol", "boolean column; true marks a row for validation", TypeConverters.toString
@@ -174,6 +179,9 @@ class TrainingParams(Stage):
     getBatchSize, setBatchSize = getter("batchSize"), setter("batchSize")
     getEpochs, setEpochs = getter("epochs"), setter("epochs")
     getNumWorkers, setNumWorkers = getter("numWorkers"), setter("numWorkers")
+    getMinWorkers, setMinWorkers = getter("minWorkers"), setter("minWorkers")
+    getVirtualWorkers, setVirtualWorkers = getter("virtualWorkers"), setter("virtualWorkers")
+    getStartTimeout, setStartTimeout = getter("startTimeout"), setter("startTimeout")
     getSeed, setSeed = getter("seed"), setter("seed")
     getValidationIndicatorCol = getter("validationIndicatorCol")
     setValidationIndicatorCol = setter("validationIndicatorCol")

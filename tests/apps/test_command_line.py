@@ -68,6 +68,9 @@ def test_without_java():
         ("train-tagger --config a.toml", 'out = "a"\nepochs = 2.5', "'--epochs'.*integer"),
         ("train-tagger --config a.toml", "epoch = 2", "has 'epoch', which this command lacks; perhaps epochs"),
         ("train-tagger --config a.toml", "out = a", "a.toml is not TOML.*line 1"),
+        ("train-segmenter --out a --min-workers 2", "", "--min-workers is 2, expected at most --workers, which is 1"),
+        ("train-tagger --out a --workers 3 --config a.toml", "virtual-workers = 2", "--virtual-workers is 2, .*is 3"),
+        ("train-language-model --out a --start-timeout 0", "", "'--start-timeout'"),
         ("train-tagger --config b.toml", "", "cannot read b.toml"),
         ("predict --model . --input a --out b", "", "holds no model"),
     ],
@@ -137,6 +140,32 @@ def test_train_predict_and_evaluate_agree(command, tmp_path):
     logged = EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("epoch/validation_loss")
     expected = [(item["step"], item["validation_loss"]) for item in trained["history"]]
     np.testing.assert_allclose([(item.step, item.value) for item in logged], expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "train-tagger",
+        *(pytest.param(f"train-{job}", marks=pytest.mark.long) for job in ("language-model", "segmenter")),
+    ],
+)
+def test_a_job_takes_the_workers_that_there_are_and_gives_the_same_model(command, tmp_path, monkeypatch, job, rng):
+    monkeypatch.chdir(tmp_path)
+    words, labels = rng.choice(list("abcdef"), (12, 5)).tolist(), rng.integers(0, 2, (12, 8, 8))
+    table = {"words": words, "tags": words, "text": list(map(" ".join, words))}
+    table |= {"image": (labels + rng.random(labels.shape)).tolist(), "label": labels.tolist()}
+    pd.DataFrame(table).to_parquet("a.parquet")
+    Path("a.toml").write_text("min-workers = 2\nstart-timeout = 300.5")
+    shared = job, "--train=a.parquet", "--valid=a.parquet", "--epochs=1", "--batch-size=6", "--virtual-workers=4"
+    command(*shared, "--out=one")
+    command(*shared, "--out=most", "--workers=4", "--config=a.toml")
+    assert Path("one/model.safetensors").read_bytes() == Path("most/model.safetensors").read_bytes()
+    metrics = json.loads(Path("most/metrics.json").read_text())
+    assert [metrics["settings"][name] for name in ("min_workers", "virtual_workers", "start_timeout")] == [2, 4, 300.5]
+    assert (workers := metrics["history"][0]["workers"]) in (2, 3)
+    assert f">{workers}<" in next(
+        line for line in Path("most/report.html").read_text().split("\n") if "Workers" in line
+    )
 
 
 def test_tagging_text_and_untagged_conllu(command, tmp_path):

@@ -115,6 +115,19 @@ def test_regression_with_validation_and_a_criterion_of_ones_own(prepared, tmp_pa
     assert NetworkModel.load(tmp_path / "kept").history == fitted.history
 
 
+def test_the_estimator_takes_the_workers_that_there_are_and_gives_the_same_model(spark, tmp_path):
+    df = spark.range(0, 40, 1, 1).selectExpr("array(float(sin(id)), float(cos(id))) features", "id % 2 label")
+    alone = NetworkEstimator(sdc.Linear(2, 2), epochs=1, batchSize=16, virtualWorkers=4, progress=False)
+    alone.copy().setNumWorkers(4).setMinWorkers(2).setStartTimeout(300).save(tmp_path / "stage")
+    elastic = NetworkEstimator.load(tmp_path / "stage")
+    one, most = alone.fit(df), elastic.fit(df)
+    assert (one.history[0]["workers"], most.history[0]["workers"] in (2, 3)) == (1, True)
+    np.testing.assert_equal(most.getModel().get_weights(), one.getModel().get_weights())
+    assert (elastic.getStartTimeout(), alone.getStartTimeout(), alone.getMinWorkers()) == (300, None, None)
+    with pytest.raises(ValueError, match="start_timeout is 0"):
+        alone.setStartTimeout(0).fit(df)
+
+
 def test_sequences_through_a_last_layer_in_the_criterion(spark):
     df = spark.createDataFrame([([1, 2, 3], [2, 3, 1]), ([3], [1]), ([], [])], "features array<int>, label array<int>")
     criterion = sdc.TimeDistributedMaskCriterion(sdc.LinearCrossEntropyCriterion(4, 3))

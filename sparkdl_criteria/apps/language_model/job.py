@@ -44,6 +44,9 @@ class Settings(NamedTuple):
     text_col: str
     seed: int
     encoding: str | None = None
+    min_workers: int | None = None
+    virtual_workers: int | None = None
+    start_timeout: float | None = None
 
 
 def train(
@@ -55,7 +58,7 @@ def train(
     **folders: Any,
 ) -> None:
     """Read, train, score and write. `folders` are the `checkpoint_dir` and `tensorboard_dir` of `fit`."""
-    check_slots(spark, settings.workers)
+    check_slots(spark, settings.workers, settings.min_workers)
     training, held_out = _lines(spark, train, valid, settings)
     tokenizer = Tokenizer(settings.lowercase, settings.pretokenized)
     lexicon, counts = Lexicon.build(training, tokenizer, settings.max_words, settings.min_count)
@@ -86,6 +89,9 @@ def train(
         batch_size=batch_size,
         epochs=settings.epochs,
         num_workers=settings.workers,
+        min_workers=settings.min_workers,
+        virtual_workers=settings.virtual_workers,
+        start_timeout=settings.start_timeout,
         seed=settings.seed,
         validation=validation,
         max_grad_norm=MAX_GRAD_NORM,

@@ -52,6 +52,9 @@ class Settings(NamedTuple):
     label_col: str | None = None
     ignore_label: int | None = None
     encoding: str | None = None
+    min_workers: int | None = None
+    virtual_workers: int | None = None
+    start_timeout: float | None = None
 
     @property
     def ignored(self) -> list[int]:
@@ -68,7 +71,7 @@ def run(
     **fit_folders: Any,
 ) -> None:
     """All data is checked before the training starts. `fit_folders` are those of `fit` for checkpoints and logs."""
-    check_slots(spark, settings.workers)
+    check_slots(spark, settings.workers, settings.min_workers)
     if train is None:
         print("No --train given: telling grey and white matter apart in the MNI152 brain", flush=True)
         settings = settings._replace(classes=settings.classes or brain.CLASSES)
@@ -116,6 +119,9 @@ def run(
         batch_size=settings.batch_size,
         epochs=epochs,
         num_workers=settings.workers,
+        min_workers=settings.min_workers,
+        virtual_workers=settings.virtual_workers,
+        start_timeout=settings.start_timeout,
         seed=settings.seed,
         **fit_folders,
     )
