@@ -1,5 +1,6 @@
 """Runtimes unlike the tests' own: ones that refuse calls, have old libraries, another Java or no temporary folder."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,13 +12,15 @@ import tempfile
 import venv
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import tripwire
 from py4j.protocol import Py4JError
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import libraries, session
+from sparkdl_criteria.apps import libraries, session, settings_file
 from sparkdl_criteria.spark import corpus_perplexity, evaluate, predict, with_loss
 from sparkdl_criteria.spark.cluster import java, settings
 from sparkdl_criteria.training.samples import Roles
@@ -64,6 +67,27 @@ def test_scoring_where_all_is_refused(guarded):
     assert settings.task_cpus(guarded) == 1
 
 
+def test_training_where_all_is_refused(spark, guarded):
+    runs = [tripwire.train(each, num_workers=2, progress=False) for each in (guarded, spark)]
+    assert tripwire.result(runs[0]) == tripwire.result(runs[1])
+
+
+@pytest.mark.long
+def test_the_jobs_where_all_is_refused(guarded, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "started", lambda *_: contextlib.nullcontext(guarded))
+    monkeypatch.chdir(tmp_path)
+    words = [(k, word, tag) for k in range(30) for word, tag in (("we", "P"), ("can", "V"), (f"w{k}", "N"))]
+    pd.DataFrame(words, columns=["sentence_id", "word", "tag"]).to_parquet("words.parquet")
+    Path("words.conll").write_text("".join(f"{word} {tag}\n" + "\n" * (tag == "N") for _, word, tag in words))
+    Path("lines.txt").write_text("we can go\n" * 20)
+    command("train-tagger", "--train=words.parquet", "--valid=words.conll", "--out=tagger", "--workers=2")
+    assert json.loads(Path("tagger/metrics.json").read_text())["accuracy"] == 1
+    command("train-language-model", "--train=lines.txt", "--valid=lines.txt", "--epochs=1", "--out=model")
+    command("predict", "--model=model", "--input=lines.txt", "--out=scored")
+    assert len(pd.read_parquet("scored")) == 20
+    assert "No fault" in command("doctor")
+
+
 @pytest.mark.parametrize("refused", ["get", "set", "unset"])
 def test_a_setting_is_changed_only_if_it_can_be_read_and_written(spark, monkeypatch, refused):
     other = spark.newSession()
@@ -99,6 +123,15 @@ def test_without_a_temporary_folder(monkeypatch):
         Store("fit", Roles("features"), None)
     with pytest.raises(OSError, match=r"^doctor: Spark needs a temporary folder.*TMPDIR"):
         session._prepare_launch("doctor", None)
+
+
+def test_doctor_knows_the_dependencies_and_so_does_the_recipe():
+    declared = settings_file.tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = dict(re.match(r"(\w+)\S*?>=([\d.]+)", line).groups() for line in declared)
+    known = {library.name: library.oldest for library in libraries.LIBRARIES.values() if library.name != "pandas"}
+    assert known == {name: version for name, version in oldest.items() if name not in ("pyspark", "tomli")}
+    wanted = {library.requirement(True) for library in libraries.LIBRARIES.values() if library.name != "pandas"}
+    assert wanted <= {argument.removesuffix(",<0.69") for argument in recipe()}
 
 
 @pytest.mark.parametrize(
@@ -250,3 +283,9 @@ def test_spark_3_5_on_java_21_is_refused_before_any_job(spark_3_5, java_21, mast
 def test_spark_4_runs_on_java_21(java_21):
     result = run(sys.executable, "-c", EVERY_ENTRY, "local[1]", JAVA_HOME=java_21)
     assert json.loads(result.stdout.splitlines()[-1])[0] == ["ran"] * 6
+
+
+@pytest.mark.long
+def test_a_job_on_half_a_core_for_each_worker(tmp_path):
+    flags = "--master=local[1]", "--conf=spark.task.cpus=0.5", "--workers=2", "--epochs=1", "--out", tmp_path
+    assert (job := run(sys.executable, "-m", "sparkdl_criteria", "train-tagger", *flags)).returncode == 0, job.stderr
