@@ -35,7 +35,7 @@ def test_importing_the_package_loads_neither_spark_nor_pytorch():
 
 
 def test_doctor_starts_spark_on_its_own_python():
-    result = installed("doctor", "--conf", "spark.task.cpus=2", "--master", "local[2]", PYSPARK_PYTHON="/no/python")
+    result = installed("doctor", "--conf", "spark.task.cpus=1.5", "--master", "local[2]", PYSPARK_PYTHON="/no/python")
     assert result.returncode == 0, result.stderr
     executor = result.stdout.partition("Executor 1 of 1")[2]
     assert re.search(
@@ -154,9 +154,9 @@ def test_a_job_takes_the_workers_that_there_are_and_gives_the_same_model(command
     words, labels = rng.choice(list("abcdef"), (12, 5)).tolist(), rng.integers(0, 2, (12, 8, 8))
     table = {"words": words, "tags": words, "text": list(map(" ".join, words))}
     table |= {"image": (labels + rng.random(labels.shape)).tolist(), "label": labels.tolist()}
-    pd.DataFrame(table).to_parquet("a.parquet")
+    pd.DataFrame(table).to_parquet(data := tmp_path / "a.parquet")
     Path("a.toml").write_text("min-workers = 2\nstart-timeout = 300.5")
-    shared = job, "--train=a.parquet", "--valid=a.parquet", "--epochs=1", "--batch-size=6", "--virtual-workers=4"
+    shared = job, "--train", data, "--valid", data, "--epochs=1", "--batch-size=6", "--virtual-workers=4"
     command(*shared, "--out=one")
     command(*shared, "--out=most", "--workers=4", "--config=a.toml")
     assert Path("one/model.safetensors").read_bytes() == Path("most/model.safetensors").read_bytes()

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -38,7 +39,8 @@ def refuse(*_, **__):
 class Guarded(SparkSession):
     """A real session that refuses what Databricks' serverless and shared clusters refuse."""
 
-    sql = refuse
+    def sql(self, query):
+        return refuse() if query.startswith("EXPLAIN") else super().sql(query)
 
     @property
     def sparkContext(self):
@@ -76,14 +78,15 @@ def test_training_where_all_is_refused(spark, guarded):
 def test_the_jobs_where_all_is_refused(guarded, command, tmp_path, monkeypatch):
     monkeypatch.setattr(session, "started", lambda *_: contextlib.nullcontext(guarded))
     monkeypatch.chdir(tmp_path)
+    table, conll, lines = (tmp_path / name for name in ("words.parquet", "words.conll", "lines.txt"))
     words = [(k, word, tag) for k in range(30) for word, tag in (("we", "P"), ("can", "V"), (f"w{k}", "N"))]
-    pd.DataFrame(words, columns=["sentence_id", "word", "tag"]).to_parquet("words.parquet")
-    Path("words.conll").write_text("".join(f"{word} {tag}\n" + "\n" * (tag == "N") for _, word, tag in words))
-    Path("lines.txt").write_text("we can go\n" * 20)
-    command("train-tagger", "--train=words.parquet", "--valid=words.conll", "--out=tagger", "--workers=2")
+    pd.DataFrame(words, columns=["sentence_id", "word", "tag"]).to_parquet(table)
+    conll.write_text("".join(f"{word} {tag}\n" + "\n" * (tag == "N") for _, word, tag in words))
+    lines.write_text("we can go\n" * 20)
+    command("train-tagger", "--train", table, "--valid", conll, "--out=tagger", "--workers=2")
     assert json.loads(Path("tagger/metrics.json").read_text())["accuracy"] == 1
-    command("train-language-model", "--train=lines.txt", "--valid=lines.txt", "--epochs=1", "--out=model")
-    command("predict", "--model=model", "--input=lines.txt", "--out=scored")
+    command("train-language-model", "--train", lines, "--valid", lines, "--epochs=1", "--out=model")
+    command("predict", "--model=model", "--input", lines, "--out", tmp_path / "scored")
     assert len(pd.read_parquet("scored")) == 20
     assert "No fault" in command("doctor")
 
@@ -160,18 +163,18 @@ def test_the_command_that_doctor_advises(versions, errors, command):
     assert (advice and advice.partition("; run '/my env/python' -m pip install ")[2]) == command
 
 
+@pytest.mark.long
 def test_doctor_examines_an_executor_whose_pyarrow_is_broken(tmp_path):
     (tmp_path / "pyarrow.py").write_text("raise ImportError('pyarrow is damaged')")
     (tmp_path / "threadpoolctl.py").write_text("__version__ = '2.2.0'")
-    # With a fraction of a core, which Spark takes from 4.3 on.
-    result = run_doctor(sys.executable, "spark.task.cpus=0.5", f"spark.executorEnv.PYTHONPATH={tmp_path}")
+    result = run_doctor(sys.executable, f"spark.executorEnv.PYTHONPATH={tmp_path}")
     assert re.search(
         r"^error: doctor: executor 1 on \S+ cannot import pyarrow \(pyarrow is damaged\), and has threadpoolctl 2.2.0 "
         r"where 3.5 is needed; run \S+ -m pip install 'pyarrow>=18' 'threadpoolctl>=3.5'$",
         result.stderr,
         re.MULTILINE,
     ), result.stderr
-    assert (result.returncode, result.stdout.count("FAULT"), "and 1 for a task" in result.stdout) == (1, 1, True)
+    assert (result.returncode, result.stdout.count("FAULT")) == (1, 1)
 
 
 def test_the_version_of_java_is_read_without_a_job(spark):
@@ -204,6 +207,49 @@ def spark_3_5():
         pytest.skip("make test installs Spark 3.5")
     py4j = next(OLD_SPARK.glob("pyspark/python/lib/py4j-*.zip"))
     return {"SPARK_HOME": OLD_SPARK / "pyspark", "PYTHONPATH": os.pathsep.join(map(str, [ROOT, OLD_SPARK, py4j]))}
+
+
+GUARDED_CLIENT = """
+import json, sys, tripwire
+from pyspark.sql import SparkSession, functions
+from pyspark.sql.connect.conf import RuntimeConf
+from sparkdl_criteria.apps import doctor
+from sparkdl_criteria.spark import evaluate, with_loss
+from sparkdl_criteria.spark.cluster import java
+
+def refuse(*_, **__):
+    raise RuntimeError("[CONFIG_NOT_AVAILABLE] This runtime does not allow that.")
+
+spark = SparkSession.builder.remote(sys.argv[1]).getOrCreate()
+functions.col("id")  # PySpark itself reads a setting here, once.
+RuntimeConf.get = RuntimeConf.set = RuntimeConf.unset = spark.addTag = spark.interruptTag = refuse
+run = tripwire.train(spark, num_workers=2)
+scoring = tripwire.rows(spark), tripwire.Squares()
+losses = [row.loss for row in with_loss(*scoring, model=run.model).collect()]
+seen = [tripwire.result(run), evaluate(*scoring, model=run.model).loss / (sum(losses) / len(losses))]
+print(json.dumps([*seen, doctor.show_executors(spark, {"faults": []}), java._version(spark)]))
+"""
+
+
+@pytest.mark.long
+def test_a_connect_client_to_which_all_is_refused(spark, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    pairs = "ui.enabled=false", "connect.grpc.binding.address=127.0.0.1", f"connect.grpc.binding.port={port}"
+    command = [Path(sys.executable).with_name("spark-submit"), "--master=local[2]"]
+    command += [f"--conf=spark.{pair}" for pair in pairs]
+    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
+    with open(log := tmp_path / "log", "w") as file:
+        server = subprocess.Popen(command, cwd=tmp_path, stdout=file, stderr=file)
+    try:
+        assert tripwire.eventually(lambda: "Spark Connect server started" in log.read_text(), 300)
+        client = run(sys.executable, "-c", GUARDED_CLIENT, f"sc://127.0.0.1:{port}")
+    finally:
+        server.terminate()
+        server.wait()
+    assert client.returncode == 0, client.stderr
+    expected = tripwire.result(tripwire.train(spark, num_workers=2)), pytest.approx(1), [], java._version(spark)
+    assert json.loads(client.stdout.splitlines()[-1]) == list(expected)
 
 
 @pytest.mark.long
