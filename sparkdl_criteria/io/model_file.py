@@ -49,7 +49,7 @@ def load(path: str | os.PathLike[str], likes: Sequence[Trainable]) -> Any:
         raise FileNotFoundError(f"load: {file} is {'a folder' if file.is_dir() else 'missing'}, expected a model file")
     try:
         with file.open("rb") as opened:
-            return _read(TensorFile(opened), likes)
+            return _read(TensorFile.local(opened), likes)
     except NeedsLike as error:
         raise error.of(file, "pass it as like=") from None
     except TooNew as error:

@@ -5,8 +5,9 @@ The library takes only a whole file's bytes, which it copies, or a local path, w
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -26,14 +27,6 @@ _METADATA = "__metadata__"
 
 #: Consecutive bytes of a file.
 Piece = bytes | memoryview
-
-
-class Seekable(Protocol):
-    """What is used of a binary file. Those of pyarrow have it too."""
-
-    def seek(self, position: int, whence: int = 0, /) -> int: ...
-
-    def read(self, count: int, /) -> bytes: ...
 
 
 def flat(array: np.ndarray) -> "np.ndarray | np.flatiter[Any]":
@@ -125,16 +118,27 @@ def in_memory(tensor: Tensor) -> np.ndarray:
 class TensorFile:
     """The header of an open file. Damage raises `ValueError`, or what misshapen JSON does, such as `TypeError`."""
 
-    def __init__(self, file: Seekable) -> None:
-        self._file, self.size = file, file.seek(0, 2)
+    def __init__(self, read_at: Callable[[int, int], bytes], size: int) -> None:
+        """`read_at` takes a count and a position, as in pyarrow."""
+        self._read_at, self.size = read_at, size
         #: For each dtype, the position and the bytes of the last read.
         self._read_ahead: dict[np.dtype, tuple[int, bytes]] = {}
         length = int.from_bytes(self._read(0, 8), "little")
-        if length > min(self.size - 8, LONGEST_HEADER):
+        if not 0 < length <= min(self.size - 8, LONGEST_HEADER):
             raise ValueError("its header is cut short")
         self._entries: dict[str, Any] = json.loads(self._read(8, length).decode())
         self._data_start = 8 + length
         self.metadata: dict[str, str] = self._entries.pop(_METADATA, None) or {}
+
+    @classmethod
+    def local(cls, file: IO[bytes]) -> "TensorFile":
+        """Of a file that Python has opened."""
+
+        def read_at(count: int, position: int) -> bytes:
+            file.seek(position)
+            return file.read(count)
+
+        return cls(read_at, file.seek(0, os.SEEK_END))
 
     def tensors(self) -> dict[str, StoredTensor]:
         """All tensors, sorted by name. They must fill the rest of the file exactly, so none claims more than that."""
@@ -161,8 +165,6 @@ class TensorFile:
         return memoryview(data)[start - position :][:count]
 
     def _read(self, start: int, count: int) -> bytes:
-        if start + count <= self.size:
-            self._file.seek(start)
-            if len(data := self._file.read(count)) == count:
-                return data
+        if start + count <= self.size and len(data := self._read_at(count, start)) == count:
+            return data
         raise ValueError("it is cut short")

@@ -21,6 +21,7 @@ from sparkdl_criteria.io import checksums, config, model_file, tensor_file
 from sparkdl_criteria.io.graph import Tensors
 from sparkdl_criteria.io.tensor_file import Piece, TensorFile
 from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.spark.cluster.sessions import is_connect
 from sparkdl_criteria.spark.cluster.tasks import SPARK_ERRORS
 
 FORMAT_VERSION = 1
@@ -146,6 +147,15 @@ class _Writer(MLWriter):
         }
         super().save(os.fspath(path))
 
+    def _handleOverwrite(self, path: str) -> None:
+        """Spark's own needs the JVM, which a client of Spark Connect lacks."""
+        if is_connect(self.sparkSession):
+            from pyspark.ml.connect.readwrite import RemoteMLWriter
+
+            RemoteMLWriter.handleOverwrite(path, True)
+        else:
+            super()._handleOverwrite(path)
+
     def saveImpl(self, path: str) -> None:
         spark, size, checksum = self.sparkSession, 0, 0
         # The metadata are written last, so they mark a stage as complete.
@@ -200,7 +210,7 @@ class _Reader(MLReader):
         stage._resetUid(metadata["uid"])
         values = metadata["paramMap"] | header["state"]
         with self._downloaded(path, header["bytes"], header.get("data_checksum")) as file:
-            tensors = TensorFile(file).tensors() if header["bytes"] else {}
+            tensors = TensorFile.local(file).tensors() if header["bytes"] else {}
             for name, value_config in header[_CONFIGS_KEY].items():
                 keys = [key for key in tensors if key.startswith(f"{name}:")]
                 of_value: Tensors = {key.partition(":")[2]: tensors[key] for key in keys}

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
 from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.warn import warn
@@ -22,7 +23,6 @@ from sparkdl_criteria.io.tensor_file import (
     LONGEST_HEADER,
     PIECE_BYTES,
     Piece,
-    Seekable,
     StoredTensor,
     TensorFile,
     flat,
@@ -125,7 +125,6 @@ class Checkpoints:
         if position is None:
             return Position()
         self._latest, self._saved_at = position.step, time.monotonic()
-        self.latest_file = _file_name(self._latest)
         return position
 
     def save_if_due(self, position: Position, epoch: int) -> bool:
@@ -175,6 +174,7 @@ class Checkpoints:
                     self._check_run(verified[0])
                     overwritten_by = name
                     if position := self._read(*verified):
+                        self.latest_file = name
                         return position
                 self.damaged.append(f"{folder.name}/{name}")
         if overwritten_by:  # Only another checkpoint could have undone that.
@@ -236,11 +236,11 @@ class Checkpoints:
         if position:
             states = map(self._optimizer._states.__getitem__, parameters)
             sizes = [(state.steps, len(state.first), len(state.second), state.skipped) for state in states]
-            text = json.dumps([position.step, position.seconds, position.history, sizes])
+            text = json.dumps([position.step, position.seconds, position.history, sizes, self.latest_file])
             summary = {"json": np.frombuffer(text.encode(), np.uint8), "totals": position.totals._encode()}
         if not (summary := self._group.broadcast(summary)):
             return None
-        step, seconds, history, sizes = json.loads(summary["json"].tobytes())
+        step, seconds, history, sizes, self.latest_file = json.loads(summary["json"].tobytes())
         arrays = [array.value for array in self._arrays.values()]
         for parameter, numbers in zip(parameters, sizes, strict=True):
             arrays += self._new_state(parameter, *numbers)[1:3]
@@ -296,14 +296,14 @@ def _header_of(file: TensorFile) -> _Header:
 def _read_header(folder: Folder, name: str) -> _Header | None:
     """None if it is damaged."""
     with folder.open(name) as file, contextlib.suppress(*model_file.DAMAGE):
-        return _header_of(TensorFile(file))
+        return _header_of(TensorFile(file.read_at, file.size()))
     return None
 
 
-def _verified(file: Seekable, largest: int) -> tuple[_Header, dict[str, StoredTensor]] | None:
+def _verified(file: pa.NativeFile, largest: int) -> tuple[_Header, dict[str, StoredTensor]] | None:
     """The contents of a file, or None if it is damaged, as it is if it has more than `largest` bytes."""
     try:
-        stored = TensorFile(file)
+        stored = TensorFile(file.read_at, file.size())
         header, tensors = _header_of(stored), stored.tensors()
     except model_file.DAMAGE:
         return None

@@ -34,7 +34,7 @@ def test_the_bytes_are_the_librarys(tensors, piece):
         assert all(len(part) <= piece for part in pieces)
         data = b"".join([header, *pieces])
         assert data == safetensors.numpy.save(tensors, {"key": "é"})
-        file = tensor_file.TensorFile(io.BytesIO(data))
+        file = tensor_file.TensorFile.local(io.BytesIO(data))
         assert (file.metadata, list(file.tensors())) == ({"key": "é"}, sorted(tensors))
         for name, stored in file.tensors().items():
             read, expected = stored.read(), tensors[name]
@@ -43,7 +43,7 @@ def test_the_bytes_are_the_librarys(tensors, piece):
 
 def test_small_tensors_take_few_requests():
     file = Counting(safetensors.numpy.save({f"{k}.{dtype}": np.full(3, k, dtype) for k in range(99) for dtype in "fq"}))
-    for name, stored in tensor_file.TensorFile(file).tensors().items():
+    for name, stored in tensor_file.TensorFile.local(file).tensors().items():
         assert stored.read().tolist() == [int(name[:-2])] * 3
     assert file.reads == 4
 
@@ -64,7 +64,7 @@ def test_small_tensors_take_few_requests():
 def test_a_header_that_does_not_describe_the_file_is_refused(entry):
     header = json.dumps({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | entry}).encode()
     with pytest.raises(ValueError, match="its 'a' is|its header describes"):
-        tensor_file.TensorFile(io.BytesIO(len(header).to_bytes(8, "little") + header + bytes(8))).tensors()
+        tensor_file.TensorFile.local(io.BytesIO(len(header).to_bytes(8, "little") + header + bytes(8))).tensors()
 
 
 def test_a_type_that_the_format_lacks_is_refused_before_the_first_piece():
