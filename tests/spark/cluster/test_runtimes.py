@@ -211,18 +211,23 @@ def spark_3_5():
 
 GUARDED_CLIENT = """
 import json, sys, tripwire
-from pyspark.sql import SparkSession, functions
+from pyspark.sql import SparkSession
 from pyspark.sql.connect.conf import RuntimeConf
 from sparkdl_criteria.apps import doctor
 from sparkdl_criteria.spark import evaluate, with_loss
 from sparkdl_criteria.spark.cluster import java
 
-def refuse(*_, **__):
-    raise RuntimeError("[CONFIG_NOT_AVAILABLE] This runtime does not allow that.")
+def guarded(method):
+    def call(*arguments, **options):
+        if not sys._getframe(1).f_globals["__name__"].startswith("pyspark"):  # A runtime lets its own client work.
+            raise RuntimeError("[CONFIG_NOT_AVAILABLE] This runtime does not allow that.")
+        return method(*arguments, **options)
+    return call
 
 spark = SparkSession.builder.remote(sys.argv[1]).getOrCreate()
-functions.col("id")  # PySpark itself reads a setting here, once.
-RuntimeConf.get = RuntimeConf.set = RuntimeConf.unset = spark.addTag = spark.interruptTag = refuse
+for owner, names in ((RuntimeConf, ["get", "set", "unset"]), (spark, ["addTag", "interruptTag"])):
+    for name in names:
+        setattr(owner, name, guarded(getattr(owner, name)))
 run = tripwire.train(spark, num_workers=2)
 scoring = tripwire.rows(spark), tripwire.Squares()
 losses = [row.loss for row in with_loss(*scoring, model=run.model).collect()]
