@@ -29,11 +29,16 @@ def cases(spark: SparkSession, path: str) -> Iterator[tuple[str, DataFrame, Any,
     """A name, the rows, the model, the criterion, the batch size and the epochs."""
     sentences = tagged_text.read(spark, "benchmark", path)
     vocabulary = Vocabulary.build("benchmark", tagger.count_pairs(sentences))
-    encoded, masked = vocabulary.encode(sentences).cache(), sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion())
+    encoded, masked = (
+        vocabulary.encode(sentences).cache(),
+        sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion()),
+    )
     for network in tagger.Network:
         for size in (128, 1024):
             yield f"Tagger, {network.value}", encoded, tagger.new_model(vocabulary, 0, network), masked, size, 3
-    vectors = spark.range(40_000).selectExpr("transform(sequence(1, 64), k -> float(sin(id * k))) features", "id % 10 + 1 label")
+    vectors = spark.range(40_000).selectExpr(
+        "transform(sequence(1, 64), k -> float(sin(id * k))) features", "id % 10 + 1 label"
+    )
     model = sdc.Sequential().add(sdc.Linear(64, 512)).add(sdc.BatchNormalization(512)).add(sdc.ReLU())
     model.add(sdc.Dropout(0.1)).add(sdc.Linear(512, 512)).add(sdc.ReLU()).add(sdc.Linear(512, 10))
     for size in (256, 2048):

@@ -20,7 +20,7 @@ from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer, untrained_attributes
 from sparkdl_criteria.spark import sharding
 from sparkdl_criteria.spark.attempts import Attempts, Sizes
-from sparkdl_criteria.spark.cluster.sessions import is_connect, steady_splits
+from sparkdl_criteria.spark.cluster.sessions import is_connect
 from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.cluster.slots import check_slots
 from sparkdl_criteria.spark.data import columns
@@ -236,7 +236,7 @@ def fit(
     job = Job(ship(df, plan), roles, validation is not None, Network.of(spark), timeouts)
     display = Display(progress, None if tensorboard_dir is None else TensorBoardWriter(tensorboard_dir))
     attempts = Attempts(rows, job, plan, sizes, seconds, display)
-    with contextlib.closing(display), contextlib.closing(attempts), steady_splits(spark), by_bytes(spark, *sources):
+    with contextlib.closing(display), contextlib.closing(attempts), by_bytes(spark, *sources):
         if not (result := attempts.run()):
             if weight_col is not None and not df.isEmpty():
                 raise ValueError(f"fit: nothing is left to train on, since {diagnosis.all_weights_zero(weight_col)}")

@@ -14,6 +14,7 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.spark import gathering, sharding, waiting
 from sparkdl_criteria.spark.cluster import cancelling, failures, slots, tasks
+from sparkdl_criteria.spark.cluster.sessions import steady_splits
 from sparkdl_criteria.spark.cluster.settings import setting
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.transport import addresses, sockets
@@ -60,6 +61,11 @@ class Attempts:
 
     def run(self) -> tuple[Outcome, IO[bytes]] | None:
         """The outcome and a file of the weights, which is open until `close`. None if there are no rows."""
+        self._await_executors()
+        with steady_splits(self._spark):
+            return self._run()
+
+    def _run(self) -> tuple[Outcome, IO[bytes]] | None:
         paused: Outcome | None = None
         while True:
             kind, content, pieces = self._attempt()
@@ -90,6 +96,10 @@ class Attempts:
         # A Python worker may take many seconds to start, however short the steps are.
         timeout = sizes.start_timeout or min(max(self._job.timeouts.step, 60), 600)
         return waiting.ShownWait(self._spark, self._display, name, sizes.min_workers, timeout)
+
+    def _await_executors(self) -> None:
+        if self._sizes.start_timeout is None and (wait := self._wait).min_workers > 1:
+            slots.await_executors(self._spark, wait.name, wait.min_workers, bool(self._failed), wait.show)
 
     def _after_dismissal(self, present: int, seconds_left: float) -> None:
         self._wait.seconds_left = min(self._wait.seconds_left, seconds_left)
@@ -139,13 +149,12 @@ class Attempts:
         if sizes.most == 1 and self._bytes <= _RESULT_BYTES:
             return None
         wait.wanted = self._size
-        if sizes.start_timeout is None:
-            slots.await_executors(self._spark, wait.name, sizes.min_workers, bool(self._failed), wait.show)
         terms = Terms(self._size, sizes.most - self._size, job.timeouts.heartbeat, wait)
         setup = gathering.Setup(keys, terms, job.network, job.timeouts)
         local = stack.enter_context(gathering.listening(setup, self._hosts, self._files, cancel))
         with wait.for_first_slot(cancel) if sizes.most > 1 else contextlib.nullcontext():
             met = gathering.reachable(self._spark, setup, local)
+        self._await_executors()
         if not met.rendezvous:
             self._hosts = None
             wait.show(0)

@@ -1,7 +1,6 @@
 """The wait for workers, as the caller of `fit` sees it: what it shows, and when it ends."""
 
 import contextlib
-import math
 import random
 import threading
 import time
@@ -56,8 +55,8 @@ class ShownWait(Wait):
             return False
         if self.seconds_left <= 0 or present >= self.min_workers:
             return True
-        # With all slots that exist, the tasks are in nobody's way, and to start again would compute the rows again.
-        if time.monotonic() >= self._hold_until and (slots.live_slots(self._spark) or math.inf) <= present:
+        # Starting again would compute the rows again, so tasks that are in nobody's way stay.
+        if time.monotonic() >= self._hold_until and slots.runs_one_job(self._spark):
             self._hold_until = time.monotonic() + self.patience
         return time.monotonic() >= self._hold_until
 

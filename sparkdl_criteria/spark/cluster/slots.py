@@ -69,6 +69,14 @@ def live_slots(spark: SparkSession) -> int | None:
         return None
 
 
+def runs_one_job(spark: SparkSession) -> bool:
+    """Whether it is known that no second job has or wants a slot. A Spark Connect client cannot know."""
+    try:
+        return len(spark.sparkContext.statusTracker().getActiveJobsIds()) <= 1
+    except Exception:
+        return False
+
+
 def is_dynamic(spark: SparkSession) -> bool:
     """Whether Spark adds executors for tasks that wait."""
     return (setting(spark, "spark.dynamicAllocation.enabled") or "").strip().lower() == "true" and not is_local(spark)
