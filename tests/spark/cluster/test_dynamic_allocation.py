@@ -10,7 +10,7 @@ import tripwire
 from cluster_site import BIN, QUICK_JVM, SETTINGS, Site, free_port
 from tripwire import TRIPPING_STEP
 
-EXECUTORS = ["--executor-memory", "512m", "--conf", f"spark.executor.extraJavaOptions={QUICK_JVM}"]
+EXECUTORS = ["--conf=spark.executor.memory=512m", f"--conf=spark.executor.extraJavaOptions={QUICK_JVM}"]
 DYNAMIC = ["--master", "local-cluster[3,1,512]", *EXECUTORS, "--conf=spark.dynamicAllocation.enabled=true"]
 # The workers of local-cluster look for these, which a Spark from pip does not set.
 HOME = {"SPARK_HOME": pyspark.__path__[0], "SPARK_SCALA_VERSION": "2.13"}
