@@ -56,7 +56,7 @@ class ShownWait(Wait):
         if self.seconds_left <= 0 or present >= self.min_workers:
             return True
         # Starting again would compute the rows again, so tasks that are in nobody's way stay.
-        if time.monotonic() >= self._hold_until and slots.runs_one_job(self._spark):
+        if time.monotonic() >= self._hold_until and not slots.has_other_jobs(self._spark):
             self._hold_until = time.monotonic() + self.patience
         return time.monotonic() >= self._hold_until
 

@@ -69,12 +69,13 @@ def live_slots(spark: SparkSession) -> int | None:
         return None
 
 
-def runs_one_job(spark: SparkSession) -> bool:
-    """Whether it is known that no second job has or wants a slot. A Spark Connect client cannot know."""
+def has_other_jobs(spark: SparkSession) -> bool:
+    """Whether a job may have or want a slot, beside those of one attempt. A Spark Connect client cannot know."""
+    own = 2 if tasks_to_ask_for(spark, 1) > 1 else 1
     try:
-        return len(spark.sparkContext.statusTracker().getActiveJobsIds()) <= 1
+        return len(spark.sparkContext.statusTracker().getActiveJobsIds()) > own
     except Exception:
-        return False
+        return True
 
 
 def is_dynamic(spark: SparkSession) -> bool:
