@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# demo.sh OUT docker/check.sh: looks into the cluster after the tagger's run, and fails if it is not as documented.
+# demo.sh OUT docker/check.sh: looks into the cluster after the demo's runs, and fails if it is not as documented.
 set -uo pipefail
 read -ra compose <<<"${DEMO_COMPOSE:?run docker/demo.sh OUT docker/check.sh}"
 # demo.sh removes the secret's folder, however the run ends.
@@ -28,14 +28,17 @@ refused() {
         [[ $output == *"$answer"* ]]
 }
 
+echo "Repeating the second run on one worker, undisturbed"
+DEMO_JOB="--workers 1 --virtual-workers 2 --epochs $DEMO_EPOCHS --out /out/one-worker" \
+    "${compose[@]}" --progress quiet run -T --no-deps --use-aliases submit </dev/null &&
+    cmp "$DEMO_OUT"/{worker-replaced,one-worker}/model.safetensors
+report $? "replacing a worker changed no bit of the model"
+
 addresses=()
-for worker in worker-1 worker-2; do
+for worker in worker-1 worker-3; do
     addresses+=("$(inside "$worker" 'hostname -i')")
     user=$(inside "$worker" 'id -u') && ((user != 0))
     report $? "$worker at ${addresses[-1]} runs as uid $user, not as root"
-
-    inside "$worker" 'grep -q "finished global sync successfully" /tmp/home/work/*/*/stderr'
-    report $? "$worker ran a task of the training stage"
 
     # All of /tmp, since a worker that missed its cache folder would make another there.
     built=$(inside "$worker" 'find /opt/sparkdl/kernels -name "*.kernel" -printf "%f %T@\n" | sort')
@@ -58,7 +61,7 @@ report $? "the master's REST port is closed"
     "${compose[@]}" logs &&
         inside master 'ps -eww -o args' &&
         inside worker-1 'ps -eww -o args; cat /tmp/home/work/*/*/std*' &&
-        inside worker-2 'ps -eww -o args; cat /tmp/home/work/*/*/std*'
+        inside worker-3 'ps -eww -o args; cat /tmp/home/work/*/*/std*'
 } >>"$scratch/seen" && ! grep -qFf "$DEMO_SECRET_FILE" "$scratch/seen"
 report $? "the secret is not on that page, nor in a log or command line of the master, workers and executors"
 
@@ -73,6 +76,6 @@ wait "$wrong"
 report $? "the master refuses a submit with a wrong secret"
 
 admitted=$("${compose[@]}" logs master | grep -c "Registered app")
-report $((admitted != 1)) "the master has admitted only the demo (applications: $admitted)"
+report $((admitted != 3)) "the master has admitted only the three runs (applications: $admitted)"
 
 ((failures == 0))

@@ -49,10 +49,15 @@ services:
     <<: *worker
     hostname: worker-2
 
+  # replace-worker.sh starts it in the place of worker-2.
+  worker-3:
+    <<: *worker
+    hostname: worker-3
+
   submit:
     <<: *spark
     hostname: submit
-    # The job waits for both executors, since a barrier stage that finds only one is put off.
+    # The job waits for both executors, so that a run with --min-workers starts with two.
     command: >-
       spark-submit --master spark://master:7077
       --conf spark.driver.host=submit
@@ -60,7 +65,7 @@ services:
       --conf spark.scheduler.minRegisteredResourcesRatio=1
       --conf spark.scheduler.maxRegisteredResourcesWaitingTime=3m
       --conf spark.ui.enabled=false
-      jobs/train_tagger.py --workers 2 --out /out
+      jobs/train_tagger.py ${DEMO_JOB:---workers 2 --out /out}
     volumes:
       - type: bind
         source: ${DEMO_OUT:?run docker/demo.sh}

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# demo.sh OUT [COMMAND...]: starts the cluster, trains the tagger into OUT, runs COMMAND, and takes the cluster down.
+# demo.sh OUT [COMMAND...]: starts the cluster, trains the tagger into OUT, trains it again while a worker is replaced,
+# runs COMMAND, and takes the cluster down.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 manual=docs/how-to/try-a-cluster-in-containers.md
@@ -60,7 +61,11 @@ DEMO_OUT=$(CDPATH='' cd -- "$out" && pwd -P)
 
 private=$(mktemp -d) owner='' running=''
 export COMPOSE_FILE=$here/compose.yaml COMPOSE_PROJECT_NAME=sparkdl-demo-$$
+# Compose would call the container of each finished job an orphan.
+export COMPOSE_IGNORE_ORPHANS=true
 export DEMO_OUT DEMO_SECRET_FILE=$private/secret DEMO_USER
+# The second run must outlast the start of a container and of its executor, which took about 50 epochs on two cores.
+export DEMO_EPOCHS=${DEMO_EPOCHS:-300}
 trap take_down EXIT
 trap 'exit 129' HUP
 trap 'exit 130' INT
@@ -83,4 +88,6 @@ interruptibly "${compose[@]}" --progress quiet up --detach --wait worker-1 worke
 echo "The master's page is at http://$("${compose[@]}" port master 8080)"
 # Podman loses the exit status under --rm, and replaces the running workers without --no-deps.
 interruptibly "${compose[@]}" --progress quiet run -T --no-deps --use-aliases submit
+echo "Training again for $DEMO_EPOCHS epochs, while a worker is replaced"
+interruptibly "$here/replace-worker.sh"
 (($# == 0)) || interruptibly "$@"
