@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pyspark
 import pytest
 from tripwire import eventually
 
@@ -44,7 +45,11 @@ def run_job(tmp_path):
             driver = start("driver.log", [sys.executable, *job], SPARK_REMOTE=f"sc://127.0.0.1:{port}")
         else:
             submit += [f"--conf=spark.dynamicAllocation.{setting}" for setting in DYNAMIC if kind == "dynamic"]
-            driver = start("driver.log", [*submit, *job], SPARK_WORKER_DIR=str(tmp_path / "work"))
+            # The executors of a local cluster keep their files in Spark's home, and leave them there.
+            (home := tmp_path / "home").mkdir()
+            for name in ("bin", "jars", "python"):
+                (home / name).symlink_to(Path(pyspark.__file__).parent / name)
+            driver = start("driver.log", [*submit, *job], SPARK_HOME=str(home))
         status = driver.wait(1800)
         lines = (tmp_path / "driver.log").read_text().splitlines()
         assert status == 0, "\n".join([line for line in lines if " INFO " not in line and line[:4] != "\tat "][-60:])
