@@ -64,7 +64,7 @@ export COMPOSE_FILE=$here/compose.yaml COMPOSE_PROJECT_NAME=sparkdl-demo-$$
 # Compose would call the container of each finished job an orphan.
 export COMPOSE_IGNORE_ORPHANS=true
 export DEMO_OUT DEMO_SECRET_FILE=$private/secret DEMO_USER
-# The second run must outlast the start of a container and of its executor, which took about 50 epochs on two cores.
+# The second run must outlast the start of a container and of its executor, which took up to 64 epochs on two cores.
 export DEMO_EPOCHS=${DEMO_EPOCHS:-300}
 trap take_down EXIT
 trap 'exit 129' HUP

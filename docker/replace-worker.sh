@@ -37,6 +37,6 @@ wait "$job"
 workers=$("${compose[@]}" exec -T master python -c \
     'import json, sys; print(*(epoch["workers"] for epoch in json.load(sys.stdin)["history"]))' \
     <"$DEMO_OUT/worker-replaced/metrics.json")
-echo "Workers at the end of each epoch: $workers"
+tr ' ' '\n' <<<"$workers" | uniq -c | awk '{print "Epochs on " $2 " of 2 workers: " $1}'
 [[ ${workers// /} =~ ^2+1+2+$ ]] ||
     fail "expected two workers, then one, then two; if the run ended before worker-3 had started, raise DEMO_EPOCHS"
