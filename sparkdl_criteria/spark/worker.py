@@ -99,9 +99,9 @@ class Attempt(NamedTuple):
                 return bool(spares := reply.content if reply else 0)
 
             with contextlib.ExitStack() as cleanup:
+                stores = self._load(plan, group, batches, cleanup)  # First, since it explains an unusable local folder.
                 if self.upload_seconds is not None:
                     plan = plan._replace(checkpointing=self._uploaded(context, group.rank, reporter, cleanup))
-                stores = self._load(plan, group, batches, cleanup)
                 outcome = Replica(plan, group, *stores).train(reporter, has_spares if self.may_grow else None)
             group.leave()
             if group.rank == 0:
@@ -137,8 +137,8 @@ class Attempt(NamedTuple):
         assert self.upload_seconds is not None
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=_local_folder())))
 
-        def upload_newest() -> None:
-            with max(folder.glob("step-*")).open("rb") as file:
+        def upload(name: str) -> None:
+            with (folder / name).open("rb") as file:
                 self._upload(context, files.CHECKPOINT, iter(functools.partial(file.read, files.PIECE_BYTES), b""))
 
         if rank == 0:
@@ -146,7 +146,7 @@ class Attempt(NamedTuple):
                 file.writelines(files.download(link, files.CHECKPOINT))
             if not first.stat().st_size:
                 first.unlink()
-            reporter.before_saved = upload_newest
+            reporter.before_saved = upload
         return Checkpointing(str(folder), self.upload_seconds, {}, private=True)
 
     def _load(

@@ -78,8 +78,8 @@ class Listener(Protocol):
     def resumed(self, step: int) -> None:
         """The steps up to this one came from a checkpoint."""
 
-    def saved(self) -> None:
-        """A new checkpoint is stored."""
+    def saved(self, file: str) -> None:
+        """A new checkpoint is stored, under this name."""
 
 
 class Outcome(NamedTuple):
@@ -179,7 +179,7 @@ class Replica:
                 state = state._replace(validation_loss=self._finish_epoch(at, state).get("validation_loss"))
             listener.stepped(state)
             if self._checkpoints and self._checkpoints.save_if_due(at, epoch):
-                listener.saved()
+                listener.saved(self._checkpoints.latest_file or "")
 
     def _finish_epoch(self, at: Position, state: Progress) -> dict[str, float]:
         if at.totals._counts_nothing():

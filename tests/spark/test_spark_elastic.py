@@ -162,6 +162,16 @@ def test_an_exception_in_the_dataframe_is_shown_at_once(spark, capsys):
     assert "attempt" not in capsys.readouterr().err
 
 
+def test_a_model_that_a_worker_cannot_rebuild_is_not_tried_again(spark, capsys):
+    class Foreign:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(ValueError, match="^an executor cannot rebuild the model or the criterion .*--py-files"):
+        fit(tripwire.rows(spark), tripwire.new_model(), tripwire.Squares(Foreign()), num_workers=2)
+    assert "attempt" not in capsys.readouterr().err
+
+
 def test_the_interface_is_chosen_by_a_setting(spark, alone):
     session = spark.newSession()
     session.conf.set(addresses.INTERFACE_SETTING, "eth77")

@@ -37,7 +37,7 @@ class Listener:
     def resumed(self, step):
         pass
 
-    def saved(self):
+    def saved(self, file):
         pass
 
 

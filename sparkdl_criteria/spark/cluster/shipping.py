@@ -18,7 +18,6 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.spark.cluster import session_files
 from sparkdl_criteria.spark.cluster.sessions import is_connect
-from sparkdl_criteria.spark.cluster.tasks import Fault
 
 Value = TypeVar("Value")
 #: Fewer bytes of arrays stay in the function, since an executor keeps a file until it ends.
@@ -93,8 +92,8 @@ class _Packed(Shipped[Value]):
         unpickler.variables = self._variables
         try:
             return unpickler.load()
-        except Exception as error:  # The task must fail, or the workers that have the module would wait for this one.
-            raise Fault(
+        except Exception as error:
+            raise ValueError(
                 f"an executor cannot rebuild the model or the criterion ({type(error).__name__}: {error}); give it the "
                 "driver's libraries, and your own modules with --py-files"
             ) from error

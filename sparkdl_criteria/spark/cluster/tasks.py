@@ -18,6 +18,7 @@ from pyspark.sql import DataFrame
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core import remedies
 from sparkdl_criteria.spark.cluster.failures import missing_module
+from sparkdl_criteria.spark.cluster.java import arrow_error
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay, forwarding
 
 Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
@@ -69,8 +70,8 @@ def collect(owner: str, df: DataFrame, task: Task, relay: Relay | None = None, p
         rows = output.repartition(parts, "number").toLocalIterator() if parts > 1 else output.collect()
         received = sorted((row.number, row.tag, bytes(row.data)) for row in rows)
     except SPARK_ERRORS as error:
-        if missing := missing_module(owner, error):
-            raise missing from None
+        if explained := missing_module(owner, error) or arrow_error(owner, df.sparkSession, error):
+            raise explained from None
         raise
     results, warnings, errors = ([data for _, tag, data in received if tag == wanted] for wanted in _TAGS)
     relay = relay or Relay()

@@ -25,8 +25,8 @@ class Reporter:
 
     def __init__(self, context: zmq.Context, keys: sockets.Keys, address: Address | None, timeout: float) -> None:
         self._sender, self._next_report = None, 0.0
-        #: Called for each new checkpoint, before it counts as stored.
-        self.before_saved: Callable[[], None] = lambda: None
+        #: Called with the name of each new checkpoint, before it counts as stored.
+        self.before_saved: Callable[[str], None] = lambda file: None
         self._lock, self._closed = threading.Lock(), threading.Event()
         if address is not None:
             sender = context.socket(zmq.PUSH)
@@ -46,9 +46,9 @@ class Reporter:
         """The steps up to this one came from a checkpoint."""
         self._send("resumed", step)
 
-    def saved(self) -> None:
+    def saved(self, file: str) -> None:
         """A new checkpoint is stored."""
-        self.before_saved()
+        self.before_saved(file)
         self._send("saved")
 
     def warned(self, encoded: str) -> None:
