@@ -194,6 +194,10 @@ class Parameter(Buffer):
         """Make a deep copy with this `memo` use the memory of the value. It gets a gradient of its own."""
         memo[id(self._value)] = self._value
 
+    def _follow(self, original: "Parameter") -> None:
+        """As such a copy, use the memory that the original has now."""
+        self._value = original._value
+
     def _dense_grad(self) -> np.ndarray:
         """A copy of the gradient as an array."""
         if self._grad_form is not GradForm.ROWS:

@@ -161,7 +161,7 @@ def fit(
         bits on one kind of processor.
     start_timeout : float, optional
         The seconds to wait for the workers' task slots. By default 600, or `step_timeout` if that is less, but at
-        least 60. Time spent behind another `fit` of this process does not count.
+        least 60; a single worker has no limit. Time spent behind another `fit` of this process does not count.
 
     Returns
     -------

@@ -53,6 +53,8 @@ class Attempts:
         self._spark, self._rows, self._job, self._plan, self._sizes = rows.sparkSession, rows, job, plan, sizes
         self._checkpoint_seconds, self._display, self._files = checkpoint_seconds, display, Files()
         self._is_elastic, self._bytes = sizes.min_workers < sizes.most, sum(a.value.nbytes for a in plan.state())
+        #: By default a single worker waits for its slot as long as any Spark task does.
+        self._limits_wait = sizes.most > 1 or sizes.start_timeout is not None
         #: Where this process listens. None once the executors have failed to reach it there.
         self._hosts: addresses.Hosts | None = addresses.of_caller(self._spark)
         self._size, self._wait = sizes.most, self._new_wait()
@@ -124,7 +126,7 @@ class Attempts:
             try:
                 met = self._meeting_place(keys, cancel, stack)
                 attempt = self._task(keys, stack.enter_context(monitor.listening(self._hosts, keys)), met)
-                return self._collect(attempt, met)
+                return self._collect(attempt, met, cancel)
             except tasks.SPARK_ERRORS as error:
                 failure, verdict = error, met and met.rendezvous and met.rendezvous.verdict
         if verdict and verdict.kind == "dismissed":
@@ -144,18 +146,19 @@ class Attempts:
     def _meeting_place(
         self, keys: sockets.Keys, cancel: Callable[[], None], stack: contextlib.ExitStack
     ) -> gathering.Gathering | None:
-        """Start a coordinator, unless one worker has only a small result to return."""
+        """Start a coordinator, unless one worker has only a small result to return and may wait for ever."""
         sizes, wait, job = self._sizes, self._wait, self._job
-        if sizes.most == 1 and self._bytes <= _RESULT_BYTES:
+        if not self._limits_wait and self._bytes <= _RESULT_BYTES:
             return None
         wait.wanted = self._size
         terms = Terms(self._size, sizes.most - self._size, job.timeouts.heartbeat, wait)
         setup = gathering.Setup(keys, terms, job.network, job.timeouts)
         local = stack.enter_context(gathering.listening(setup, self._hosts, self._files, cancel))
-        with wait.for_first_slot(cancel) if sizes.most > 1 else contextlib.nullcontext():
+        with wait.for_first_slot(cancel, lambda: True) if self._limits_wait else contextlib.nullcontext():
             met = gathering.reachable(self._spark, setup, local)
         self._await_executors()
         if not met.rendezvous:
+            stack.callback(gathering.dismiss, self._spark, met.contact)
             self._hosts = None
             wait.show(0)
         return met
@@ -179,13 +182,18 @@ class Attempts:
             may_grow=self._size < self._sizes.most and self._plan.epochs > 1 and (is_direct or has_folder),
         )
 
-    def _collect(self, attempt: Attempt, met: gathering.Gathering | None) -> Reply:
+    def _collect(self, attempt: Attempt, met: gathering.Gathering | None, cancel: Callable[[], None]) -> Reply:
         shards = sharding.by_worker(self._rows, self._size, self._plan.virtual_workers)
         parts = 1 if attempt.uploads_weights else math.ceil(self._bytes / _RESULT_BYTES)
+        state = met and met.rendezvous
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                waiting.holding_slots(lambda: not met or bool(met.rendezvous and met.rendezvous.is_training))
-            )
+            stack.enter_context(waiting.holding_slots(lambda: not met or bool(state and state.is_training)))
+            if self._limits_wait:
+                # Once a task has joined, the coordinator keeps the time.
+                is_starved = slots.starvation_check(self._spark) or waiting.is_queued
+                stack.enter_context(
+                    self._wait.for_first_slot(cancel, lambda: not (state and state.has_tasks) and is_starved())
+                )
             if met and self._sizes.most > 1:
                 wanted = slots.tasks_to_ask_for(self._spark, self._sizes.most if attempt.may_grow else self._size)
                 stack.enter_context(gathering.asking_for_slots(self._spark, met, wanted - self._size))
@@ -195,7 +203,7 @@ class Attempts:
         head: list[Any] = json.loads(results[0])
         if head[0] in ("repeated", "stopped"):
             self._after_fault("Spark lost a task's input or its result", False, None)
-        return Reply(head[0], head[1], results[1:] if head[0] == "trained" else ())
+        return Reply(head[0], head[1], () if attempt.uploads_weights else results[1:])
 
     def _after_fault(self, cause: str, has_saved: bool, error: Exception | None) -> None:
         allowed = int(setting(self._spark, "spark.stage.maxConsecutiveAttempts") or 4)

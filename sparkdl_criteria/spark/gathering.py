@@ -73,6 +73,23 @@ def _try_coordinator(setup: Setup, contact: Contact | None, _: Iterator[pa.Recor
             yield json.dumps(coordinator.start_process(setup.keys, host, setup.terms)).encode()
 
 
+def dismiss(spark: SparkSession, contact: Contact) -> None:
+    """End a coordinator that runs beside an executor. If no slot is free for that at once, it ends later."""
+
+    def run() -> None:
+        with contextlib.suppress(Exception):
+            tasks.collect("fit", spark.range(0, 1, 1, 1), functools.partial(_quit, contact))
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread.join(5)
+
+
+def _quit(contact: Contact, _: Iterator[pa.RecordBatch]) -> list[bytes]:
+    with zmq.Context() as context:
+        contact.ask(context, "quit")
+    return []
+
+
 @contextlib.contextmanager
 def asking_for_slots(spark: SparkSession, gathering: Gathering, count: int) -> Iterator[None]:
     """During the block, keep so many more tasks waiting. Dynamic allocation adds executors for them.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport.addresses import Address, Network
 from sparkdl_criteria.spark.transport.link import CoordinatorFault, Link, Reply
@@ -51,7 +52,8 @@ def joined(context: zmq.Context, contact: Contact, network: Network, rank: int) 
         verdict: list[str | None] | None = None
         try:
             # The Python workers of an executor are children of one process.
-            workers = _started(link.request("join", rank, own := [network.own_address(), os.getppid()]))
+            own = [network.own_address(), os.getppid()]
+            workers = _started(link.request("join", rank, tasks.context().attemptNumber(), own))
             in_executor = [other for other, announced in enumerate(workers) if announced == own]
             peers = Peers(context, contact.keys, [host for host, _ in workers], rank, contact.timeouts, in_executor)
             with contextlib.closing(peers):

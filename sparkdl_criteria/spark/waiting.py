@@ -51,7 +51,7 @@ class ShownWait(Wait):
 
     def gives_up(self, present: int, quiet: float, elapsed: float) -> bool:
         self.show(present)
-        if not super().gives_up(present, quiet, 0 if _is_queued() else elapsed):
+        if not super().gives_up(present, quiet, 0 if is_queued() else elapsed):
             return False
         if self.seconds_left <= 0 or present >= self.min_workers:
             return True
@@ -61,22 +61,24 @@ class ShownWait(Wait):
         return time.monotonic() >= self._hold_until
 
     @contextlib.contextmanager
-    def for_first_slot(self, cancel: Callable[[], None]) -> Iterator[None]:
-        """The block runs one task. It is cancelled if the time is up first."""
-        done, tick = threading.Event(), 0.25
+    def for_first_slot(self, cancel: Callable[[], None], lacks_slot: Callable[[], bool]) -> Iterator[None]:
+        """Count the time in which the block's jobs have no slot at all, and cancel them once it is up."""
+        done, expired, tick = threading.Event(), threading.Event(), 0.5
 
         def watch() -> None:
-            while self.seconds_left > 0 and not done.wait(tick):
-                self.show(0)
-                self.seconds_left -= 0 if _is_queued() else tick
-            if not done.is_set():
-                cancel()
+            while not (done.wait(tick) or expired.is_set()):
+                if lacks_slot():
+                    self.show(0)
+                    self.seconds_left -= 0 if is_queued() else tick
+                    if self.seconds_left <= 0:
+                        expired.set()
+                        cancel()
 
         (watcher := threading.Thread(target=watch, daemon=True)).start()
         try:
             yield
         except Exception:
-            if self.seconds_left <= 0:
+            if expired.is_set():
                 raise self.error(0) from None
             raise
         finally:
@@ -89,7 +91,7 @@ class ShownWait(Wait):
         if (waited := time.monotonic() - self._since) < self._next_line:
             return
         self._next_line = waited + _SECONDS_BETWEEN_LINES
-        if _is_queued():
+        if is_queued():
             end = "another fit is using the slots"
         else:
             enough = f"{self.min_workers} would do; " * (self.min_workers < self.wanted)
@@ -112,5 +114,6 @@ class ShownWait(Wait):
         )
 
 
-def _is_queued() -> bool:
+def is_queued() -> bool:
+    """Whether a run of this process is training."""
     return any(is_training() for is_training in list(_attempts))

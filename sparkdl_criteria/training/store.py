@@ -12,7 +12,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sparkdl_criteria.core.hashing import derive
 from sparkdl_criteria.core.sequences import Batch, Sequences, offsets_of
+from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.training.samples import Roles, Samples, describe_origin
 
 #: A row's shard is the first bits of its hash.
@@ -107,10 +109,10 @@ class Store:
     def append(self, samples: Samples, hashes: np.ndarray) -> None:
         """Add rows, with an int64 hash for each. Their steps must have the shape of those before."""
         self.shard_sizes += np.bincount(_shards(hashes), minlength=SHARDS)
-        self._hashes.append(hashes)
+        self.checksum = int(np.append(hashes, self.checksum).sum())
+        self._hashes.append(hashes := hashes ^ _places_of_nan(samples))
         # Written now, when a full disk raises an exception. A write to a mapped file would kill the process.
         self._positions.append(np.zeros(len(hashes), np.int64))
-        self.checksum = int(np.append(hashes, self.checksum).sum())
         first, sizes = len(self), self._append_columns(samples)
         if len(sizes):  # Ties go by the hash, so that the order of the rows does not matter.
             row = (ties := np.flatnonzero(sizes == sizes.max()))[hashes[ties].argmax()]
@@ -188,6 +190,21 @@ class Store:
             _take(values, offsets, positions) for values, offsets in zip(self._values, self._offsets, strict=True)
         ]
         return Samples(self.roles, columns, self._origins.array.take(positions))
+
+
+def _places_of_nan(samples: Samples) -> np.ndarray:
+    """For each row a hash of where its targets have NaN, or 0. It is short, so as not to change the order of hashes.
+
+    Spark's hash skips nulls, which are read as NaN if that is the padding. [1, null] and [null, 1] must not pass for
+    identical rows.
+    """
+    bits, first = np.zeros(len(samples.origins), np.uint64), len(leaves(samples.roles.input))
+    for k, column in enumerate(samples.columns[first:][: len(leaves(samples.roles.target))]):
+        if isinstance(column, Sequences) and column.values.dtype.kind == "f":
+            places, starts = np.flatnonzero(np.isnan(column.values)), column._offsets * column.values[:1].size
+            rows = np.searchsorted(starts, places, side="right") - 1
+            np.add.at(bits, rows, derive(np.array([k], np.uint64), places - starts[rows]))
+    return (bits >> np.uint64(32)).view(np.int64)
 
 
 def _shards(hashes: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ are added in a fixed order. So no bit depends on the number of processes.
 """
 
 import copy
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 from sparkdl_criteria.core.collective import Collective, Message
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.core.trainable import parameters_of
+from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.layers.base import Layer
@@ -68,6 +70,8 @@ class VirtualWorkers(Workers):
         super().__init__(group, model, criterion)
         self.size, self.ranks = size, range(*(-(-rank * size // group.size) for rank in (group.rank, group.rank + 1)))
         self.lockstep = Lockstep(len(self.ranks))
+        self._has_user_code = model._holds_user_code()
+        self._is_unchecked = self._has_user_code and size > 1
 
     def start(self) -> None:
         """The copies share the memory of the weights. Each has its own gradients and buffers."""
@@ -82,7 +86,19 @@ class VirtualWorkers(Workers):
             self.local.append(Worker(model, criterion, parameters, _VirtualCollective(self, k)))
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
-        return self.lockstep.run(work)
+        if not self._is_unchecked:
+            return self.lockstep.run(work)
+        # Reading all weights twice is too slow for every step. A user's layer that writes them mostly does so always.
+        self._is_unchecked, parameters = False, self.local[0].parameters
+        before = [(value := parameter.value, zlib.crc32(value.data)) for parameter in parameters]
+        results = self.lockstep.run(work)
+        for parameter, (value, checksum) in zip(parameters, before, strict=True):
+            if zlib.crc32(value.data) != checksum:
+                warn(
+                    f"fit: the forward pass writes into the weight {parameter._name}, which virtual workers share, so "
+                    "the result depends on num_workers; compute a new tensor from it, or keep such state in a buffer"
+                )
+        return results
 
     def sum_totals(self, totals: list[Totals]) -> Totals:
         if self._group.size == 1:
@@ -91,6 +107,10 @@ class VirtualWorkers(Workers):
 
     def sum_gradients(self, totals: list[Totals]) -> Totals:
         parameters = [worker.parameters for worker in self.local]
+        # A module may have replaced the memory of a weight, as `weight.data = renorm(weight.data)` does.
+        for original, *copies in zip(*parameters, strict=True) if self._has_user_code else ():
+            for copied in copies:
+                copied._follow(original)
         return replicas.all_reduce_in_order(self._group, self.ranks, self.size, parameters, totals)
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ class Meeting:
         return (link := self.link()), self._pool.submit(lambda: link.request(*request)[:2])
 
     def started(self, size):
-        tasks = [self.asking("join", rank, f"host {rank}") for rank in range(size)]
+        tasks = [self.asking("join", rank, 0, f"host {rank}") for rank in range(size)]
         assert [reply.result() for _, reply in tasks] == [("start", [f"host {k}" for k in range(size)])] * size
         return [link for link, _ in tasks]
 
@@ -49,7 +49,7 @@ def meeting():
 
 def test_a_speculative_copy_ends_only_after_the_original(meeting):
     first, second = (run := meeting(2)).started(2)
-    _, copy = run.asking("join", 0, "elsewhere")
+    _, copy = run.asking("join", 0, 1, "elsewhere")
     second.request("leave", 1, None)
     assert wait([copy], 0.5).not_done
     first.request("leave", 0, None)
@@ -58,21 +58,27 @@ def test_a_speculative_copy_ends_only_after_the_original(meeting):
 
 def test_the_retry_of_a_dead_worker_learns_that_the_attempt_has_failed(meeting):
     (run := meeting(2)).started(2)[1].close()
-    assert run.asking("join", 1, "elsewhere")[1].result() == ("failed", "worker 1 has gone")
+    assert run.asking("join", 1, 1, "elsewhere")[1].result() == ("failed", "worker 1 has gone")
 
 
 def test_the_retry_of_a_task_that_died_waiting_takes_its_place(meeting):
-    (dead := (run := meeting(2)).link())._socket.send_json(["join", 1, "gone"])
+    (dead := (run := meeting(2)).link())._socket.send_json(["join", 1, 0, "gone"])
     assert eventually(lambda: run.state._waiting)
     dead.close()
     assert eventually(lambda: not run.state._waiting)
     run.started(2)
 
 
+def test_tasks_of_a_stage_that_spark_has_started_again_do_not_wait_beside_the_earlier_ones(meeting):
+    _, earlier = (run := meeting(3)).asking("join", 0, 0, "")
+    assert eventually(lambda: run.state.has_tasks)
+    assert [run.link().request("join", 0, 0, "").kind, earlier.result()[0]] == ["failed"] * 2
+
+
 def test_late_tasks_are_dismissed_like_those_that_waited(meeting):
     run = meeting(3, seconds=1)
-    replies = [reply.result() for _, reply in [run.asking("join", rank, "") for rank in (0, 2, 2)]]
-    replies.append(run.asking("join", 1, "")[1].result())
+    replies = [reply.result() for _, reply in [run.asking("join", rank, 1, "") for rank in (0, 2, 2)]]
+    replies.append(run.asking("join", 1, 0, "")[1].result())
     assert [(kind, present) for kind, (present, _) in replies] == [("dismissed", 2)] * 4
 
 
@@ -106,4 +112,4 @@ def test_a_file_is_replaced_only_by_a_whole_one(meeting, rng, monkeypatch, tmp_p
 
 def test_a_task_of_another_attempt_gets_no_answer(meeting):
     with pytest.raises(CoordinatorFault, match="cannot reach the coordinator at 127.0.0.1, port"):
-        meeting(1).link(sockets.Keys.new()).request("join", 0, "")
+        meeting(1).link(sockets.Keys.new()).request("join", 0, 0, "")

@@ -1,5 +1,7 @@
 """`fit` on three local slots that other jobs take and give back. test_dynamic_allocation.py has real executors."""
 
+import contextlib
+import math
 import os
 import signal
 import socket
@@ -8,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import small_transformer
 import torch
@@ -17,7 +20,7 @@ from slot_holder import holding, noting_spares
 from tripwire import eventually, result, train
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.spark import attempts, fit, waiting
+from sparkdl_criteria.spark import attempts, fit, sharding, waiting
 from sparkdl_criteria.spark.transport import addresses, rendezvous
 
 VIRTUAL = {"virtual_workers": 4}
@@ -101,11 +104,23 @@ def test_two_fits_on_too_few_slots_take_turns(spark, alone):
         assert [result(run.result()) for run in runs] == [alone] * 2
 
 
-@pytest.mark.parametrize("taken", [1, 3])
-def test_a_wait_ends_in_an_error(spark, tmp_path, taken):
-    message = f"num_workers is 3, but after [36] seconds only {3 - taken} had a task slot; other jobs were using"
+@pytest.mark.parametrize(("count", "taken", "seconds"), [(3, 1, 6), (3, 3, 2), (1, 3, 2)])
+def test_a_wait_ends_in_an_error(spark, tmp_path, count, taken, seconds):
+    message = f"num_workers is {count}, but after {seconds} seconds only {3 - taken} had a task slot; other jobs were"
     with holding(spark, tmp_path / "gate", taken), pytest.raises(ValueError, match=message):
-        train(spark, num_workers=3, start_timeout=3 if taken == 3 else 6)
+        train(spark, num_workers=count, start_timeout=seconds)
+
+
+def test_a_wait_also_ends_if_all_slots_go_after_the_first_task(spark, tmp_path, monkeypatch):
+    with contextlib.ExitStack() as stack:
+
+        def taking_all(*arguments, by_worker=sharding.by_worker):
+            stack.enter_context(holding(spark, tmp_path / "gate", 3))
+            return by_worker(*arguments)
+
+        monkeypatch.setattr(sharding, "by_worker", taking_all)
+        with pytest.raises(ValueError, match="after 5 seconds only 0 had a task slot; other jobs were"):
+            train(spark, num_workers=2, start_timeout=5)
 
 
 @pytest.mark.usefixtures("unreachable")
@@ -114,6 +129,7 @@ def test_workers_meet_and_return_large_weights_without_reaching_the_caller(spark
     with pytest.warns(UserWarning, match="without checkpoint_dir the run takes no more workers"):
         assert result(train(spark, num_workers=2, min_workers=1, **VIRTUAL)) == alone
     assert "fit: no live progress" in capsys.readouterr().err
+    assert eventually(lambda: not tripwire.remains(psutil.Process().children(recursive=True)), 20)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -150,6 +166,14 @@ def test_identical_rows_are_spread_whatever_the_partitions(spark, tmp_path):
     first = fit(clicks, tripwire.new_model(), Counting(), **settings)
     assert sorted(len(path.read_text()) for path in Path(tmp_path).iterdir()) == [6666, 6667, 6667]
     assert result(fit(clicks.repartition(7), tripwire.new_model(), tripwire.Squares(), **settings)) == result(first)
+
+
+def test_rows_that_differ_only_in_where_their_nulls_are_stay_apart(spark):
+    df = spark.range(200).selectExpr("array(1.0) features", "if(id % 2 = 0, array(1.0, null), array(null, 1.0)) label")
+    criterion = sdc.TimeDistributedMaskCriterion(sdc.MSECriterion(), padding_value=math.nan)
+    model = sdc.Linear(1, 2, False, init_weight=np.zeros((2, 1)))
+    run = fit(df, model, criterion, optimizer=sdc.SGD(0.5), batch_size=200, epochs=1, num_workers=2)
+    np.testing.assert_allclose(run.model.weight, [[0.5], [0.5]])
 
 
 def test_an_exception_in_the_dataframe_is_shown_at_once(spark, capsys):

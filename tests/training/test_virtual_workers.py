@@ -123,6 +123,25 @@ def test_a_checkpoint_goes_on_with_the_same_bits_in_other_processes(tmp_path):
     assert bits(train(tagger(), 2, 4, checkpointing=saving)) == bits(train(tagger(), 1, 4))
 
 
+class MaxNorm(torch.nn.Linear):
+    def forward(self, input):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
+        return super().forward(input)
+
+
+class Shrinking(torch.nn.Linear):
+    def forward(self, input):
+        self.weight.data *= 0.9
+        return super().forward(input)
+
+
+def test_a_module_may_replace_a_weight_and_is_warned_of_writing_into_one():
+    case = sdc.TorchModule(MaxNorm(6, 2)), sdc.MSECriterion(), VECTORS, TARGETS
+    assert bits(train(case, 1, 4)) == bits(train(case, 4, 4))
+    with pytest.warns(UserWarning, match="the forward pass writes into the weight weight, which virtual workers share"):
+        train((sdc.TorchModule(Shrinking(6, 2)), *case[1:]), 1, 2)
+
+
 class Uneven(sdc.Layer):
     """Calls the collective on some workers only."""
 

@@ -172,6 +172,11 @@ class _ParameterView(Parameter):
     def _share_value(self, memo: dict[int, object]) -> None:
         memo[id(self._tensor)] = type(self._tensor)(torch.from_numpy(self._value), self._tensor.requires_grad)
 
+    def _follow(self, original: Parameter) -> None:
+        assert isinstance(original, _ParameterView)
+        if self._tensor.data_ptr() != original._tensor.data_ptr() or not self._tensor.is_contiguous():
+            self._tensor.data = torch.from_numpy(original.value)
+
     def _dense_grad(self) -> np.ndarray:
         return np.zeros_like(self._value) if self._grad_form is GradForm.ABSENT else super()._dense_grad()
 

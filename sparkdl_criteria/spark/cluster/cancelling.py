@@ -11,6 +11,7 @@ from pyspark.sql import SparkSession
 
 from sparkdl_criteria.spark.cluster.sessions import is_connect
 
+TAG_PREFIX = "sparkdl_criteria-"
 _SECONDS_BETWEEN_TRIES = 0.2
 
 
@@ -20,7 +21,7 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
 
     On a runtime that refuses to tag jobs the function does nothing, and Ctrl-C is left to that runtime.
     """
-    tag, requests = f"sparkdl_criteria-{uuid.uuid4().hex}", queue.SimpleQueue[bool]()
+    tag, requests = TAG_PREFIX + uuid.uuid4().hex, queue.SimpleQueue[bool]()
     if not (functions := _add_tag(spark, tag)):
         yield lambda: None
         return

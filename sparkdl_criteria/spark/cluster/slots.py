@@ -1,5 +1,6 @@
 """How many workers Spark can run at the same time."""
 
+import contextlib
 import math
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from pyspark.sql import SparkSession
 
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.spark.cluster.cancelling import TAG_PREFIX
 from sparkdl_criteria.spark.cluster.sessions import default_splits, is_connect, is_local, master_url
 from sparkdl_criteria.spark.cluster.settings import setting, task_cpus
 
@@ -76,6 +78,30 @@ def has_other_jobs(spark: SparkSession) -> bool:
         return len(spark.sparkContext.statusTracker().getActiveJobsIds()) > own
     except Exception:
         return True
+
+
+def starvation_check(spark: SparkSession) -> Callable[[], bool] | None:
+    """In a `cancellable` block: a function that says whether its jobs have had no slot since the last call.
+
+    None under Spark Connect, whose client cannot see jobs.
+    """
+    try:
+        context, ended = spark.sparkContext, -1
+        tags, tracker = [tag for tag in context.getJobTags() if tag.startswith(TAG_PREFIX)], context.statusTracker()
+    except Exception:
+        return None
+
+    def is_starved() -> bool:
+        nonlocal ended
+        with contextlib.suppress(Exception):  # The session may have stopped.
+            ours = {job for tag in tags for job in context._jsc.sc().statusTracker().getJobIdsForTag(tag)}
+            jobs = filter(None, map(tracker.getJobInfo, ours.intersection(tracker.getActiveJobsIds())))
+            stages = [info for job in jobs for stage in job.stageIds if (info := tracker.getStageInfo(stage))]
+            before, ended = ended, sum(stage.numCompletedTasks + stage.numFailedTasks for stage in stages)
+            return bool(stages) and before == ended and not any(stage.numActiveTasks for stage in stages)
+        return False
+
+    return is_starved
 
 
 def is_dynamic(spark: SparkSession) -> bool:

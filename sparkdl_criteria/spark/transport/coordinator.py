@@ -25,8 +25,9 @@ from sparkdl_criteria.spark.transport.link import PING, Reply
 from sparkdl_criteria.spark.transport.rendezvous import Rendezvous, Wait
 
 _SECONDS_BETWEEN_UPDATES = 0.1
-# How long a process of its own goes on without a task: for late ones, and at first for the stages that make the rows.
-_IDLE_SECONDS, _IDLE_SECONDS_AT_FIRST = 60, 86_400
+# A process of its own whose caller has died ends after two such times without a task. At first it must outlast the
+# stages that make the rows.
+_IDLE_SECONDS, _IDLE_SECONDS_AT_FIRST = 60, 6 * 3600
 
 
 class Terms(NamedTuple):
@@ -42,7 +43,7 @@ class Coordinator:
     """Listens from its creation on, and answers while `serve` runs."""
 
     def __init__(self, keys: sockets.Keys, host: str, terms: Terms, files: Files) -> None:
-        self._context, self._files = zmq.Context(), files
+        self._context, self._files, self._is_dismissed = zmq.Context(), files, False
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.router_mandatory = self._socket.router_handover = True
         sockets.use_heartbeats(self._socket, terms.heartbeat_timeout)
@@ -56,7 +57,7 @@ class Coordinator:
     def serve(self, is_done: Callable[[], bool]) -> None:
         """Answer requests until `is_done`, which is asked after each update. Then close."""
         try:
-            while not is_done():
+            while not (self._is_dismissed or is_done()):
                 due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
                 while time.monotonic() < due and self._socket.poll(sockets.milliseconds(due - time.monotonic())):
                     self._handle(*self._socket.recv_multipart())
@@ -85,8 +86,11 @@ class Coordinator:
         match json.loads(head):
             case ["hello"]:
                 self._send(task, Reply("hello"))
-            case ["join", rank, announcement]:
-                self.rendezvous.join(task, rank, announcement)
+            case ["quit"]:
+                self._is_dismissed = True
+                self._send(task, Reply("quit"))
+            case ["join", rank, attempt_number, announcement]:
+                self.rendezvous.join(task, rank, attempt_number, announcement)
             case ["exchange", rank, value]:
                 self.rendezvous.exchange(rank, value)
             case ["leave", rank, verdict]:

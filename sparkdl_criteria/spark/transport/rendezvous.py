@@ -66,8 +66,11 @@ class Rendezvous:
         """Whether a task is there."""
         return any(self._send(task, None) for task in (*self._waiting, *self._members.values()))
 
-    def join(self, task: bytes, rank: int, announcement: object) -> None:
-        """A task wants to be the worker of this rank."""
+    def join(self, task: bytes, rank: int, attempt_number: int, announcement: object) -> None:
+        """A task wants to be the worker of this rank. Spark numbers retries and speculative copies from 1."""
+        # After the loss of shuffle files Spark starts all ranks anew, and leaves the earlier tasks in their slots.
+        if not (attempt_number or self.has_started) and any(rank == other for other, _ in self._waiting.values()):
+            self.verdict = self.verdict or Reply("failed", "Spark lost rows while the workers were gathering")
         self._waiting[task], self._arrived, self.has_tasks = (rank, announcement), time.monotonic(), True
         if len(self._waiting) >= self._size:
             self.update()
