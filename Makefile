@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 NO_JAVA := Spark needs Java 17 or later: install it (on Debian, apt install default-jre-headless) or set JAVA_HOME
 
-.PHONY: install demo cluster-demo cluster-demo-podman zip test test-long test-bounds test-bounds-quick test-wheel bench gpu lint java
+.PHONY: install demo cluster-demo cluster-demo-podman zip test test-slow test-long test-bounds test-bounds-quick test-wheel bench gpu lint java
 .SILENT:
 
 install: java .venv/installed
@@ -30,9 +30,12 @@ zip:
 	$(PYTHON) -m zipfile --create dist/sparkdl_criteria.zip "$$work/sparkdl_criteria"
 
 test: install .venv/installed-test .venv/spark-3.5
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow and not long'
 
-test-long: install test-bounds
+test-slow: install .venv/installed-test .venv/spark-3.5
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'slow and not long'
+
+test-long: install .venv/spark-3.5 test-bounds
 	$(BIN)/python -m pytest -m long
 
 # Compiling is most of these runs, and the checks are the same at every level of optimisation.

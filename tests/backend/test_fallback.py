@@ -11,6 +11,8 @@ from processes import run
 import sparkdl_criteria as sdc
 from sparkdl_criteria.backend import jit
 
+pytestmark = pytest.mark.slow
+
 FOLDER = str(Path(__file__).parent)
 #: What a later numba might do, and the name that the warning must then mention. `numba.njit` works after each.
 BREAKAGES = {

@@ -8,6 +8,8 @@ from processes import run
 
 import sparkdl_criteria as sdc
 
+pytestmark = pytest.mark.slow
+
 NUMBERS, PARTS = 2**22 + 50_000, 3
 
 

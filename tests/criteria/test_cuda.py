@@ -22,7 +22,7 @@ from sparkdl_criteria.backend.cuda.jit import SIMULATED
 from sparkdl_criteria.criteria.engine.cuda import losses, tiles
 
 # The simulator computes with NumPy's numbers, which remark on infinity and NaN.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.slow]
 
 COVERED = (
     sdc.MSECriterion, sdc.AbsCriterion, sdc.SmoothL1Criterion, sdc.ClassNLLCriterion, sdc.CrossEntropyCriterion,

@@ -16,6 +16,8 @@ from sparkdl_criteria.apps.data import datasets, values
 from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.data.sources import FileFormat, Source
 
+pytestmark = pytest.mark.slow
+
 PROBABILITIES = 'prediction,label\n"[0.9, 0.1]",1\n"[0.2, 0.8]",2\n'
 LOG_LOSS = -math.log(0.9 * 0.8) / 2
 

@@ -20,6 +20,8 @@ from cluster_site import BIN, QUICK_JVM, ROOT, SETTINGS, Site, free_port
 from tripwire import TRIPPING_STEP, eventually
 from zmq.utils import z85
 
+pytestmark = pytest.mark.slow
+
 OLD_SPARK = Path(sys.prefix, "spark-3.5", "pyspark")
 LOCAL = ["--master", "local[2]"]
 
@@ -58,7 +60,7 @@ def connect(site):
 
 def spark_3_5(site):
     if not OLD_SPARK.exists():
-        pytest.skip("make test installs Spark 3.5")
+        pytest.skip("make test-slow installs Spark 3.5")
     launcher = [OLD_SPARK / "bin" / "spark-submit", *SETTINGS, *LOCAL]
     return site.run(launcher, 2, "step", SPARK_HOME=OLD_SPARK, PYTHONPATH=OLD_SPARK.parent)
 
