@@ -233,7 +233,7 @@ def fit(
         plan = plan._replace(checkpointing=_checkpointing(spark, plan, checked_location(checkpoint_dir), seconds))
     sizes = Sizes(workers, fewest, check_slots(spark, workers, fewest), start_timeout)
 
-    job = Job(ship(df, plan), roles, validation is not None, Network.of(spark), timeouts)
+    job = Job(ship(df, plan, lazy=False), roles, validation is not None, Network.of(spark), timeouts)
     display = Display(progress, None if tensorboard_dir is None else TensorBoardWriter(tensorboard_dir))
     attempts = Attempts(rows, job, plan, sizes, seconds, display)
     with contextlib.closing(display), contextlib.closing(attempts), by_bytes(spark, *sources):

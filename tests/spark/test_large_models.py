@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import psutil
-import pyspark
 import pytest
+from cluster_site import spark_home
 from tripwire import eventually
 
 pytestmark = pytest.mark.long
@@ -45,11 +45,7 @@ def run_job(tmp_path):
             driver = start("driver.log", [sys.executable, *job], SPARK_REMOTE=f"sc://127.0.0.1:{port}")
         else:
             submit += [f"--conf=spark.dynamicAllocation.{setting}" for setting in DYNAMIC if kind == "dynamic"]
-            # The executors of a local cluster keep their files in Spark's home, and leave them there.
-            (home := tmp_path / "home").mkdir()
-            for name in ("bin", "jars", "python"):
-                (home / name).symlink_to(Path(pyspark.__file__).parent / name)
-            driver = start("driver.log", [*submit, *job], SPARK_HOME=str(home))
+            driver = start("driver.log", [*submit, *job], SPARK_HOME=spark_home(tmp_path))
         status = driver.wait(1800)
         lines = (tmp_path / "driver.log").read_text().splitlines()
         assert status == 0, "\n".join([line for line in lines if " INFO " not in line and line[:4] != "\tat "][-60:])

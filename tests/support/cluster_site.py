@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pyspark
 from tripwire import eventually
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
@@ -23,6 +24,14 @@ SETTINGS = [f"--conf=spark.{setting}" for setting in _SETTINGS]
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def spark_home(folder):
+    """The executors of local-cluster keep their files in Spark's home, and leave them there."""
+    (home := folder / "home").mkdir()
+    for name in ("bin", "jars", "python"):
+        (home / name).symlink_to(Path(pyspark.__file__).parent / name)
+    return str(home)
 
 
 class Site:

@@ -72,6 +72,8 @@ def train(case, processes, virtual, listener=Listener, **options):
         held_out.number()
         try:
             outcome = Replica(replica, group, store, held_out).train(listener())
+        except Halt:  # All halt at the same step.
+            raise
         except Exception:
             group.stop()
             raise

@@ -4,16 +4,13 @@ import contextlib
 import json
 import sys
 
-import pyspark
 import pytest
 import tripwire
-from cluster_site import BIN, QUICK_JVM, SETTINGS, Site, free_port
+from cluster_site import BIN, QUICK_JVM, SETTINGS, Site, free_port, spark_home
 from tripwire import TRIPPING_STEP
 
 EXECUTORS = ["--conf=spark.executor.memory=512m", f"--conf=spark.executor.extraJavaOptions={QUICK_JVM}"]
 DYNAMIC = ["--master", "local-cluster[3,1,512]", *EXECUTORS, "--conf=spark.dynamicAllocation.enabled=true"]
-# The workers of local-cluster look for these, which a Spark from pip does not set.
-HOME = {"SPARK_HOME": pyspark.__path__[0], "SPARK_SCALA_VERSION": "2.13"}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +21,8 @@ def alone(spark):
 @pytest.fixture
 def site(tmp_path):
     with contextlib.closing(Site(tmp_path)) as site:
-        site.variables |= HOME
+        site.variables["SPARK_HOME"] = spark_home(tmp_path)
+        site.variables["SPARK_SCALA_VERSION"] = "2.13"
         yield site
 
 
