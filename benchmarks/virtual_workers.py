@@ -35,7 +35,7 @@ def cases(spark: SparkSession, path: str) -> Iterator[tuple[str, DataFrame, Any,
     )
     for network in tagger.Network:
         for size in (128, 1024):
-            yield f"Tagger, {network.value}", encoded, tagger.new_model(vocabulary, 0, network), masked, size, 3
+            yield f"Tagger, {network.value}", encoded, tagger.new_model(vocabulary, 0, network), masked, size, 2
     vectors = spark.range(40_000).selectExpr(
         "transform(sequence(1, 64), k -> float(sin(id * k))) features", "id % 10 + 1 label"
     )
