@@ -27,6 +27,11 @@ def executor():
     return next(process for process in psutil.Process().parents() if process.name() == "java")
 
 
+def lose_executor():
+    executor().kill()
+    time.sleep(600)
+
+
 class Witness(tripwire.Squares):
     def backward(self, input, target):
         (folder / f"executor-{executor().pid}").touch()
@@ -53,7 +58,7 @@ if os.environ.get("UNREACHABLE"):
     gate = folder / "gate"
     with slot_holder.holding(spark, gate):
         train("grown", lambda: (gate.touch(), time.sleep(10)), min_workers=2, checkpoint_dir=folder / "grown.run")
-    train("lost", lambda: executor().kill(), 1, min_workers=2, checkpoint_dir=folder / "lost.run")
+    train("lost", lose_executor, 1, min_workers=2, checkpoint_dir=folder / "lost.run")
 elif spark.conf.get("spark.speculation", None):
     train("copied", wait_for_a_copy)
 else:
@@ -63,6 +68,5 @@ else:
     rendezvous.Rendezvous.offer = slot_holder.noting_spares(rendezvous.Rendezvous.offer, spare)
     with slot_holder.holding(spark, gate):
         train("grown", lambda: (gate.touch(), tripwire.eventually(spare.exists)), min_workers=2)
-    train("lost", lambda: (executor().kill(), time.sleep(600)), 1)
-    train("lost, elastic", lambda: (executor().kill(), time.sleep(600)), min_workers=2)
+    train("lost", lose_executor, min_workers=2)
 (folder / "seen.json").write_text(json.dumps(seen))

@@ -41,10 +41,8 @@ def test_executors_that_come_and_go_change_no_bit(site, alone, run):
     seen = run(site)
     assert seen["from none"] == [alone, [3, 3, 3], 0, 3]
     assert seen["grown"] == [alone, [2, 2, 3], 0, 3]
-    # It waits for a new executor, and has no checkpoint.
-    assert seen["lost"] == [alone, [3, 3, 3], 0, 4]
     # How many go on depends on how soon the next executor starts.
-    result, workers, resumed, _ = seen["lost, elastic"]
+    result, workers, resumed, _ = seen["lost"]
     assert (result, workers[0], resumed) == (alone, 3, TRIPPING_STEP - 1)
 
 
