@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -61,12 +61,12 @@ def reachable(spark: SparkSession, setup: Setup, local: Gathering | None) -> Gat
     wait = setup.terms.wait
     plain = setup._replace(terms=setup.terms._replace(wait=Wait(wait.min_workers, wait.seconds_left, wait.patience)))
     task = functools.partial(_try_coordinator, plain, local and local.contact)
-    if not (answer := tasks.collect("fit", spark.range(0, 1, 1, 1), task)) and local:
+    if not (answer := _run_tasks(spark, 1, task)) and local:
         return local
     return Gathering(Contact(setup.keys, Address(*json.loads(answer[0])), setup.timeouts), None)
 
 
-def _try_coordinator(setup: Setup, contact: Contact | None, _: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
+def _try_coordinator(setup: Setup, contact: Contact | None) -> Iterator[bytes]:
     host = setup.network.own_address()
     with zmq.Context() as context:
         if not (contact and contact.ask(context, "hello")):
@@ -78,13 +78,13 @@ def dismiss(spark: SparkSession, contact: Contact) -> None:
 
     def run() -> None:
         with contextlib.suppress(Exception):
-            tasks.collect("fit", spark.range(0, 1, 1, 1), functools.partial(_quit, contact))
+            _run_tasks(spark, 1, functools.partial(_quit, contact))
 
     (thread := threading.Thread(target=run, daemon=True)).start()
     thread.join(5)
 
 
-def _quit(contact: Contact, _: Iterator[pa.RecordBatch]) -> list[bytes]:
+def _quit(contact: Contact) -> list[bytes]:
     with zmq.Context() as context:
         contact.ask(context, "quit")
     return []
@@ -108,7 +108,7 @@ def asking_for_slots(spark: SparkSession, gathering: Gathering, count: int) -> I
             pause, task = 0.1, functools.partial(_hold_slot, gathering.contact)
             while not done.wait(pause):
                 if gathering.rendezvous is None or gathering.rendezvous.has_tasks:
-                    if set(tasks.collect("fit", spark.range(0, count, 1, count), task)) == {b"enough"}:
+                    if set(_run_tasks(spark, count, task)) == {b"enough"}:
                         return
                     pause = _SECONDS_BETWEEN_OFFERS
 
@@ -123,6 +123,14 @@ def asking_for_slots(spark: SparkSession, gathering: Gathering, count: int) -> I
         thread.join(10)
 
 
-def _hold_slot(contact: Contact, _: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
+def _hold_slot(contact: Contact) -> Iterator[bytes]:
     with zmq.Context() as context, contextlib.suppress(CoordinatorFault), contact.link(context) as link:
         yield link.request("offer").kind.encode()
+
+
+def _run_tasks(spark: SparkSession, count: int, function: Callable[[], Iterable[bytes]]) -> list[bytes]:
+    def task(batches: Iterator[pa.RecordBatch]) -> Iterable[bytes]:
+        list(batches)  # Spark replaces a Python worker that leaves input unread, which takes seconds.
+        return function()
+
+    return tasks.collect("fit", spark.range(0, count, 1, count), task)

@@ -196,6 +196,18 @@ def test_a_model_that_a_worker_cannot_rebuild_is_not_tried_again(spark, capsys):
     assert "attempt" not in capsys.readouterr().err
 
 
+def test_a_run_leaves_sparks_python_workers_to_the_next(spark, tmp_path):
+    class Noting(tripwire.Squares):
+        def backward(self, input, target):
+            (tmp_path / str(os.getpid())).touch()
+            return super().backward(input, target)
+
+    train_unsaved(spark, Noting(), num_workers=3)
+    before = {process.pid for process in psutil.Process().children(recursive=True)}
+    train_unsaved(spark, Noting(), num_workers=3)
+    assert {int(path.name) for path in tmp_path.iterdir()} <= before
+
+
 def test_the_interface_is_chosen_by_a_setting(spark, alone):
     session = spark.newSession()
     session.conf.set(addresses.INTERFACE_SETTING, "eth77")
