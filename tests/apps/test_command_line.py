@@ -20,6 +20,8 @@ from sparkdl_criteria.apps.language_model import LanguageModel
 from sparkdl_criteria.apps.segmenter import Segmenter, network
 from sparkdl_criteria.apps.vocabulary import Vocabulary
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -15,6 +15,8 @@ from sparkdl_criteria.apps import criterion_text, scoring
 from sparkdl_criteria.apps.data import datasets
 from sparkdl_criteria.apps.data.sources import FileFormat
 
+pytestmark = pytest.mark.slow
+
 CLEAN = 'id,p,Label\n007,0.5,1\n"a,""b",-1e1,2\né,3,0\n'
 ROWS = [("007", "0.5", "1"), ('a,"b', "-1e1", "2"), ("é", "3", "0")]
 

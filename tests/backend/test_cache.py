@@ -4,9 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
 from processes import finish, run, start
 
 import sparkdl_criteria as sdc
+
+pytestmark = pytest.mark.slow
 
 PACKAGE = Path(sdc.__file__).parent
 #: Prints a loss of 2.5, then whether anything was compiled for it.

@@ -11,6 +11,8 @@ import pytest
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.backend.simd.streaming import finish_streams, stream, stream_value
 
+pytestmark = pytest.mark.slow
+
 
 @kernel
 def write(values, copied, filled):
