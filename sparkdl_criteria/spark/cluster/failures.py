@@ -33,8 +33,13 @@ def missing_module(owner: str, error: Exception) -> ModuleNotFoundError | None:
     """The error for the user, if a job failed because a worker could not import a module."""
     if not (name := _MODULE_NAME.search(_task_failure(error).types.get("ModuleNotFoundError", ""))):
         return None
+    return no_module(owner, name[1])
+
+
+def no_module(owner: str, name: str) -> ModuleNotFoundError:
+    """The error for a module that a worker lacks."""
     return ModuleNotFoundError(
-        f"{owner}: the executors' Python has no module {name[1]}; install it there, choose another Python "
+        f"{owner}: the executors' Python has no module {name}; install it there, choose another Python "
         "with spark.pyspark.python, or ship pure Python code in a zip with --py-files"
     )
 

@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core import remedies
-from sparkdl_criteria.spark.cluster.failures import missing_module
+from sparkdl_criteria.spark.cluster.failures import missing_module, no_module
 from sparkdl_criteria.spark.cluster.java import arrow_error
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay, forwarding
 
@@ -28,7 +28,9 @@ SPARK_ERRORS = (Py4JJavaError, PySparkException)
 _SCHEMA = "tag byte, number long, data binary"
 _RESULT, _WARNING, _ERROR = _TAGS = range(3)
 # These errors keep their type on the driver. Any other becomes a RuntimeError.
-_KEPT_TYPES = {cls.__name__: cls for cls in (ValueError, TypeError, FloatingPointError, MemoryError, OSError)}
+_KEPT_TYPES = {
+    cls.__name__: cls for cls in (ValueError, TypeError, FloatingPointError, MemoryError, OSError, ModuleNotFoundError)
+}
 
 
 class Fault(Exception):
@@ -84,6 +86,8 @@ def collect(owner: str, df: DataFrame, task: Task, relay: Relay | None = None, p
 
 def _encode_error(owner: str, error: Exception) -> bytes:
     """This package's errors are written for the user and stay as they are. Any other also says where it was raised."""
+    if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name:
+        return json.dumps([ModuleNotFoundError.__name__, str(no_module(owner, cause.name.partition(".")[0]))]).encode()
     type_name = next((name for name, cls in _KEPT_TYPES.items() if isinstance(error, cls)), None)
     message, last = " ".join(str(error).split()), error.__traceback__
     assert last is not None

@@ -7,6 +7,7 @@ import pytest
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.sequences import offsets_of
 from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.cluster.shipping import ship
 
 
 def test_failures_are_told_apart(spark):
@@ -24,3 +25,13 @@ def test_only_this_packages_errors_go_without_their_place(spark):
     ]:
         with pytest.raises(ValueError, match=f"^{message}"):
             tasks.collect("job", spark.range(0, 1, 1, 1), task)
+
+
+def test_a_module_that_a_shipped_value_needs_is_named(spark):
+    class Foreign:
+        def __reduce__(self):
+            return __import__, ("not_installed",)
+
+    shipped = ship(df := spark.range(0, 1, 1, 1), Foreign())
+    with pytest.raises(ModuleNotFoundError, match="^job: the executors' Python has no module not_installed; "):
+        tasks.collect("job", df, lambda _: shipped.value)
