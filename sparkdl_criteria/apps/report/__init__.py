@@ -52,7 +52,8 @@ def render(title: str, metrics: dict[str, Any], slices: bytes | None) -> bytes:
     environment.filters["cell"] = _cell
     page = environment.from_string(resources.files(__name__).joinpath("page.html").read_text("utf-8"))
     headlines = [(name, form.format(metrics[key])) for key, (name, form) in _HEADLINES.items() if key in metrics]
-    if workers := sorted({record["workers"] for record in metrics.get("history", ())}):
+    # Epochs that came from a checkpoint of the first release do not say how many workers they had.
+    if workers := sorted({record["workers"] for record in metrics.get("history", ()) if "workers" in record}):
         headlines.append(("Workers", f"{workers[0]} to {workers[-1]}" if workers[1:] else str(workers[0])))
     text = page.render(title=title, headlines=headlines, sections=_sections(metrics, slices), version=sdc.__version__)
     return text.encode(errors="replace")
