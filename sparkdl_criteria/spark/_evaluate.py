@@ -172,7 +172,7 @@ def evaluate(
     columns.checked_frame("evaluate", "df", df)
     checked_criterion("evaluate", criterion)._require_additive("evaluate")
     task_gpu = gpus.chooser("evaluate", df.sparkSession, criterion, device)
-    scorer, selected = Scorer.of("evaluate", df, criterion, model, input_col, target_col, weight_col)
+    scorer, selected = Scorer.of("evaluate", df, criterion, model, input_col, target_col, weight_col, lazy=False)
     roles, chosen, width = scorer.roles, [source.column for source in selected], len(selected)
     if by is not None:
         chosen.append(columns.key("evaluate", df, "by", by))

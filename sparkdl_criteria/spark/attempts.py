@@ -19,7 +19,7 @@ from sparkdl_criteria.spark.cluster.settings import setting
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.transport import addresses, sockets
 from sparkdl_criteria.spark.transport.coordinator import Terms
-from sparkdl_criteria.spark.transport.files import PIECE_BYTES, WEIGHTS, Files
+from sparkdl_criteria.spark.transport.files import CHECKPOINT, PIECE_BYTES, WEIGHTS, Files
 from sparkdl_criteria.spark.transport.link import Reply
 from sparkdl_criteria.spark.transport.reports import Monitor
 from sparkdl_criteria.spark.worker import Attempt, Job
@@ -59,7 +59,7 @@ class Attempts:
         self._hosts: addresses.Hosts | None = addresses.of_caller(self._spark)
         self._size, self._wait = sizes.most, self._new_wait()
         #: The failed attempts since a checkpoint was last stored.
-        self._failed, self._has_saved = 0, False
+        self._failed = 0
 
     def run(self) -> tuple[Outcome, IO[bytes]] | None:
         """The outcome and a file of the weights, which is open until `close`. None if there are no rows."""
@@ -207,7 +207,7 @@ class Attempts:
 
     def _after_fault(self, cause: str, has_saved: bool, error: Exception | None) -> None:
         allowed = int(setting(self._spark, "spark.stage.maxConsecutiveAttempts") or 4)
-        self._failed, self._has_saved = 1 if has_saved else self._failed + 1, self._has_saved or has_saved
+        self._failed = 1 if has_saved else self._failed + 1
         has_folder = self._plan.checkpointing is not None
         if self._failed >= allowed:
             remedy = (
@@ -219,7 +219,8 @@ class Attempts:
                 f"fit: attempt {self._failed} of {self._failed} failed: {cause}; look for the reason in the executors' "
                 f"logs (a worker that is killed often lacks memory), and {remedy}"
             ) from error
-        start = "the latest checkpoint" if has_folder or (self._has_saved and self._hosts) else "the first step"
+        has_upload = self._hosts and CHECKPOINT in self._files.whole
+        start = "the latest checkpoint" if has_folder or has_upload else "the first step"
         self._display.say(f"fit: attempt {self._failed} of {allowed} failed: {cause}; trying again from {start}", True)
         if self._is_elastic:
             self._size = min(

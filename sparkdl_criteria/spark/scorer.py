@@ -31,15 +31,15 @@ class Scorer(NamedTuple):
         input_col: "columns.Names | None",
         target_col: "columns.Names | None",
         weight_col: str | None = None,
+        lazy: bool = True,
     ) -> tuple["Scorer", list[columns.Numeric]]:
-        """On the driver: the scorer for a user's arguments, and the columns that it reads."""
+        """On the driver: the scorer for a user's arguments, and the columns that it reads. `lazy` is as in `ship`."""
         if input_col is None:
             input_col = "prediction" if model is None else "features"
         roles, sources = columns.select_roles(owner, df, input_col, target_col, weight_col)
         if model is not None:
             model = checked_layer(owner, "model", model)
             model._check_input(columns.input_specs(roles, sources))
-        lazy = owner != "evaluate"
         return cls(roles, ship(df, criterion, lazy), None if model is None else ship(df, model, lazy)), sources
 
     def bind(self, samples: Samples) -> BoundLoss:

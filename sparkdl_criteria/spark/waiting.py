@@ -18,10 +18,6 @@ _SECONDS_BEFORE_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5.0, 30.0
 _attempts: set[Callable[[], bool]] = set()
 
 
-class NoWorkers(ValueError):
-    """Too few workers have started in time."""
-
-
 @contextlib.contextmanager
 def holding_slots(is_training: Callable[[], bool]) -> Iterator[None]:
     """While this attempt trains, the time does not count for other runs, which are in the queue behind it."""
@@ -99,7 +95,7 @@ class ShownWait(Wait):
         line = f"fit: waiting for task slots: {present} of {self.wanted} workers have one; {end}"
         self._display.say(line, always=waited > _SECONDS_BETWEEN_LINES)
 
-    def error(self, present: int) -> NoWorkers:
+    def error(self, present: int) -> ValueError:
         """The error for a wait whose time is up."""
         present, existing = max(present, self._most_present), slots.live_slots(self._spark)
         if existing is not None and existing >= self.min_workers:
@@ -108,7 +104,7 @@ class ShownWait(Wait):
             limits = " (see spark.dynamicAllocation.maxExecutors)" * slots.is_dynamic(self._spark)
             cause = f"give the application more executors{limits}"
         fewer = f"pass min_workers={present} to train with those that there are, " * bool(present)
-        return NoWorkers(
+        return ValueError(
             f"fit: {self.name} is {self.min_workers}, but after {self._timeout:g} seconds only {present} had a task "
             f"slot; {cause}, {fewer}or raise start_timeout"
         )

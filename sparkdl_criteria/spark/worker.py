@@ -26,7 +26,7 @@ from sparkdl_criteria.spark.transport.addresses import Address, Network
 from sparkdl_criteria.spark.transport.peers import Stopped, Timeouts
 from sparkdl_criteria.spark.transport.reports import Reporter
 from sparkdl_criteria.spark.transport.sockets import Keys
-from sparkdl_criteria.training.checkpoints import Checkpointing
+from sparkdl_criteria.training.checkpoints import Checkpointing, file_name
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.loop import NoRows, Outcome, Replica
 from sparkdl_criteria.training.plan import Plan
@@ -142,7 +142,7 @@ class Attempt(NamedTuple):
                 self._upload(context, files.CHECKPOINT, iter(functools.partial(file.read, files.PIECE_BYTES), b""))
 
         if rank == 0:
-            with self.contact.link(context) as link, (first := folder / f"step-{0:09}.safetensors").open("wb") as file:
+            with self.contact.link(context) as link, (first := folder / file_name(0)).open("wb") as file:
                 file.writelines(files.download(link, files.CHECKPOINT))
             if not first.stat().st_size:
                 first.unlink()

@@ -136,12 +136,12 @@ class Checkpoints:
         # Another run may have started on the same empty folder.
         others = [name for step, name in earlier.items() if step != self._latest]
         _check_files(self._folder, others, self._settings.fingerprint, self._epochs)
-        self._folder.write(_file_name(position.step), self._encode(position, epoch))
+        self._folder.write(file_name(position.step), self._encode(position, epoch))
         for step, name in earlier.items():
             if step < position.step and step != self._latest:
                 self._folder.delete(name)
         self._latest, self._saved_at = position.step, time.monotonic()
-        self.latest_file = _file_name(self._latest)
+        self.latest_file = file_name(self._latest)
         return True
 
     def _encode(self, position: Position, epoch: int) -> Iterable[Piece]:
@@ -255,7 +255,8 @@ class Checkpoints:
             )
 
 
-def _file_name(step: int) -> str:
+def file_name(step: int) -> str:
+    """The name of the checkpoint after a step."""
     return f"step-{step:09}.safetensors"
 
 

@@ -27,10 +27,15 @@ def all_weights_zero(column: str | None) -> str:
     return f"every row has the weight 0 in {column}; check that column, or leave weight_col out"
 
 
+def is_finite(array: np.ndarray) -> bool:
+    """Whether all numbers are. It makes no temporary array, which for a large table would be a quarter of its size."""
+    return not array.size or bool(np.isfinite([array.min(), array.max()]).all())
+
+
 def find_cause(trained: tuple[Layer, Criterion], samples: Samples, context: Context) -> str | None:
     """The first of these rows whose loss is not finite, with the value that makes it so and the remedy."""
     model, criterion = trained
-    if not all(np.isfinite(parameter.value).all() for parameter in parameters_of("fit", trained)):
+    if not all(is_finite(parameter.value) for parameter in parameters_of("fit", trained)):
         return f"the model's weights are not finite; {_DIVERGED}"
     if samples.is_blank:
         return None

@@ -129,7 +129,7 @@ class Replica:
             return self._train(listener, pause)
 
     def _train(self, listener: Listener, pause: Callable[[], bool] | None) -> Outcome:
-        finite = [parameter for parameter in self._plan.parameters() if _is_finite(parameter.value)]
+        finite = [parameter for parameter in self._plan.parameters() if diagnosis.is_finite(parameter.value)]
         position = self._checkpoints.restore() if self._checkpoints else Position()
         damaged = self._checkpoints.damaged if self._checkpoints else []
         self._workers.start()
@@ -153,7 +153,7 @@ class Replica:
             self._epoch(len(position.history) + 1, position, speed, listener)
         for array, value in position.best.items():
             array.value[...] = value
-        if not all(_is_finite(parameter.value) for parameter in finite):
+        if not all(diagnosis.is_finite(parameter.value) for parameter in finite):
             raise FloatingPointError(
                 f"fit: the weights are not finite after step {position.step}, the last; {diagnosis.ADVICE}"
             )
@@ -199,8 +199,3 @@ class Replica:
 
     def _validate(self, rows: Placement, epoch: int) -> float:
         return self._stepper.validate(rows.store, BatchSampler(rows, self._plan.batch_size, 0), epoch)
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    """Without a temporary array, which for a large table would be a quarter of its size."""
-    return not array.size or bool(np.isfinite([array.min(), array.max()]).all())

@@ -61,10 +61,10 @@ def _task_failure(error: Exception) -> _TaskFailure:
     """Read the type names from the stack trace of a failed task.
 
     This is the one place where a decision comes from an error's text, because Spark offers nothing else. A Python
-    worker's exception reaches the JVM only as its printed traceback. For a lost executor the scheduler
-    raises a bare SparkException, with no error condition and no cause, and prints the task's failure into it.
-    A Spark Connect client gets no cause for a dead Python worker either. Nor can our code send the reason as data: its
-    process has died, or could not import it.
+    worker's exception reaches the JVM only as its printed traceback. For a lost executor the scheduler raises a bare
+    SparkException, with no error condition and no cause, and prints the task's failure into it. A Spark Connect client
+    gets no cause for a dead Python worker either. Nor can our code send the reason as data: its process has died, or
+    could not import it.
     """
     text = str(error)
     types = re.findall(r"\b(\w+(?:Error|Exception|Failure)|(?<=\.)\w*Fault)\b(?=(.*))", text)

@@ -31,7 +31,7 @@ _unpacked: dict[uuid.UUID, Any] = {}
 
 
 class Shipped(Generic[Value]):
-    """A value for a task's function to hold. This base class leaves it to Spark, which pickles it with the function."""
+    """A value for a task's function to hold. This base class holds it as it is, and `ship` packs it."""
 
     def __init__(self, value: Value) -> None:
         self._value = value

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from pyspark.sql import SparkSession
 
-from sparkdl_criteria.core import checks
 from sparkdl_criteria.spark.cluster.cancelling import TAG_PREFIX
 from sparkdl_criteria.spark.cluster.sessions import default_splits, is_connect, is_local, master_url
 from sparkdl_criteria.spark.cluster.settings import setting, task_cpus
@@ -20,7 +19,7 @@ _NEXT_EXECUTOR_SECONDS, _REPLACEMENT_SECONDS = 15, 60
 
 def check_slots(spark: SparkSession, workers: int, min_workers: int | None = None) -> int:
     """The most workers, up to `workers`, that the settings allow. Raises if that is too few."""
-    needed = workers if min_workers is None else checks.whole_number("fit", "min_workers", min_workers, 1, workers)
+    needed = min_workers or workers
     if workers == 1:
         return 1
     per_task = task_cpus(spark)

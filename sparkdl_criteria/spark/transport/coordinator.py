@@ -120,9 +120,8 @@ def start_process(keys: sockets.Keys, host: str, terms: Terms) -> Address:
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
     assert process.stdin
     assert process.stdout
-    wait = [getattr(terms.wait, field.name) for field in dataclasses.fields(Wait)]
     with process.stdin:  # Not as arguments, which other users could read.
-        json.dump([[key.decode() for key in keys], host, terms[:-1], wait], process.stdin)
+        json.dump([[key.decode() for key in keys], host, terms[:-1], dataclasses.astuple(terms.wait)], process.stdin)
     with process.stdout:
         port = process.stdout.readline()
     threading.Thread(target=process.wait, daemon=True).start()
