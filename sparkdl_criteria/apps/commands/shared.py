@@ -1,0 +1,46 @@
+"""What the commands share: their Spark session, their result folder, and reading their flags."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+from pyspark.sql import SparkSession
+
+from sparkdl_criteria.apps import session, settings_file
+from sparkdl_criteria.apps.results import ResultFolder
+
+
+def spark_session(context: typer.Context) -> contextlib.AbstractContextManager[SparkSession]:
+    name, given = (context.command.name or "").replace("-", "_"), context.params
+    pairs = settings_file.pairs(context, "conf")
+    needed = given.get("min_workers") or given.get("workers", 1)
+    return session.started(name, context.obj, given["master"], pairs, needed)
+
+
+def check_workers(workers: int, min_workers: int | None, virtual_workers: int | None) -> None:
+    """`fit` would refuse these too, but only once the data has been read."""
+    if min_workers and min_workers > workers:
+        raise typer.BadParameter(f"--min-workers is {min_workers}, expected at most --workers, which is {workers}")
+    if virtual_workers and virtual_workers < workers:
+        raise typer.BadParameter(
+            f"--virtual-workers is {virtual_workers}, expected at least --workers, which is {workers}"
+        )
+
+
+def values_of(context: typer.Context, names: Sequence[str]) -> dict[str, Any]:
+    return {name: context.params[name] for name in names}
+
+
+def listed_names(listed: str | None) -> list[str] | None:
+    return None if listed is None else [name.strip() for name in listed.split(",")]
+
+
+def result_folder(
+    owner: str, out: str, files: Sequence[str], overwrite: bool, train: str | None, valid: str | None
+) -> ResultFolder:
+    if "" in (train, valid):
+        raise ValueError(f"{owner}: {'--train' if train == '' else '--valid'} is empty, expected a path")
+    if valid is not None and train is None:
+        raise ValueError(f"{owner}: --valid is given without --train; pass both, or --train alone")
+    return ResultFolder(owner, out, files, overwrite)
