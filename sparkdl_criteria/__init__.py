@@ -21,6 +21,16 @@ from sparkdl_criteria.criteria.classification import (
     VolumetricCrossEntropyCriterion,
 )
 from sparkdl_criteria.criteria.containers import MultiCriterion, ParallelCriterion, TransformerCriterion
+from sparkdl_criteria.criteria.contrastive import InfoNCECriterion
+from sparkdl_criteria.criteria.crf import CRFCriterion
+from sparkdl_criteria.criteria.ctc import CTCCriterion
+from sparkdl_criteria.criteria.distillation import DistillationCriterion
+from sparkdl_criteria.criteria.distributions import (
+    GaussianNLLCriterion,
+    NegativeBinomialCriterion,
+    PoissonNLLCriterion,
+    TweedieCriterion,
+)
 from sparkdl_criteria.criteria.divergence import (
     CategoricalCrossEntropy,
     DistKLDivCriterion,
@@ -42,6 +52,8 @@ from sparkdl_criteria.criteria.margin import (
     MultiLabelMarginCriterion,
     MultiMarginCriterion,
 )
+from sparkdl_criteria.criteria.overlap import SoftDiceCriterion, TverskyCriterion
+from sparkdl_criteria.criteria.ranking import BPRCriterion, TripletMarginCriterion
 from sparkdl_criteria.criteria.regression import (
     AbsCriterion,
     L1Cost,
@@ -52,6 +64,7 @@ from sparkdl_criteria.criteria.regression import (
     SmoothL1Criterion,
     SmoothL1CriterionWithWeights,
 )
+from sparkdl_criteria.criteria.robust import HuberCriterion, QuantileCriterion
 from sparkdl_criteria.criteria.similarity import (
     CosineDistanceCriterion,
     CosineEmbeddingCriterion,
@@ -114,10 +127,13 @@ __all__ = [
     "AdamW",
     "BCECriterion",
     "BCEWithLogitsCriterion",
+    "BPRCriterion",
     "BatchNormalization",
     "BiRecurrent",
     "Buffer",
     "CAddTable",
+    "CRFCriterion",
+    "CTCCriterion",
     "CategoricalCrossEntropy",
     "ClassNLLCriterion",
     "ClassSimplexCriterion",
@@ -130,12 +146,16 @@ __all__ = [
     "CrossEntropyCriterion",
     "DiceCoefficientCriterion",
     "DistKLDivCriterion",
+    "DistillationCriterion",
     "DotProductCriterion",
     "Dropout",
     "FocalCriterion",
     "GaussianCriterion",
+    "GaussianNLLCriterion",
     "HingeEmbeddingCriterion",
+    "HuberCriterion",
     "Identity",
+    "InfoNCECriterion",
     "JoinTable",
     "KLDCriterion",
     "KullbackLeiblerDivergenceCriterion",
@@ -160,6 +180,7 @@ __all__ = [
     "MultiLabelMarginCriterion",
     "MultiLabelSoftMarginCriterion",
     "MultiMarginCriterion",
+    "NegativeBinomialCriterion",
     "Optimizer",
     "PGCriterion",
     "ParallelCriterion",
@@ -167,6 +188,8 @@ __all__ = [
     "Parameter",
     "PointwiseCriterion",
     "PoissonCriterion",
+    "PoissonNLLCriterion",
+    "QuantileCriterion",
     "ReLU",
     "Recurrent",
     "Reshape",
@@ -177,6 +200,7 @@ __all__ = [
     "Sigmoid",
     "SmoothL1Criterion",
     "SmoothL1CriterionWithWeights",
+    "SoftDiceCriterion",
     "SoftMarginCriterion",
     "SoftmaxWithCriterion",
     "SpatialAdaptiveAveragePooling",
@@ -200,6 +224,9 @@ __all__ = [
     "TorchModule",
     "Totals",
     "TransformerCriterion",
+    "TripletMarginCriterion",
+    "TverskyCriterion",
+    "TweedieCriterion",
     "VolumetricAdaptiveAveragePooling",
     "VolumetricAdaptiveMaxPooling",
     "VolumetricAveragePooling",

@@ -46,6 +46,8 @@ class _OverTimeLoss(BoundLoss):
 class _TimeDistributed(BuiltInCriterion):
     """What the two criteria share: binding the inner criterion to all time steps at once, or a copy of it to each."""
 
+    _not_over_time = "already runs over time; merge the two time axes and wrap it once"
+
     def __init__(self, criterion: Criterion, fused: bool) -> None:
         self.criterion = checked_criterion(self._name, criterion)
         self.fused = checks.flag(self._name, "fused", fused)
@@ -75,11 +77,8 @@ class _TimeDistributed(BuiltInCriterion):
     def _check_members(self, members: list[Criterion]) -> None:
         """Also run on each call, since a container may have gained parts."""
         for member in members:
-            if isinstance(member, _TimeDistributed):
-                raise ValueError(
-                    f"{self._name}: {self.criterion._name} already runs over time; "
-                    "merge the two time axes and wrap it once"
-                )
+            if member._not_over_time:
+                raise ValueError(f"{self._name}: {member._name} {member._not_over_time}")
 
     def _child_members(self) -> list[Criterion]:
         return [self.criterion]

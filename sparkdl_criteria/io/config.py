@@ -129,6 +129,8 @@ class _Writer:
         name = str(len(self.arrays))
         if isinstance(value, bool | int | float | str | None):
             return value
+        if isinstance(value, list | tuple):  # Of numbers or names, such as tags.
+            return list(value)
         if isinstance(value, np.ndarray):
             self.arrays[name] = np.ascontiguousarray(value)
             return {"array": name}

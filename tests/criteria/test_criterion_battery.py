@@ -234,8 +234,8 @@ def test_as_a_later_part_of_a_container_its_gradient_is_added(record, rng):
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "clones"])
 def test_inside_both_time_distributed_criteria(record, rng, fused):
     inner = record.criterion
-    if "TimeDistributed" in repr(inner):
-        with pytest.raises(ValueError, match="already runs over time"):
+    if any(member._not_over_time for member in inner._members()):
+        with pytest.raises(ValueError, match=r"already runs over time|whole batch"):
             sdc.TimeDistributedMaskCriterion(inner, fused=fused)
         return
     x, y = each(lambda array: array.reshape(5, 3, *array.shape[1:]), list(record.sample(rng, 15)))

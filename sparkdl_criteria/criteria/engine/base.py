@@ -54,6 +54,10 @@ class Criterion(Trainable, abc.ABC):
     _built_in: ClassVar[bool] = False
     #: Whether the two classes have the labels 1 and -1.
     _signed_labels: ClassVar[bool] = False
+    #: Why a time-distributed criterion cannot hold this one, and what to do instead, if it cannot.
+    _not_over_time: ClassVar[str] = ""
+    #: Whether the loss of a sample depends on the others of its batch, so that scoring must form batches too.
+    _compares_samples: ClassVar[bool] = False
 
     # Any, so that a subclass may state narrower types.
     @abc.abstractmethod

@@ -1,0 +1,5 @@
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
+
+
+class CTCCriterion(BuiltInCriterion):
+    pass

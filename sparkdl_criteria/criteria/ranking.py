@@ -1,0 +1,9 @@
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
+
+
+class BPRCriterion(BuiltInCriterion):
+    pass
+
+
+class TripletMarginCriterion(BuiltInCriterion):
+    pass

@@ -1,0 +1,3 @@
+"""The records of the criteria over the whole batch."""
+
+RECORDS = {}

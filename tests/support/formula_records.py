@@ -1,0 +1,3 @@
+"""The records of the criteria that are one formula and that BigDL lacks."""
+
+RECORDS = {}
