@@ -36,8 +36,8 @@ def as_torch_loss(criterion: Criterion) -> Any:
     -------
     torch.nn.Module
         Called with input and target, it gives the loss as a scalar tensor. Each may be a tensor, a jagged nested tensor
-        of sequences, or a list of them. The module's parameters are the criterion's weights, if it has any, as a
-        `LinearCrossEntropyCriterion` does.
+        of sequences, or a list of them. The module's parameters are the criterion's weights, if it has any, as
+        `LinearCrossEntropyCriterion` and `CRFCriterion` do. Give them to the optimizer with those of the model.
 
     Examples
     --------

@@ -20,7 +20,8 @@ class TorchLoss(torch.nn.Module):
         super().__init__()
         self.criterion = checked_criterion(_OWNER, criterion)
         self.weights = torch.nn.ParameterList(
-            torch.from_numpy(parameter.value) for parameter in criterion._parameters()
+            torch.nn.Parameter(torch.from_numpy(parameter.value), requires_grad=not parameter.frozen)
+            for parameter in criterion._parameters()
         )
 
     @torch.compiler.disable

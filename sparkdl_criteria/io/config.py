@@ -249,7 +249,8 @@ class _Reader:
     def _initial_values(self, cls: type[Configurable], settings: Record, prefix: str | None) -> Tensors:
         """Arguments such as `init_weight`. Given these, a constructor checks the stated sizes before it allocates."""
         weights = ("init_weight", "init_bias") if settings.get("with_bias", True) else ("init_weight",)
-        given = (*(weights if settings.get("affine", True) else ()), "init_running")
+        always = ("init_running", "init_transitions", "init_start", "init_end")
+        given = (*(weights if settings.get("affine", True) else ()), *always)
         names = [name for name in inspect.signature(cls).parameters if name.startswith(given)]
         if prefix is not None:
             return {name: self._arrays.pop(prefix + name.removeprefix("init_")) for name in names}
