@@ -49,7 +49,7 @@ def predict(
     criterion : Criterion, optional
         A criterion that has `decode`, or holds exactly one that does. The new column then has labels. A criterion
         that ranks its classes, as `LinearCrossEntropyCriterion` does, gives the `top_k` likeliest along a last axis,
-        the likeliest first. Any other gives the result of its `decode`.
+        the likeliest first. Any other, such as `CRFCriterion` or `CTCCriterion`, gives the result of its `decode`.
     top_k : int, optional
         How many labels a criterion that ranks its classes gives. By default one.
     score_col : str, optional
@@ -108,11 +108,12 @@ def _decoded(
 
     def decode(samples: Samples, chunks: Chunks) -> list[Batch]:
         (batch,), decoder = leaves(output.compute(samples, chunks)), shipped.value
-        try:
-            return list(decoder._top_k(batch, k)[: len(names)]) if classes else [decoder.decode(batch)]
-        except checks.BadShape as error:
-            error.source = "model"
-            raise
+        with samples.naming_rows(after_model=True):
+            try:
+                return list(decoder._top_k(batch, k)[: len(names)]) if classes else [decoder.decode(batch)]
+            except checks.BadShape as error:
+                error.source = "model"
+                raise
 
     return NewColumns(names, specs, decode, keeps_empty=output.keeps_empty)
 
