@@ -24,7 +24,7 @@ from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.operands import one_array
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
-from sparkdl_criteria.criteria.engine.totals import Reduction, Totals
+from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer, checked_layer
 from sparkdl_criteria.layers.batches import with_zeros
@@ -39,7 +39,7 @@ class _SumLoss(BoundLoss):
         self._parts, self._shared_input = parts, shared_input
         self.input = parts[0].input if shared_input else [part.input for part in parts]
         reductions = [
-            Reduction(reduction.averages, reduction.weight * weight, reduction.over_time)
+            reduction._replace(weight=reduction.weight * weight)
             for part, weight in zip(parts, weights, strict=True)
             for reduction in part.totals._reductions
         ]
@@ -138,7 +138,9 @@ class MultiCriterion(WeightedSum):
         return self._bind_parts(inputs, self._part_targets(target), info, True)
 
     def _score_format(self) -> ScoreFormat | None:
-        found = {part._score_format() for part, _ in self._parts} - {None}
+        formats = [format for part, _ in self._parts if (format := part._score_format())]
+        # A part that takes any number of axes after the classes gets none if another part takes none.
+        found = {format._replace(flat=any(other.flat for other in formats)) for format in formats}
         return found.pop() if len(found) == 1 else None
 
 

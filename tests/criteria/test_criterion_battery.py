@@ -13,6 +13,9 @@ from criterion_records import LABELS, REAL, RECORDS
 
 import sparkdl_criteria as sdc
 
+#: In the others a sample's loss depends on the rest of its batch. test_contrastive.py has what holds for them.
+NO_NEGATIVES = [name for name, record in RECORDS.items() if not record.criterion._compares_samples]
+
 
 @pytest.fixture(params=RECORDS)
 def record(request):
@@ -86,7 +89,7 @@ def test_all_calls_agree_in_any_order_and_results_are_the_callers(record, rng):
 
 @pytest.mark.parametrize("numbers", [200, 200_000])
 def test_an_out_changes_no_bit(record, rng, numbers):
-    x, y = record.sample(rng, numbers // arrays(record.sample(rng, 1))[0].size + 1)
+    x, y = record.sample(rng, min(numbers // arrays(record.sample(rng, 1))[0].size + 1, record.max_samples))
     x = each(lambda array: array.astype(np.float32), x)
     y = each(lambda array: array.astype(np.float32) if array.dtype.kind == "f" else array, y)
     assert_same(record.criterion.forward_backward(x, y), record.criterion.forward_backward(x, y, each(np.copy, x)))
@@ -117,7 +120,9 @@ def test_no_samples(record, rng):
     assert (loss, each(np.shape, gradient)) == (0, each(np.shape, x))
 
 
-def test_totals_of_any_split_equal_the_whole(record, rng):
+@pytest.mark.parametrize("name", NO_NEGATIVES)
+def test_totals_of_any_split_equal_the_whole(name, rng):
+    record = RECORDS[name]
     batch = record.sample(rng, 23)
     for parts in (2, 5, 30):
         pieces = np.split(rng.permutation(23), np.sort(rng.integers(24, size=parts - 1)))
@@ -134,11 +139,13 @@ def test_a_weight_counts_as_repeats(record, rng):
 
 
 def test_threads_change_no_bit(record, rng):
-    batch = record.sample(rng, 600_000 // arrays(record.sample(rng, 1))[0].size)
+    batch = record.sample(rng, min(600_000 // arrays(record.sample(rng, 1))[0].size, record.max_samples))
     with ThreadPoolExecutor(2) as callers:
         together = list(callers.map(lambda _: record.criterion.forward_backward(*batch), range(2)))
     sdc.set_num_threads(1)
     assert_same(together, [record.criterion.forward_backward(*batch)] * 2)
+    if record.criterion._compares_samples:
+        return
     parts = (record.criterion.totals(*take(batch, rows)) for rows in np.array_split(range(len(arrays(batch)[0])), 9))
     assert sum(parts).loss == pytest.approx(together[0][0], rel=1e-11)
 
@@ -212,12 +219,16 @@ def test_a_target_outside_the_domain_may_be_padding_or_absent(name, rng, fused):
         criterion, x, y, _ = with_target(RECORDS[name], rng, domain.legal[0])
         expected, y[-1] = criterion.forward(*take([x, y], slice(3))), value
         assert criterion.totals(x, y, sample_weights=[1, 1, 1, 0]).loss == pytest.approx(expected, rel=1e-12)
+        if criterion._not_over_time:
+            continue
         masked = sdc.TimeDistributedMaskCriterion(criterion, value, fused=fused)
         steps = each(lambda array: array[None], [x, y])
         assert masked.forward(*steps) == pytest.approx(masked.forward(*take(steps, np.s_[:, :3])), rel=1e-12)
 
 
-def test_sample_losses_are_the_losses_of_each_sample_alone(record, rng):
+@pytest.mark.parametrize("name", NO_NEGATIVES)
+def test_sample_losses_are_the_losses_of_each_sample_alone(name, rng):
+    record = RECORDS[name]
     batch = record.sample(rng, 7)
     alone = [record.criterion.forward(*take(batch, [row])) for row in range(7)]
     assert_same(record.criterion.sample_losses(*batch), np.array(alone), 1e-12)

@@ -178,7 +178,7 @@ def test_a_vector_of_the_wrong_length_is_named(spark):
         evaluate(df, sdc.CrossEntropyCriterion())
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", [name for name, record in RECORDS.items() if not record.criterion._compares_samples])
 def test_every_criterion_with_weights_groups_and_row_losses(spark, rng, name):
     criterion, batch, weights = RECORDS[name].criterion, RECORDS[name].sample(rng, 20), rng.integers(0, 3, 20)
     sides = [side if isinstance(side, list) else [] if side is None else [side] for side in batch]

@@ -44,6 +44,8 @@ class Record(NamedTuple):
     #: What a mask counts for one sample, if not the elements of its target.
     targets_per_sample: int | None = None
     fused: bool = True
+    #: The largest batch to test, for a criterion whose time grows with the square of that.
+    max_samples: int = 2**31
 
 
 def normal(*shape):

@@ -17,7 +17,8 @@ class BoundLoss(abc.ABC):
     """A criterion bound to one checked batch.
 
     Binding fills the divisors and counts of `totals`, and `run` then fills the sums. The steps are apart because a
-    gradient is scaled by the divisors, and under `fit` those are first added up over all workers.
+    gradient is scaled by the divisors, and under `fit` those are first added up over all workers. A gradient
+    that depends on the sums too, as with an `OverlapReduction`, has them filled by binding.
     """
 
     #: The input as it will be read, an `Activity`. The gradient has the same form.

@@ -22,6 +22,8 @@ class OverTime(enum.IntEnum):
 
 
 _MEAN, _MASKED = int(OverTime.MEAN), int(OverTime.MASKED)
+# In encoded totals, a term starts with this if it has an `OverlapReduction`, and else with `averages`, as 0 or 1.
+_OVERLAP_TAG = 2.0
 
 
 @kernel
@@ -93,6 +95,83 @@ class Reduction(NamedTuple):
             return ratio(self.weight, sums[COUNT])
         return np.full(sums.shape[1], self.weight)
 
+    def add(self, sums: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """The sums of two batches together, which may differ in their numbers of time steps."""
+        steps = max(sums.shape[1], other.shape[1])
+        return _widened(sums, steps) + _widened(other, steps)
+
+    def total(self, sums: np.ndarray, row: int) -> float:
+        """`Totals.sum` or `Totals.total_weight`."""
+        return float(sums[row].sum())
+
+    def header(self) -> tuple[float | None, ...]:
+        """The fields, for `Totals._encode`."""
+        return self
+
+
+class OverlapReduction(NamedTuple):
+    """1 - the mean over classes of (sum + smooth) / (divisor + smooth), as in soft Dice. The segments are the classes.
+
+    The gradient depends on all of these sums, so binding fills them too, and `fit` adds them up with the divisors.
+    """
+
+    smooth: float
+    #: Classes before this one are left out of the mean.
+    first_class: int
+    weight: float = 1.0
+
+    @property
+    def averages(self) -> bool:
+        """As in `Reduction`."""
+        return True
+
+    @property
+    def over_time(self) -> OverTime:
+        """As in `Reduction`."""
+        return OverTime.NO_TIME
+
+    def loss(self, sums: np.ndarray) -> float:
+        """The sums, divided at the very end."""
+        return self._losses(sums[:, None]).item()
+
+    def grad_scales(self, sums: np.ndarray) -> np.ndarray:
+        """The derivatives of the loss in each class's sum and in its divisor, as [2, classes]."""
+        scales, divisors = np.zeros((2, sums.shape[1])), sums[DIVISOR] + self.smooth
+        scales[SUM] = ratio(-self.weight / max(sums.shape[1] - self.first_class, 1), divisors)
+        scales[DIVISOR] = -scales[SUM] * ratio(sums[SUM] + self.smooth, divisors)
+        scales[:, : self.first_class] = 0
+        return scales
+
+    def group_losses(self, sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """`loss` for each group of segments at once. Every group has all the classes."""
+        groups = len(offsets) - 1
+        return self._losses(sums.reshape(3, groups, sums.shape[1] // max(groups, 1)))
+
+    def add(self, sums: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """The sums of two batches together. One without samples may not know the number of classes."""
+        if not (sums.size and other.size):
+            return sums if sums.size else other
+        if sums.shape != other.shape:
+            raise ValueError(
+                f"Totals: these come from inputs of {sums.shape[1]} and of {other.shape[1]} classes; "
+                "give every sample a score for each class"
+            )
+        return sums + other
+
+    def total(self, sums: np.ndarray, row: int) -> float:
+        """No target has a loss of its own, so each counts with that of all."""
+        return float(sums[COUNT].sum()) * (self._replace(weight=1.0).loss(sums) if row == SUM else 1.0)
+
+    def header(self) -> tuple[float | None, ...]:
+        """The fields, for `Totals._encode`."""
+        return _OVERLAP_TAG, *self
+
+    def _losses(self, sums: np.ndarray) -> np.ndarray:
+        """For sums of [3, groups, classes]. A class with nothing to divide by costs 0, as it does for any `smooth`."""
+        overlaps, divisors, _ = sums[:, :, self.first_class :]
+        by_class = ratio(divisors - overlaps, divisors + self.smooth)
+        return self.weight * by_class.sum(axis=1) / max(by_class.shape[1], 1)
+
 
 class StepLoss(NamedTuple):
     """One time step of `Totals.per_step`.
@@ -118,7 +197,8 @@ class StepLoss(NamedTuple):
 class Totals:
     """What a criterion has summed over some samples. Add the totals of any parts of the data, then read `loss`.
 
-    `Totals()` is the total of nothing, and `sum(list_of_totals)` works.
+    `Totals()` is the total of nothing, and `sum(list_of_totals)` works. Soft Dice and Tversky keep sums for each
+    class; their `total_weight` is `count`, and their `sum` is `loss` times that.
 
     Examples
     --------
@@ -131,13 +211,16 @@ class Totals:
     __slots__ = ("_reductions", "_sums")
 
     def __init__(self) -> None:
-        self._reductions: Sequence[Reduction] = ()
+        self._reductions: Sequence[Reduction | OverlapReduction] = ()
         self._sums: Sequence[np.ndarray] = ()
 
     @property
     def loss(self) -> float:
         """The criterion's `forward` on all the samples at once."""
-        return sum(map(Reduction.loss, self._reductions, self._sums), 0.0)
+        loss = 0.0
+        for k, reduction in enumerate(self._reductions):
+            loss += reduction.loss(self._sums[k])
+        return loss
 
     @property
     def sum(self) -> float:
@@ -163,7 +246,7 @@ class Totals:
         timed = [
             (reduction, sums)
             for reduction, sums in zip(self._reductions, self._sums, strict=True)
-            if reduction.over_time
+            if isinstance(reduction, Reduction) and reduction.over_time
         ]
         steps = max((sums.shape[1] for _, sums in timed), default=0)
         losses, counts = np.zeros(steps), np.zeros(steps)
@@ -183,11 +266,8 @@ class Totals:
             raise ValueError("Totals: these come from criteria that average differently; add totals of one criterion")
         if any(reduction.averages is None for reduction in self._reductions):
             raise ValueError("Totals: the criterion does not say whether it averages; set its size_average")
-        terms = []
-        for mine, theirs in zip(self._sums, other._sums, strict=True):
-            steps = max(mine.shape[1], theirs.shape[1])
-            terms.append(_widened(mine, steps) + _widened(theirs, steps))
-        return Totals._of(self._reductions, terms)
+        terms = zip(self._reductions, self._sums, other._sums, strict=True)
+        return Totals._of(self._reductions, [reduction.add(mine, theirs) for reduction, mine, theirs in terms])
 
     def __radd__(self, other: int) -> "Totals":
         return self if other == 0 else NotImplemented
@@ -196,7 +276,7 @@ class Totals:
         return f"Totals(loss={self.loss!r})"
 
     @classmethod
-    def _of(cls, reductions: Sequence[Reduction], terms: Sequence[np.ndarray]) -> "Totals":
+    def _of(cls, reductions: Sequence[Reduction | OverlapReduction], terms: Sequence[np.ndarray]) -> "Totals":
         """A reduction and an array of sums for each term of the loss."""
         totals = cls.__new__(cls)
         totals._reductions, totals._sums = reductions, terms
@@ -207,14 +287,15 @@ class Totals:
         return not any(sums[DIVISOR].any() and sums[COUNT].any() for sums in self._sums)
 
     def _grad_scales(self) -> list[np.ndarray]:
-        return list(map(Reduction.grad_scales, self._reductions, self._sums))
+        return [reduction.grad_scales(self._sums[k]) for k, reduction in enumerate(self._reductions)]
 
     def _group_losses(self, offsets: list[np.ndarray]) -> np.ndarray:
         """The loss of each group, given `BoundLoss.group_offsets()`."""
         if len(sizes := sorted({len(starts) - 1 for starts in offsets})) > 1:
             raise ValueError(f"sample_losses: the parts of the criterion have {sizes} samples, expected equal numbers")
+        terms = zip(self._reductions, self._sums, offsets, strict=True)
         with np.errstate(invalid="ignore"):
-            return np.sum(list(map(Reduction.group_losses, self._reductions, self._sums, offsets)), axis=0)
+            return np.sum([reduction.group_losses(sums, starts) for reduction, sums, starts in terms], axis=0)
 
     def _group(self, number: int, offsets: list[np.ndarray]) -> "Totals":
         """The totals of one group, given `BoundLoss.group_offsets()`."""
@@ -227,31 +308,36 @@ class Totals:
     def _total(self, row: int) -> float:
         if len(self._sums) > 1:
             raise ValueError("Totals: a container's parts have a sum and a divisor each; read them from its parts")
-        return float(self._sums[0][row].sum()) if self._sums else 0.0
+        return self._reductions[0].total(self._sums[0], row) if self._sums else 0.0
 
     def _encode(self) -> np.ndarray:
         """A float64 vector, for the network and for checkpoints. Its layout must not change."""
         fields = [
-            np.concatenate([(reduction.averages, reduction.weight, reduction.over_time, sums.shape[1]), sums.ravel()])
+            np.concatenate([(*reduction.header(), sums.shape[1]), sums.ravel()])
             for reduction, sums in zip(self._reductions, self._sums, strict=True)
         ]
         return np.concatenate([np.empty(0), *fields])
 
     @classmethod
     def _decode(cls, vector: np.ndarray) -> "Totals":
-        reductions, terms = [], []
+        reductions: list[Reduction | OverlapReduction] = []
+        terms = []
         while len(vector):
-            averages, weight, over_time, steps = vector[:4].tolist()
-            end = 4 + 3 * int(steps)
-            reductions.append(Reduction(bool(averages), weight, OverTime(int(over_time))))
-            terms.append(vector[4:end].reshape(3, -1))
+            if vector[0] == _OVERLAP_TAG:
+                _, smooth, first_class, weight, segments = header = vector[:5].tolist()
+                reductions.append(OverlapReduction(smooth, int(first_class), weight))
+            else:
+                averages, weight, over_time, segments = header = vector[:4].tolist()
+                reductions.append(Reduction(bool(averages), weight, OverTime(int(over_time))))
+            end = len(header) + 3 * int(segments)
+            terms.append(vector[len(header) : end].reshape(3, -1))
             vector = vector[end:]
         return cls._of(reductions, terms)
 
 
 def ratio(numerator: float | np.ndarray, divisors: np.ndarray) -> np.ndarray:
     """`numerator / divisors`, with 0 where there is nothing to divide by."""
-    return np.divide(numerator, divisors, out=np.zeros(len(divisors)), where=divisors != 0)
+    return np.divide(numerator, divisors, out=np.zeros(divisors.shape), where=divisors != 0)
 
 
 def _widened(sums: np.ndarray, steps: int) -> np.ndarray:
