@@ -14,9 +14,11 @@ from sparkdl_criteria.criteria.engine.totals import OverlapReduction, Totals
 
 
 class _OverlapLoss(BoundLoss):
-    """Binding computes the loss, as twice the true positives over twice the Tversky divisor. `run` adds the gradient."""
+    """Binding fills the sums, which are doubled so that `smooth` means what it does in Dice. `run` is the gradient."""
 
-    def __init__(self, x: np.ndarray, softmax: ClassSums, alpha: float, beta: float, reduction: OverlapReduction) -> None:
+    def __init__(
+        self, x: np.ndarray, softmax: ClassSums, alpha: float, beta: float, reduction: OverlapReduction
+    ) -> None:
         self.input, self._softmax, self._alpha, self._beta = x, softmax, alpha, beta
         overlap, predicted, labelled = by_class = softmax.forward()
         divisors = overlap + alpha * (predicted - overlap) + beta * (labelled - overlap)
@@ -39,7 +41,9 @@ class _OverlapCriterion(LabelReader):
     """What soft Dice and Tversky share: all but the factors of the two kinds of error."""
 
     _plane_axes = None
-    _not_over_time = "sums over the whole batch; use it unwrapped, on logits [batch, classes, time] padded with label -1"
+    _not_over_time = (
+        "sums over the whole batch; use it unwrapped, on logits [batch, classes, time] padded with label -1"
+    )
 
     def __init__(self, smooth: float, include_background: bool, index_base: int, ignore_label: int | None) -> None:
         super().__init__(None, True, index_base)
@@ -61,7 +65,7 @@ class _OverlapCriterion(LabelReader):
                 "give the background a logit too"
             )
         softmax = ClassSums(x, labels, loop.per_sample, loop.info)
-        reduction = OverlapReduction(self.smooth, int(not self.include_background))
+        reduction = OverlapReduction(not self.include_background, self.smooth)
         return _OverlapLoss(x, softmax, *self._error_factors(), reduction)
 
     def _ignored(self) -> int:

@@ -219,8 +219,6 @@ def test_a_target_outside_the_domain_may_be_padding_or_absent(name, rng, fused):
         criterion, x, y, _ = with_target(RECORDS[name], rng, domain.legal[0])
         expected, y[-1] = criterion.forward(*take([x, y], slice(3))), value
         assert criterion.totals(x, y, sample_weights=[1, 1, 1, 0]).loss == pytest.approx(expected, rel=1e-12)
-        if criterion._not_over_time:
-            continue
         masked = sdc.TimeDistributedMaskCriterion(criterion, value, fused=fused)
         steps = each(lambda array: array[None], [x, y])
         assert masked.forward(*steps) == pytest.approx(masked.forward(*take(steps, np.s_[:, :3])), rel=1e-12)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 import torch.nn.functional as F
-from criterion_record import LABELS, REAL, Domain, Record, labelled
+from criterion_record import LABELS, REAL, Record, labelled
 
 import sparkdl_criteria as sdc
 
@@ -57,9 +57,9 @@ RECORDS = {
     ),
     "soft-dice": Record(sdc.SoftDiceCriterion(), pixels(5, 7, classes=3), lambda x, y: soft_dice(x, y - 1), LABELS),
     "tversky": Record(
-        sdc.TverskyCriterion(0.25, 1.5, smooth=0.5, include_background=False, index_base=0, ignore_label=255),
-        labelled(skipped=255, first=0),
-        lambda x, y: tversky(x, torch.where(y == 255, -1, y), 0.25, 1.5, 0.5, 1),
-        Domain((0, 4, 255, -1), (5, 99, -7, 1.5, np.nan, 2.0**40)),
+        sdc.TverskyCriterion(0.25, 1.5, smooth=0.5, include_background=False, index_base=0, ignore_label=9),
+        labelled(skipped=9, first=0),
+        lambda x, y: tversky(x, torch.where(y == 9, -1, y), 0.25, 1.5, 0.5, 1),
+        LABELS,
     ),
 }

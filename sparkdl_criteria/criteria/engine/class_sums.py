@@ -31,6 +31,8 @@ _PARTIAL_SUM_TERMS = 16
 # Each chunk has its own sums and perhaps a buffer, which must stay small beside the elements that the chunk reads.
 _GRAIN_PER_NUMBER = 16
 _OVERLAP, _PREDICTED, _LABELLED = range(3)
+# As NumPy's booleans, which keep numba from compiling a helper again for each constant argument.
+_FROM_TILE, _TO_TILE = np.bool_(False), np.bool_(True)
 
 
 class _Batch(NamedTuple):
@@ -47,14 +49,14 @@ class _Batch(NamedTuple):
 
 
 @large_helper
-def _copy_tile(array: np.ndarray, batch: _Batch, first: int, count: int, tile: np.ndarray, to_tile: bool) -> None:
+def _copy_tile(array: np.ndarray, batch: _Batch, first: int, count: int, tile: np.ndarray, to_tile: np.bool_) -> None:
     """Copy `count` positions between a tile and an array that is laid out like the logits."""
     n_classes, plane, stride, done = batch.labels.n_classes, batch.plane, batch.stride, 0
     if plane == 1:
         rows = scratch(BLOCK, 0)[:count]
         for k in range(count):
             rows[k] = first + k
-        transpose_rows(array, rows, n_classes, tile, stride, to_tile, array)
+        transpose_rows(array, rows, n_classes, tile, stride, bool(to_tile), array)
         return
     while done < count:
         sample, pixel = divmod(first + done, plane)
@@ -84,7 +86,7 @@ def _exponentiate(
         if batch.weights[sample] == 0:
             for k in range(max(sample * plane - first, 0), min((sample + 1) * plane - first, count)):
                 classes[k] = SKIPPED
-    _copy_tile(x, batch, first, count, tile, np.bool_(True))
+    _copy_tile(x, batch, first, count, tile, _TO_TILE)
     # The arithmetic leaves memory idle, so the next logits and this tile's gradient are fetched meanwhile.
     at = first // plane * n_classes * plane + first % plane
     class_step, next_tile = (plane, stride) if plane >= stride else (stride, stride * n_classes)
@@ -172,7 +174,7 @@ def _write_gradient(
             for k in range(max(sample * plane - first, 0), min((sample + 1) * plane - first, count)):
                 weights[k] = batch.weights[sample]
         if adds:
-            _copy_tile(grad, batch, first, count, before, adds)
+            _copy_tile(grad, batch, first, count, before, _TO_TILE)
         for k in range(0, count, WIDE):
             label, factor, mean = load_wide(classes, k, WIDE), load_wide(inverse_sums, k, WIDE), zero
             for c in range(n_classes):
@@ -182,8 +184,10 @@ def _write_gradient(
             for c in range(n_classes):
                 g = where(label != c, by_predicted[c], zero + (by_predicted[c] + by_overlap[c]))
                 value = where(label != SKIPPED, (g - mean) * factor * load_wide(tile, c * stride + k, WIDE), zero)
-                store_wide(tile, c * stride + k, WIDE, value + load_wide(before, c * stride + k, WIDE) if adds else value)
-        _copy_tile(grad, batch, first, count, tile, np.bool_(False))
+                store_wide(
+                    tile, c * stride + k, WIDE, value + load_wide(before, c * stride + k, WIDE) if adds else value
+                )
+        _copy_tile(grad, batch, first, count, tile, _FROM_TILE)
 
 
 class ClassSums:

@@ -189,7 +189,7 @@ class PairSoftmax:
         """
         losses, dtype = np.empty(len(self._queries)), self._keys.dtype
         key_sums = _ExpSums.of_nothing((len(self._keys) * self._symmetric,), dtype)
-        by_key, key_losses, waiting = _Softmax(*key_sums), np.zeros(len(self._keys)), []
+        by_key, waiting = _Softmax(self._bias[:0], self._bias[:0]), []
         for rows in self._blocks:
             block = self._block(rows)
             query_sums = _ExpSums.of_nothing((self._splits, len(block.query_bias)), dtype)
@@ -203,10 +203,11 @@ class PairSoftmax:
             return losses
         # A key's softmax is known only after all blocks, so with more than one the logits are computed again.
         key_losses, by_key = self._softmax_of_keys(key_sums)
-        for rows, by_query in waiting if grad_keys is not None else ():
-            both = [losses[rows], key_losses[self._keys_of(rows)]]
-            block = block if len(waiting) == 1 else self._block(rows)
-            self._backward(rows, block, len(waiting) == 1, by_query, by_key, both, grad_keys)
+        if grad_keys is not None:
+            for rows, by_query in waiting:
+                both = [losses[rows], key_losses[self._keys_of(rows)]]
+                block = block if len(waiting) == 1 else self._block(rows)
+                self._backward(rows, block, len(waiting) == 1, by_query, by_key, both, grad_keys)
         return losses + key_losses[self._first_key :][: len(losses)]
 
     def _keys_of(self, rows: slice) -> slice:

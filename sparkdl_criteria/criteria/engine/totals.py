@@ -105,7 +105,7 @@ class Reduction(NamedTuple):
         return float(sums[row].sum())
 
     def header(self) -> tuple[float | None, ...]:
-        """The fields, for `Totals._encode`."""
+        """What tells it from any other reduction, as numbers."""
         return self
 
 
@@ -115,9 +115,9 @@ class OverlapReduction(NamedTuple):
     The gradient depends on all of these sums, so binding fills them too, and `fit` adds them up with the divisors.
     """
 
+    #: Whether the first class is left out of the mean.
+    skips_first: bool
     smooth: float
-    #: Classes before this one are left out of the mean.
-    first_class: int
     weight: float = 1.0
 
     @property
@@ -137,9 +137,9 @@ class OverlapReduction(NamedTuple):
     def grad_scales(self, sums: np.ndarray) -> np.ndarray:
         """The derivatives of the loss in each class's sum and in its divisor, as [2, classes]."""
         scales, divisors = np.zeros((2, sums.shape[1])), sums[DIVISOR] + self.smooth
-        scales[SUM] = ratio(-self.weight / max(sums.shape[1] - self.first_class, 1), divisors)
+        scales[SUM] = ratio(-self.weight / max(sums.shape[1] - self.skips_first, 1), divisors)
         scales[DIVISOR] = -scales[SUM] * ratio(sums[SUM] + self.smooth, divisors)
-        scales[:, : self.first_class] = 0
+        scales[:, : self.skips_first] = 0
         return scales
 
     def group_losses(self, sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -163,12 +163,12 @@ class OverlapReduction(NamedTuple):
         return float(sums[COUNT].sum()) * (self._replace(weight=1.0).loss(sums) if row == SUM else 1.0)
 
     def header(self) -> tuple[float | None, ...]:
-        """The fields, for `Totals._encode`."""
+        """As in `Reduction`."""
         return _OVERLAP_TAG, *self
 
     def _losses(self, sums: np.ndarray) -> np.ndarray:
         """For sums of [3, groups, classes]. A class with nothing to divide by costs 0, as it does for any `smooth`."""
-        overlaps, divisors, _ = sums[:, :, self.first_class :]
+        overlaps, divisors, _ = sums[:, :, self.skips_first :]
         by_class = ratio(divisors - overlaps, divisors + self.smooth)
         return self.weight * by_class.sum(axis=1) / max(by_class.shape[1], 1)
 
@@ -262,7 +262,7 @@ class Totals:
             return NotImplemented
         if not self._reductions or not other._reductions:
             return self if self._reductions else other
-        if tuple(self._reductions) != tuple(other._reductions):
+        if [mine.header() for mine in self._reductions] != [theirs.header() for theirs in other._reductions]:
             raise ValueError("Totals: these come from criteria that average differently; add totals of one criterion")
         if any(reduction.averages is None for reduction in self._reductions):
             raise ValueError("Totals: the criterion does not say whether it averages; set its size_average")
@@ -324,8 +324,8 @@ class Totals:
         terms = []
         while len(vector):
             if vector[0] == _OVERLAP_TAG:
-                _, smooth, first_class, weight, segments = header = vector[:5].tolist()
-                reductions.append(OverlapReduction(smooth, int(first_class), weight))
+                _, skips_first, smooth, weight, segments = header = vector[:5].tolist()
+                reductions.append(OverlapReduction(bool(skips_first), smooth, weight))
             else:
                 averages, weight, over_time, segments = header = vector[:4].tolist()
                 reductions.append(Reduction(bool(averages), weight, OverTime(int(over_time))))
