@@ -41,6 +41,7 @@ from sparkdl_criteria.criteria.divergence import (
 )
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.criteria.engine.totals import StepLoss, Totals
 from sparkdl_criteria.criteria.gradient_check import check_gradient
 from sparkdl_criteria.criteria.linear import LinearCrossEntropyCriterion
@@ -113,18 +114,42 @@ from sparkdl_criteria.layers.recurrent.containers import BiRecurrent, Recurrent
 from sparkdl_criteria.layers.reshape import Reshape
 from sparkdl_criteria.layers.row_gradient import RowGradient
 from sparkdl_criteria.layers.time_distributed import TimeDistributed
+from sparkdl_criteria.metrics.base import Metric, MetricTotals
+from sparkdl_criteria.metrics.classification import (
+    F1,
+    ConfusionMatrix,
+    Dice,
+    IoU,
+    Precision,
+    Recall,
+    Top1Accuracy,
+    Top5Accuracy,
+    TopKAccuracy,
+)
+from sparkdl_criteria.metrics.curves import AUC, AveragePrecision, PrecisionRecallAUC
+from sparkdl_criteria.metrics.edit_distance import TokenErrorRate
+from sparkdl_criteria.metrics.entities import EntityF1
+from sparkdl_criteria.metrics.labels import Figures
+from sparkdl_criteria.metrics.ranking import NDCG, HitRatio
+from sparkdl_criteria.metrics.regression import MAE, RMSE, CalibrationError
 from sparkdl_criteria.training.optimizers import SGD, Adam, AdamW, Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.schedules import Cosine, LearningRateSchedule, SequentialSchedule, Step, Warmup
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AUC",
+    "F1",
     "GRU",
     "LSTM",
+    "MAE",
+    "NDCG",
+    "RMSE",
     "SGD",
     "AbsCriterion",
     "Adam",
     "AdamW",
+    "AveragePrecision",
     "BCECriterion",
     "BCEWithLogitsCriterion",
     "BPRCriterion",
@@ -134,28 +159,35 @@ __all__ = [
     "CAddTable",
     "CRFCriterion",
     "CTCCriterion",
+    "CalibrationError",
     "CategoricalCrossEntropy",
     "ClassNLLCriterion",
     "ClassSimplexCriterion",
     "ConcatTable",
+    "ConfusionMatrix",
     "Cosine",
     "CosineDistanceCriterion",
     "CosineEmbeddingCriterion",
     "CosineProximityCriterion",
     "Criterion",
     "CrossEntropyCriterion",
+    "Dice",
     "DiceCoefficientCriterion",
     "DistKLDivCriterion",
     "DistillationCriterion",
     "DotProductCriterion",
     "Dropout",
+    "EntityF1",
+    "Figures",
     "FocalCriterion",
     "GaussianCriterion",
     "GaussianNLLCriterion",
     "HingeEmbeddingCriterion",
+    "HitRatio",
     "HuberCriterion",
     "Identity",
     "InfoNCECriterion",
+    "IoU",
     "JoinTable",
     "KLDCriterion",
     "KullbackLeiblerDivergenceCriterion",
@@ -176,6 +208,8 @@ __all__ = [
     "Mean",
     "MeanAbsolutePercentageCriterion",
     "MeanSquaredLogarithmicCriterion",
+    "Metric",
+    "MetricTotals",
     "MultiCriterion",
     "MultiLabelMarginCriterion",
     "MultiLabelSoftMarginCriterion",
@@ -189,8 +223,12 @@ __all__ = [
     "PointwiseCriterion",
     "PoissonCriterion",
     "PoissonNLLCriterion",
+    "Precision",
+    "PrecisionRecallAUC",
+    "Predictions",
     "QuantileCriterion",
     "ReLU",
+    "Recall",
     "Recurrent",
     "Reshape",
     "RowGradient",
@@ -221,6 +259,10 @@ __all__ = [
     "TimeDistributed",
     "TimeDistributedCriterion",
     "TimeDistributedMaskCriterion",
+    "TokenErrorRate",
+    "Top1Accuracy",
+    "Top5Accuracy",
+    "TopKAccuracy",
     "TorchModule",
     "Totals",
     "TransformerCriterion",
@@ -245,5 +287,5 @@ __all__ = [
     "set_num_threads",
 ]
 
-# Every public layer, criterion, optimizer and schedule can be saved and loaded, unless its code is the user's.
+# Every public layer, criterion, metric, optimizer and schedule can be saved and loaded, unless its code is the user's.
 _register(globals()[name] for name in __all__ if name not in ("Layer", "TorchModule"))

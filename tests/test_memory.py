@@ -1,7 +1,6 @@
 """No batch outlives its step, also with Python's collector of cycles switched off."""
 
 import contextlib
-import functools
 import gc
 
 import numpy as np
@@ -14,12 +13,12 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark import data_checks
-from sparkdl_criteria.spark._evaluate import _Tally
 from sparkdl_criteria.spark.cluster.shipping import Shipped
 from sparkdl_criteria.spark.data import arrow
 from sparkdl_criteria.spark.data.append import NewColumns
 from sparkdl_criteria.spark.data.chunks import Chunks
 from sparkdl_criteria.spark.scorer import Scorer
+from sparkdl_criteria.spark.tally import Tally
 from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.store import Store
 
@@ -57,9 +56,9 @@ def test_scoring_and_predicting_a_batch_leave_no_cycles(rng):
             names = iter("abcde")
             roles = Roles(*map_leaves(lambda _: next(names), batch))  # noqa: B023
             samples = arrow.to_samples("job", roles, list(map(arrow.to_arrow, leaves(batch))), np.arange(4), print)
-            score = functools.partial(Scorer(roles, Shipped(criterion), None).run, chunks=Chunks())
-            _Tally("key").score(samples, score, pa.array([1, 2, 1, 2]))
-            _Tally(None).score(samples, score, None)
+            scorer = Scorer(roles, Shipped(criterion), None)
+            Tally("key", {}).score(scorer, samples, pa.array([1, 2, 1, 2]), Chunks())
+            Tally(None, {}).score(scorer, samples, None, Chunks())
             data_checks.TrueZeros(criterion).add(samples)
             data_checks.of_scores(criterion, roles.input).add(samples)
         for chunk in arrow.to_samples("job", Roles("x"), [pa.array([[1, 2], [3]])], np.arange(2), print).chunks():

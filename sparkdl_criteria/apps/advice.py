@@ -11,4 +11,5 @@ EVALUATE_FLAGS = {
     Remedy.MASK_TARGET: "if it marks no target, pass it as --padding-value",
     Remedy.READ_PROBABILITIES: "pass --criterion ClassNLL --option logProbAsInput=false",
     Remedy.INDEX_BASE: "pass --option index_base={}",
+    Remedy.BATCH_SIZE: "pass --batch-size",
 }

@@ -57,6 +57,14 @@ Thousands = Annotated[
     bool, typer.Option("--thousands", help="Numbers in text are written as 1,200, or with --decimal-comma as 1.200.")
 ]
 Percent = Annotated[bool, typer.Option("--percent", help="Read 80% as 0.8.")]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metric",
+        metavar="NAME",
+        help="Such as accuracy, auc or f1, or a call, perhaps with a name: 'top3=TopKAccuracy(3)'. May be repeated.",
+    ),
+]
 Config = Annotated[
     str | None,
     typer.Option(

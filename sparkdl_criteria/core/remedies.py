@@ -18,6 +18,7 @@ class Remedy(enum.Enum):
     MASK_TARGET = "if it marks no target, drop such rows or make it the padding_value of a TimeDistributedMaskCriterion"
     READ_PROBABILITIES = "use ClassNLLCriterion(logProbAsInput=False)"
     INDEX_BASE = "pass index_base={}"
+    BATCH_SIZE = "pass batch_size"
 
     def text(self, *values: object) -> str:
         """The remedy in the current wording, with `values` filled in."""

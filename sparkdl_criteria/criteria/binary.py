@@ -16,6 +16,7 @@ from sparkdl_criteria.criteria.engine.domains import (
     outside_unit_interval,
 )
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.scores import ScoreKind
 
 _EPSILON = 1e-12
 
@@ -65,6 +66,9 @@ class BCECriterion(_Weighted):
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         expected = "a probability in [0, 1]; for raw scores use BCEWithLogitsCriterion"
         return [OutOfDomain("input", inputs[0], (inputs[0] < 0) | (inputs[0] > 1), expected), not_binary(targets[0])]
+
+    def _score_kind(self) -> ScoreKind:
+        return "probabilities"
 
 
 @helper
@@ -156,3 +160,6 @@ class SoftMarginCriterion(PointwiseCriterion):
     def formula(x: float, y: float) -> tuple[float, float]:
         loss, grad = _logistic(x * y, ONE)
         return loss, grad * y
+
+    def _score_kind(self) -> ScoreKind:
+        return "margins"

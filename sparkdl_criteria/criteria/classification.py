@@ -29,6 +29,7 @@ from sparkdl_criteria.criteria.engine.loops import (
     clear,
     loss_kernel,
 )
+from sparkdl_criteria.criteria.engine.scores import ScoreKind
 from sparkdl_criteria.criteria.engine.totals import COUNT, DIVISOR
 
 _NEGATIVE_LOSS_WARNING = (
@@ -48,7 +49,7 @@ class _LogLikelihood(LabelCriterion):
 
         return bind_likelihood(x, labels, loop, bool(self.size_average), self.logProbAsInput)
 
-    def _scores(self) -> str:
+    def _score_kind(self) -> ScoreKind:
         return "log_probabilities" if self.logProbAsInput else "probabilities"
 
     def _loss_warning(self, loss: float) -> str | None:

@@ -8,8 +8,11 @@ from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, from_bits, to_bits
 from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log
 from sparkdl_criteria.core.remedies import Remedy
+from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.domains import ROUNDING, OutOfDomain
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
+from sparkdl_criteria.criteria.engine.predictions import Predictions, of_distributions
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.regression import KERAS_EPSILON
 
@@ -55,6 +58,9 @@ class DistKLDivCriterion(PointwiseCriterion):
         loss = y * (log(y) - x)
         return (_zero_unless_nan(x) if y <= ZERO else loss), (ZERO if y <= ZERO else -y)
 
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return of_distributions(self._name, input, target, info, "log_probabilities")
+
 
 class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
     """The Kullback-Leibler divergence from probabilities: the sum of y log(y / x), averaged over samples.
@@ -87,6 +93,9 @@ class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
         target = clip(y, epsilon, ONE)
         ratio = target / clip(x, epsilon, ONE)
         return target * log(ratio), ZERO if (x < epsilon) | (x > ONE) else -ratio
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return of_distributions(self._name, input, target, info, "probabilities")
 
 
 class PGCriterion(PointwiseCriterion):
@@ -209,6 +218,9 @@ class CategoricalCrossEntropy(RowCriterion):
             OutOfDomain("target", targets[0], no_class, one_hot),
         ]
 
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return of_distributions(self._name, input, target, info, "probabilities")
+
 
 class KLDCriterion(PointwiseCriterion):
     """The divergence of N(mean, exp(v)) from N(0, 1), as in a VAE: the sum of (mean² + exp(v) - 1 - v) / 2.
@@ -259,3 +271,6 @@ class GaussianCriterion(PointwiseCriterion):
         z = (mean - y) * inverse_deviation
         loss = HALF * (as_type_of(_LOG_TWO_PI, y) + log_variance + z * z)
         return loss, z * inverse_deviation, HALF * (ONE - z * z)
+
+    def _predicted(self, input: Activity) -> Activity:
+        return leaves(input)[0]

@@ -1,5 +1,6 @@
 """The criterion that holds a model's last layer."""
 
+import dataclasses
 from typing import cast
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.parameter import Parameter, checked_weights
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.core.tables import Activity, ActivityLike
@@ -18,6 +20,7 @@ from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, read
 from sparkdl_criteria.criteria.engine.labels import LabelReader
 from sparkdl_criteria.criteria.engine.linear_softmax import ChunkSoftmax, Projection
 from sparkdl_criteria.criteria.engine.loops import ReductionLoop
+from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.criteria.engine.softmax import Smoothing
 from sparkdl_criteria.criteria.engine.totals import SUM, Reduction, Totals
 from sparkdl_criteria.layers.linear import Linear
@@ -212,6 +215,12 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
 
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         return _LinearLoss(self, *self._read(input, target, info))
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return dataclasses.replace(super()._predictions(input, target, info), _output_layer=self._logits)
+
+    def _logits(self, x: np.ndarray) -> np.ndarray:
+        return values_of(self._linear._call(x, SCORING)[0])
 
     def _sizes(self, x: np.ndarray, y: np.ndarray, batched: bool) -> tuple[int, int, int]:
         samples, features, plane = super()._sizes(x, y, batched)

@@ -24,6 +24,7 @@ from sparkdl_criteria.criteria.engine.labels import LabelCriterion
 from sparkdl_criteria.criteria.engine.loops import BLOCK, Arrays, KernelArgs, buffered, clear, loss_kernel
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
+from sparkdl_criteria.criteria.engine.scores import ScoreKind
 
 
 @helper
@@ -72,6 +73,9 @@ class MarginCriterion(PointwiseCriterion):
     def formula(x: float, y: float, margin: float, squared: float) -> tuple[float, float]:
         loss, derivative = hinge(margin - x * y, squared)
         return loss, -y * derivative
+
+    def _score_kind(self) -> ScoreKind:
+        return "margins"
 
 
 class _WithMargin(PointwiseCriterion):
@@ -276,7 +280,7 @@ class MultiMarginCriterion(LabelCriterion):
     def _kernel(self, classes: int, plane: int, weights: np.ndarray) -> tuple[ParallelKernel, KernelArgs]:
         return _multi_margin, (float(self.margin), self.p == 2)
 
-    def _scores(self) -> str:
+    def _score_kind(self) -> ScoreKind:
         return "margins"
 
 

@@ -1,7 +1,9 @@
 """Criteria that apply another criterion at every time step."""
 
+import contextlib
 import math
 import numbers
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from sparkdl_criteria.criteria.engine import zero_padding
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, bind, checked_criterion
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
+from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.criteria.engine.stepwise import Clones, StepwiseLoss
 from sparkdl_criteria.criteria.engine.time_steps import TimeSteps
@@ -43,6 +46,17 @@ class _OverTimeLoss(BoundLoss):
         return [np.array([0, sums.shape[1]]) if offsets is None else offsets for sums in self.totals._sums]
 
 
+@contextlib.contextmanager
+def _naming_steps(steps: TimeSteps) -> Iterator[None]:
+    """Restate an error about the folded batch as one about the caller's."""
+    try:
+        yield
+    except checks.BadElement as error:
+        raise steps.reindex_error(error) from None
+    except checks.BadShapes as error:
+        raise steps.bad_shapes(f"what {error.owner} takes at each time step: {error.expected}") from None
+
+
 class _TimeDistributed(BuiltInCriterion):
     """What the two criteria share: binding the inner criterion to all time steps at once, or a copy of it to each."""
 
@@ -63,16 +77,19 @@ class _TimeDistributed(BuiltInCriterion):
         self._check_members(members)
         x, y = steps.folded_input, steps.folded_target
         fused = (self.fused or isinstance(x, DeviceArray)) and all(member._built_in for member in members)
-        try:
+        with _naming_steps(steps):
             if fused or offsets is not None:  # With groups the segments are not the steps, and there is no gradient.
                 inner = bind(self.criterion, x, y, info)
             else:
                 inner = StepwiseLoss(self.criterion, self._spare_clones, x, y, info)
-        except checks.BadElement as error:
-            raise steps.reindex_error(error) from None
-        except checks.BadShapes as error:
-            raise steps.bad_shapes(f"what {error.owner} takes at each time step: {error.expected}") from None
         return _OverTimeLoss(inner, steps, over_time, offsets)
+
+    def _step_predictions(self, steps: TimeSteps, padding: float | None) -> Predictions:
+        with _naming_steps(steps):
+            read = self.criterion._predictions(
+                steps.folded_input, steps.folded_target, BatchInfo(True, padding=padding)
+            )
+        return read._in_rows(np.repeat(np.arange(steps.n_sequences), steps.lengths))
 
     def _check_members(self, members: list[Criterion]) -> None:
         """Also run on each call, since a container may have gained parts."""
@@ -141,6 +158,9 @@ class TimeDistributedCriterion(_TimeDistributed):
         steps = TimeSteps(self._name, input, target, self.dimension - 1)
         return self._bind_steps(steps, info, OverTime.MEAN if self.size_average else OverTime.SUM, None)
 
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return self._step_predictions(TimeSteps(self._name, input, target, self.dimension - 1), None)
+
     def _score_format(self) -> ScoreFormat | None:
         return super()._score_format() if self.dimension == 2 else None
 
@@ -198,6 +218,9 @@ class TimeDistributedMaskCriterion(_TimeDistributed):
             if real.masks_inner(steps.n_sequences) if steps.is_rectangular else real.masks_any():
                 self._warn_once(zero_padding.WARNING)
         return bound
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return self._step_predictions(TimeSteps(self._name, input, target), float(self.padding_value))
 
     def _check_members(self, members: list[Criterion]) -> None:
         super()._check_members(members)

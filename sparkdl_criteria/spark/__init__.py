@@ -7,10 +7,11 @@ The public calls are in `_evaluate`, `_predict`, `_fit`, `ml` and `ml_tokenizer`
 
 from typing import TYPE_CHECKING, Any
 
-from sparkdl_criteria.spark._evaluate import Evaluation, evaluate
+from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import Run, fit
 from sparkdl_criteria.spark._perplexity import corpus_perplexity, with_perplexity
 from sparkdl_criteria.spark._predict import predict, with_loss
+from sparkdl_criteria.spark.tally import Evaluation
 
 if TYPE_CHECKING:
     from sparkdl_criteria.spark.ml import CriterionEvaluator, NetworkEstimator, NetworkModel, loading_like

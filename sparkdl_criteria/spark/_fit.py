@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import IO
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.trainable import parameters_of
@@ -18,6 +17,7 @@ from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer, untrained_attributes
+from sparkdl_criteria.metrics.base import Metrics, named
 from sparkdl_criteria.spark import sharding
 from sparkdl_criteria.spark.attempts import Attempts, Sizes
 from sparkdl_criteria.spark.cluster.sessions import is_connect
@@ -35,7 +35,7 @@ from sparkdl_criteria.training.folder import checked_location
 from sparkdl_criteria.training.loop import Outcome
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
 from sparkdl_criteria.training.plan import Plan
-from sparkdl_criteria.training.stopping import History, Stopping, best_epoch
+from sparkdl_criteria.training.stopping import History, Stopping
 from sparkdl_criteria.training.store import SHARDS
 
 
@@ -49,7 +49,7 @@ class Run:
         A trained copy of the model, in evaluation mode. For a PyTorch module it is a `TorchModule`.
     history : list of dict
         For each epoch: epoch, step, loss, rows, targets, seconds, targets_per_second, its last learning_rate, the
-        number of workers that ended it, and with validation data validation_loss.
+        number of workers that ended it, and with validation data validation_loss and validation_NAME for each metric.
     resumed_steps : int
         The number of steps that came from a checkpoint.
     criterion : Criterion
@@ -67,11 +67,12 @@ class Run:
     history: History
     resumed_steps: int
     criterion: Criterion
+    _stopping: Stopping = dataclasses.field(default_factory=Stopping, init=False, repr=False, compare=False)
 
     @property
     def best_epoch(self) -> int | None:
-        """The epoch with the lowest validation loss, counted from 1. With `keep_best` the weights are from there."""
-        return best_epoch(self.history)
+        """The epoch that was best by `monitor`, counted from 1. With `keep_best` the weights are from there."""
+        return self._stopping.best_epoch(self.history)
 
 
 def fit(
@@ -101,6 +102,8 @@ def fit(
     min_workers: int | None = None,
     virtual_workers: int | None = None,
     start_timeout: float | None = None,
+    metrics: Metrics = None,
+    monitor: str | None = None,
 ) -> Run:
     """Train a copy of a model on a DataFrame, data-parallel, in one Spark stage.
 
@@ -138,11 +141,11 @@ def fit(
     max_grad_norm : float, optional
         Clips the L2 norm of each step's whole gradient.
     patience : int, optional
-        Ends the run after this many epochs in a row that did not lower the validation loss by more than `min_delta`.
+        Ends the run after this many epochs in a row that did not improve `monitor` by more than `min_delta`.
     min_delta : float
         See `patience`.
     keep_best : bool, optional
-        Whether to return the weights of the epoch with the lowest validation loss. By default, if there is `patience`.
+        Whether to return the weights of the epoch that was best by `monitor`. By default, if there is `patience`.
     progress : bool
         Whether to show the progress on standard error.
     tensorboard_dir : str or path-like, optional
@@ -162,6 +165,11 @@ def fit(
     start_timeout : float, optional
         The seconds to wait for the workers' task slots. By default 600, or `step_timeout` if that is less, but at
         least 60; a single worker has no limit. Time spent behind another `fit` of this process does not count.
+    metrics : dict of Metric, or list of Metric, optional
+        Counted on `validation` in the pass of its loss. Each record of the history gets validation_NAME, as JSON would
+        hold it. The metrics of a list are named after their classes, as in "top1_accuracy".
+    monitor : str, optional
+        The name of the metric that `patience`, `keep_best` and `best_epoch` go by. By default the validation loss.
 
     Returns
     -------
@@ -184,6 +192,7 @@ def fit(
         raise TypeError(
             f"fit: optimizer is {shown:.60}, expected an instance such as Adam() or SGD(0.1), from sparkdl_criteria"
         )
+    metrics = named("fit", metrics)
     trains_criterion = criterion._parameters() or criterion._all_buffers()
     plan = Plan(
         # In one copy, since the two may share a layer.
@@ -193,7 +202,8 @@ def fit(
         checks.whole_number("fit", "epochs", epochs),
         checks.whole_number("fit", "seed", seed, -(2**63), 2**64),
         math.inf if max_grad_norm is None else checks.real_number("fit", "max_grad_norm", max_grad_norm, "(0, inf]"),
-        stopping=Stopping.checked(patience, min_delta, keep_best, validation is not None),
+        stopping=Stopping.checked(patience, min_delta, keep_best, validation is not None, metrics, monitor),
+        metrics=metrics,
     )
     for parameter in plan.parameters():
         parameter._zero_grad()
@@ -219,15 +229,14 @@ def fit(
 
     roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
     model._check_input(columns.input_specs(roles, selected))
-    rows, sources = sharding.with_hashes(df, selected, "training", 0), [(df, selected)]
-    if weight_col is not None:  # Rows of weight 0 must not take up places in the batches.
-        rows = rows.where(~sql.col(f"training{len(selected) - 1}").cast("double").eqNullSafe(0.0))
+    # Rows of weight 0 must not take up places in the batches.
+    rows, sources = sharding.with_hashes(df, selected, "training", 0, weight_col is not None), [(df, selected)]
     if validation is not None:
         columns.checked_frame("fit", "validation", validation)
         _, selected = columns.select_roles("fit, in validation", validation, input_col, target_col, weight_col)
-        rows = rows.unionByName(
-            sharding.with_hashes(validation, selected, "validation", SHARDS), allowMissingColumns=True
-        )
+        skips_absent = weight_col is not None and criterion._needs_batches()
+        held_out = sharding.with_hashes(validation, selected, "validation", SHARDS, skips_absent)
+        rows = rows.unionByName(held_out, allowMissingColumns=True)
         sources.append((validation, selected))
     if checkpoint_dir is not None:
         plan = plan._replace(checkpointing=_checkpointing(spark, plan, checked_location(checkpoint_dir), seconds))
@@ -245,9 +254,8 @@ def fit(
         if display.tensorboard:
             display.tensorboard.add_epochs(run.history)
         if len(run.history) < plan.epochs:
-            display.say(
-                f"Stopped after epoch {len(run.history)}; epoch {run.best_epoch} had the lowest validation loss"
-            )
+            best = "lowest validation loss" if monitor in (None, "loss") else f"best validation {monitor}"
+            display.say(f"Stopped after epoch {len(run.history)}; epoch {run.best_epoch} had the {best}")
     return run
 
 
@@ -267,6 +275,8 @@ def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: floa
     arguments = ("model", "criterion", "optimizer", "batch_size", "seed", "max_grad_norm")
     described = fingerprint.describe(**{name: getattr(plan, name) for name in arguments})
     described |= fingerprint.describe(keep_best=True) if plan.stopping.keep_best else {}
+    if (monitor := plan.stopping.monitor) in plan.metrics:  # The stored history and best weights go by it.
+        described |= fingerprint.describe(monitor=monitor, metric=plan.metrics[monitor])
     settings = checkpoints.Checkpointing(location, seconds, described, prepared=not is_connect(spark))
     if settings.prepared:
         checkpoints.prepare(settings, plan.epochs)
@@ -282,4 +292,6 @@ def _finished(plan: Plan, outcome: Outcome, weights: IO[bytes]) -> Run:
         parameter._mark_changed()
     for file in outcome.damaged:
         warnings.warn(f"fit: {file} was damaged, so the run went on from step {outcome.resumed_steps}", stacklevel=3)
-    return Run(plan.model.evaluate(), outcome.history, outcome.resumed_steps, plan.criterion)
+    run = Run(plan.model.evaluate(), outcome.history, outcome.resumed_steps, plan.criterion)
+    object.__setattr__(run, "_stopping", plan.stopping)
+    return run

@@ -161,7 +161,11 @@ def with_loss(
     Row(prediction=4.0, label=1.0, loss=9.0)
     """
     columns.checked_frame("with_loss", "df", df)
-    checked_criterion("with_loss", criterion)
+    if checked_criterion("with_loss", criterion)._needs_batches():
+        raise ValueError(
+            f"with_loss: this {criterion._name} compares the rows of a batch, so a row alone has no loss; use evaluate "
+            "with batch_size, and by= for the loss of some rows"
+        )
     scorer, sources = Scorer.of("with_loss", df, criterion, model, input_col, target_col)
     forwarding, check = worker_warnings.lazy_forwarding(df.sparkSession), None
 
@@ -169,7 +173,7 @@ def with_loss(
         nonlocal check
         check = check or data_checks.TrueZeros(scorer.criterion.value)
         with forwarding():
-            bound = scorer.run(samples, np.arange(len(samples.origins)), chunks)
+            _, bound = scorer.run(samples, np.arange(len(samples.origins)), chunks)
             check.add(samples)
             if warning := check.warning():
                 warn(warning)

@@ -56,6 +56,7 @@ def _line(state: Progress) -> str:
     parts = [f"epoch {state.epoch}/{state.epochs}", f"step {state.step}/{state.steps}", f"loss {state.loss:.4g}"]
     if state.validation_loss is not None:
         parts.append(f"validation {state.validation_loss:.4g}")
+    parts += [f"{name} {value:.4g}" for name, value in (state.validation_metrics or {}).items()]
     if state.timed:
         parts += [f"{state.targets_per_second:,.0f} targets/s", f"{tqdm.format_interval(state.seconds_left)} left"]
     return "  ".join(parts)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from pyspark.sql import DataFrame
 
+from sparkdl_criteria.core.tables import Activity
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.layers.base import Layer, checked_layer
@@ -48,10 +49,12 @@ class Scorer(NamedTuple):
             self.criterion.value, samples.input if self.model is None else Chunks().output(self.model, samples)
         )
 
-    def run(self, samples: Samples, groups: np.ndarray | None, chunks: Chunks, gpu: int | None = None) -> BoundLoss:
-        """The computed loss, whose totals keep `groups` apart."""
+    def run(
+        self, samples: Samples, groups: np.ndarray | None, chunks: Chunks, gpu: int | None = None
+    ) -> tuple[Activity, BoundLoss]:
+        """The criterion's input, and the computed loss, whose totals keep `groups` apart."""
         x = samples.input if self.model is None else chunks.output(self.model, samples)
         with samples.naming_rows(after_model=self.model is not None):
             bound = samples.bind(self.criterion.value, x, groups, gpu)
             bound.run()
-        return bound
+        return x, bound

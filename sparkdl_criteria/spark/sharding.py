@@ -1,23 +1,34 @@
 """The DataFrame that the workers of `fit` read: each row with its hash, in the partition of its worker."""
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.training.store import SHARD_BITS, SHARDS
 
 
-def with_hashes(df: DataFrame, selected: list[columns.Numeric], prefix: str, first_shard: int) -> DataFrame:
-    """Rows with a shard and a hash that follow from their content alone, and their origin for error messages."""
+def with_hashes(
+    df: DataFrame,
+    selected: list[columns.Numeric],
+    prefix: str,
+    first_shard: int,
+    skips_absent: bool = False,
+    *others: Column,
+) -> DataFrame:
+    """Rows with a shard and a hash that follow from their content alone, and their origin for error messages.
+
+    `skips_absent` drops those whose last selected column, the weight, is 0. `others` come along without being hashed.
+    """
     data = [numeric.column for numeric in selected]
     # Spark's hash does not see where one array ends and the next begins, so the lengths are hashed too.
     content = sql.xxhash64(*data, *(sql.size(numeric.column) for numeric in selected if numeric.depth))
-    return df.select(
+    rows = df.select(
         (sql.shiftrightunsigned(content, 64 - SHARD_BITS) + first_shard).alias("shard"),
         sql.monotonically_increasing_id().alias("origin"),
         content.alias("hash"),
-        *(column.alias(f"{prefix}{k}") for k, column in enumerate(data)),
+        *(column.alias(f"{prefix}{k}") for k, column in enumerate([*data, *others])),
     )
+    return rows.where(~sql.col(f"{prefix}{len(data) - 1}").cast("double").eqNullSafe(0.0)) if skips_absent else rows
 
 
 def by_worker(rows: DataFrame, workers: int, virtual_workers: int | None) -> DataFrame:

@@ -1,12 +1,11 @@
-"""A run's losses, learning rate and speed as TensorBoard logs."""
+"""A run's losses, metrics, learning rate and speed as TensorBoard logs."""
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from sparkdl_criteria.core.files import local_path
 from sparkdl_criteria.training.loop import Progress
-
-_TAGS = {"loss": "epoch/loss", "validation_loss": "epoch/validation_loss", "learning_rate": "epoch/learning_rate"}
 
 
 class TensorBoardWriter:
@@ -26,22 +25,26 @@ class TensorBoardWriter:
         if state.timed:
             self._add("step/targets_per_second", state.targets_per_second, state.step)
         if state.ends_epoch:
-            self.add_epochs([state._asdict()])
+            metrics = {f"validation_{name}": value for name, value in (state.validation_metrics or {}).items()}
+            self.add_epochs([state._asdict() | metrics])
 
-    def add_epochs(self, history: Iterable[Mapping[str, float]]) -> None:
+    def add_epochs(self, history: Iterable[Mapping[str, Any]]) -> None:
         """Log the epochs that are not logged yet.
 
         Those from a checkpoint are known only when the run ends, as are all for a remote Spark Connect client.
         """
         for record in history:
-            for key, tag in _TAGS.items():
-                self._add(tag, record.get(key), record["step"])
+            for key, value in record.items():
+                if (key in ("loss", "learning_rate") or key.startswith("validation_")) and isinstance(
+                    value, int | float
+                ):
+                    self._add(f"epoch/{key}", value, record["step"])
 
     def close(self) -> None:
         """Flush the log and close it."""
         self._writer.close()
 
-    def _add(self, tag: str, value: float | None, step: float) -> None:
-        if value is not None and (tag, step) not in self._written:
+    def _add(self, tag: str, value: float, step: float) -> None:
+        if (tag, step) not in self._written:
             self._written.add((tag, step))
             self._writer.add_scalar(tag, value, int(step))

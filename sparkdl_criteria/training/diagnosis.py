@@ -74,3 +74,8 @@ def _not_finite(names: list[str], batches: Activity, row: int, nan_is_padding: b
             value = float(values[tuple(position)])
             return f"{name}{position or ''} is {'NaN' if math.isnan(value) else value}"
     return None
+
+
+def nan_or_infinite(value: float) -> str:
+    """The word for a value that is not finite."""
+    return "NaN" if math.isnan(value) else "infinite"

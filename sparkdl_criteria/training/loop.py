@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.placement import Placement
 from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.step import Stepper
-from sparkdl_criteria.training.stopping import History, best_epoch
+from sparkdl_criteria.training.stopping import History
 from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.validation import Validation
 from sparkdl_criteria.training.workers import VirtualWorkers, Workers
 
 _NOTHING_TO_LEARN = f"fit: no target of the DataFrame counts, so nothing is learnt; {diagnosis.NOTHING_COUNTS}"
@@ -41,6 +42,8 @@ class Progress(NamedTuple):
     #: False after an attempt's first step if more follow, since its time says nothing about theirs.
     timed: bool
     validation_loss: float | None = None
+    #: Those whose value is one number.
+    validation_metrics: dict[str, float] | None = None
 
     @property
     def ends_epoch(self) -> bool:
@@ -110,10 +113,11 @@ class Replica:
             raise NoRows
         if held_out and not held_out.rows:
             raise ValueError("fit: validation has no rows; check the filters that made it, or leave it out")
-        self._sampler, self._validation = BatchSampler(training, plan.batch_size, plan.seed), held_out
+        self._sampler = BatchSampler(training, plan.batch_size, plan.seed)
         if (example := empty_batch.example_row(group, store)).is_blank:
             raise ValueError(_NOTHING_TO_LEARN)
         self._stepper = Stepper(plan, group, workers, example)
+        self._validation = Validation(plan, group, workers, held_out, example) if held_out else None
         self._checkpoints = None
         if (settings := plan.checkpointing) is not None:
             texts = [f"{p.rows:,} rows with checksum {p.checksum:016x}" if p else "None" for p in (training, held_out)]
@@ -135,6 +139,8 @@ class Replica:
         self._workers.start()
         for worker in self._workers.local:
             self._stepper.show_example(worker)
+        if self._validation:
+            self._validation.try_metrics()
         resumed, speed = position.step, _Speed()
         last, per_epoch = self._plan.stopping.last_epoch(position.history), self._sampler.steps_per_epoch
         if last and last * per_epoch < resumed:
@@ -142,9 +148,13 @@ class Replica:
                 f"fit: this patience and min_delta end the run after epoch {last}, but checkpoint_dir is past that; "
                 "pass those of the earlier call or more patience, or choose another folder to start anew"
             )
-        if self._validation is not None and position.history and best_epoch(position.history) is None:
+        if (
+            self._validation is not None
+            and position.history
+            and self._plan.stopping.best_epoch(position.history) is None
+        ):
             # An older release went on after a validation loss that was not finite. This raises the error for it.
-            self._validate(self._validation, len(position.history))
+            self._validation.run(len(position.history))
         if resumed:
             listener.resumed(resumed)
         while len(position.history) < self._plan.epochs and not self._plan.stopping.last_epoch(position.history):
@@ -176,12 +186,15 @@ class Replica:
             left, timed = speed.seconds_for(steps - at.step), speed.steps > 1 or at.step == steps
             state = Progress(at.step, steps, epoch, plan.epochs, at.totals.loss, speed.rate, left, timed)
             if state.ends_epoch:
-                state = state._replace(validation_loss=self._finish_epoch(at, state).get("validation_loss"))
+                record = self._finish_epoch(at, state)
+                values = {name: record[f"validation_{name}"] for name in plan.metrics}
+                numbers = {name: value for name, value in values.items() if isinstance(value, float)}
+                state = state._replace(validation_loss=record.get("validation_loss"), validation_metrics=numbers)
             listener.stepped(state)
             if self._checkpoints and self._checkpoints.save_if_due(at, epoch):
                 listener.saved(self._checkpoints.latest_file or "")
 
-    def _finish_epoch(self, at: Position, state: Progress) -> dict[str, float]:
+    def _finish_epoch(self, at: Position, state: Progress) -> dict[str, Any]:
         if at.totals._counts_nothing():
             raise ValueError(_NOTHING_TO_LEARN)
         if warning := self._plan.criterion._loss_warning(state.loss):
@@ -190,12 +203,10 @@ class Replica:
         record |= {"targets": at.totals.count, "seconds": at.seconds, "targets_per_second": state.targets_per_second}
         record |= {"learning_rate": self._plan.optimizer._rate(at.step - 1), "workers": self._group.size}
         if self._validation is not None:
-            record["validation_loss"] = self._validate(self._validation, state.epoch)
+            record |= self._validation.run(state.epoch)
         at.totals, at.seconds, at.history = Totals(), 0.0, [*at.history, record]
-        if self._plan.stopping.keep_best and self._group.rank == 0 and best_epoch(at.history) == state.epoch:
+        stopping = self._plan.stopping
+        if stopping.keep_best and self._group.rank == 0 and stopping.best_epoch(at.history) == state.epoch:
             at.best.clear()  # Frees the earlier copies before the new ones are made.
             at.best |= {array: array.value.copy() for array in self._plan.state()}
         return record
-
-    def _validate(self, rows: Placement, epoch: int) -> float:
-        return self._stepper.validate(rows.store, BatchSampler(rows, self._plan.batch_size, 0), epoch)

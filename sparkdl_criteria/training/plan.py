@@ -6,6 +6,7 @@ from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.trainable import parameters_of
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.metrics.base import Metric
 from sparkdl_criteria.training.checkpoints import Checkpointing
 from sparkdl_criteria.training.optimizers import Optimizer
 from sparkdl_criteria.training.stopping import Stopping
@@ -24,6 +25,8 @@ class Plan(NamedTuple):
     checkpointing: Checkpointing | None = None
     stopping: Stopping = Stopping()
     virtual_workers: int | None = None
+    #: For validation, by name.
+    metrics: dict[str, Metric] = {}  # noqa: RUF012
 
     @property
     def trained(self) -> tuple[Layer, Criterion]:

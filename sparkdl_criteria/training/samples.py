@@ -12,8 +12,9 @@ from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective, Message
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, bind
-from sparkdl_criteria.criteria.engine.batch import rows_info
+from sparkdl_criteria.criteria.engine.batch import BatchInfo, rows_info, weighted
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
+from sparkdl_criteria.criteria.engine.predictions import Predictions
 
 # A row's origin says where it was in the DataFrame: the low bits number it within its partition, and the high bits
 # number the partition, as in Spark's monotonically_increasing_id.
@@ -94,6 +95,11 @@ class Samples(NamedTuple):
     ) -> BoundLoss:
         """Bind `criterion` to `output` and to these rows' targets and weights. The totals keep `groups` apart."""
         return bind(criterion, output, self.target, rows_info(criterion._name, self.weights, groups, gpu, collective))
+
+    def predictions(self, criterion: Criterion, output: Activity) -> Predictions:
+        """What metrics count."""
+        info = weighted(criterion._name, self.weights, batched=True)
+        return criterion._predictions(output, self.target, BatchInfo(batched=True))._weighted(info.weights)
 
     def chunks(self, size: Callable[[], int] = lambda: CHUNK_SIZE) -> Iterator["Samples"]:
         """Chunks of consecutive rows, each with about `size()` numbers in the first column."""

@@ -1,4 +1,4 @@
-"""One step of training, and the validation after an epoch, on all workers of this process."""
+"""One step of training, on all workers of this process."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,12 +10,11 @@ from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.training import balance, diagnosis, empty_batch
-from sparkdl_criteria.training.batching import BatchSampler
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.optimizers import clip_gradient_norm
 from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.samples import Samples
-from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.validation import score
 from sparkdl_criteria.training.workers import Worker, Workers
 
 
@@ -54,10 +53,12 @@ class Stepper:
         if not math.isfinite(totals.loss):
             causes = (diagnosis.find_cause(plan.trained, forward.samples, forward.context) for forward in passes)
             cause = diagnosis.first_cause(self._group, next(filter(None, causes), None))
-            raise FloatingPointError(f"fit: the loss is {_nan_or_infinite(totals.loss)} at {name}; {cause}")
+            raise FloatingPointError(f"fit: the loss is {diagnosis.nan_or_infinite(totals.loss)} at {name}; {cause}")
         plan.model._finish_backward(replicated=True)
         if not math.isfinite(norm := clip_gradient_norm(plan.trained, plan.max_grad_norm)):
-            raise FloatingPointError(f"fit: the gradient is {_nan_or_infinite(norm)} at {name}; {diagnosis.ADVICE}")
+            raise FloatingPointError(
+                f"fit: the gradient is {diagnosis.nan_or_infinite(norm)} at {name}; {diagnosis.ADVICE}"
+            )
         plan.optimizer.step(plan.trained)
         for buffer, shape in self._buffer_shapes.items():
             if buffer.shape != shape:
@@ -66,32 +67,6 @@ class Stepper:
                     "the module once before fit if it then keeps its shape, or else register it with persistent=False"
                 )
         return totals
-
-    def validate(self, store: Store, sampler: BatchSampler, epoch: int) -> float:
-        """The loss of all validation rows. It leaves the models in evaluation mode."""
-        # Workers run different numbers of batches here, so layers and criteria keep the single-worker collective.
-        local, cause, weight = self._workers.local, None, np.zeros(1)
-        sums = [Totals() for _ in local]
-        for worker in local:
-            worker.model.evaluate()
-        for k, rows in sampler.in_order():
-            for samples in store.take(rows).chunks():
-                weight += 1 if samples.weights is None else samples.weights.sum()
-                if not samples.is_blank:
-                    sums[k] += (scored := _score(local[k], samples))
-                    if cause is None and not math.isfinite(scored.loss):
-                        cause = diagnosis.find_cause(self._plan.trained, samples, SCORING)
-        totals = self._workers.sum_totals(sums)
-        if not math.isfinite(totals.loss):
-            reason = diagnosis.first_cause(self._group, cause)
-            raise FloatingPointError(
-                f"fit: the validation loss is {_nan_or_infinite(totals.loss)} after epoch {epoch}; {reason}"
-            )
-        if totals._counts_nothing():
-            self._group.all_reduce(weight)
-            reason = diagnosis.NOTHING_COUNTS if weight[0] else diagnosis.all_weights_zero(store.roles.weight)
-            raise ValueError(f"fit: no target of validation counts, so it has no loss; {reason}")
-        return totals.loss
 
     def _forward(self, worker: Worker, samples: Samples, keys: np.ndarray) -> _Forward:
         if self._balances:
@@ -117,7 +92,7 @@ class Stepper:
                 )
         except ValueError:
             if samples.is_blank:  # If the shapes are wrong, a real row gives an error that shows them and names it.
-                _score(worker, self._example)
+                score(worker, self._example)
             raise
 
     def _backward(self, worker: Worker, forward: _Forward, scales: list[np.ndarray]) -> Totals:
@@ -125,16 +100,3 @@ class Stepper:
             forward.loss.run(scales, grad_output := forward.loss.new_grad_input())
         worker.model._call_backward(forward.input, forward.saved, grad_output, False)
         return forward.loss.totals
-
-
-def _score(worker: Worker, samples: Samples) -> Totals:
-    with samples.naming_rows():
-        y = worker.model._call(samples.input, SCORING)[0]
-    with samples.naming_rows(after_model=True):
-        bound = samples.bind(worker.criterion, y)
-        bound.run()
-    return bound.totals
-
-
-def _nan_or_infinite(value: float) -> str:
-    return "NaN" if math.isnan(value) else "infinite"

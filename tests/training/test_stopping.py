@@ -13,7 +13,7 @@ import sparkdl_criteria as sdc
 from sparkdl_criteria.io.fingerprint import describe
 from sparkdl_criteria.training.checkpoints import Checkpointing
 from sparkdl_criteria.training.plan import Plan
-from sparkdl_criteria.training.stopping import Stopping, best_epoch
+from sparkdl_criteria.training.stopping import Stopping
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-1-best"
 
@@ -48,7 +48,7 @@ def all_bits(plan):
 )
 def test_the_last_and_the_best_epoch(losses, patience, min_delta, last, best):
     history = [{"validation_loss": loss} for loss in losses]
-    assert (Stopping(patience, min_delta).last_epoch(history), best_epoch(history)) == (last, best)
+    assert (Stopping(patience, min_delta).last_epoch(history), Stopping().best_epoch(history)) == (last, best)
 
 
 def test_a_run_stops_and_returns_to_its_best_weights():

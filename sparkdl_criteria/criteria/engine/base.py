@@ -6,16 +6,19 @@ from typing import Any, ClassVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.checks import COPY_TO_HOST, NotANumber, expected_for_nan
 from sparkdl_criteria.core.configurable import config_repr
 from sparkdl_criteria.core.devices import is_on_gpu
 from sparkdl_criteria.core.sequences import Batch
-from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves
+from sparkdl_criteria.core.tables import Activity, ActivityLike, converted, leaves
 from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.criteria.engine import by_shape
 from sparkdl_criteria.criteria.engine.batch import PER_SAMPLE, WHOLE_BATCH, BatchInfo, weighted
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.numpy_loss import NumPyLoss
-from sparkdl_criteria.criteria.engine.scores import ScoreFormat
+from sparkdl_criteria.criteria.engine.predictions import Predictions, of_elements
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat, ScoreKind
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer
@@ -157,9 +160,17 @@ class Criterion(Trainable, abc.ABC):
         """Whether each element of the input is the logit of a yes."""
         return False
 
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        """The batch as metrics see it. Of `info` only `batched` and `padding` count; callers apply the weights."""
+        return by_shape.read(self._name, input, target, info, getattr(self, "index_base", 1))
+
     def _loss_warning(self, loss: float) -> str | None:
         """What a loss of this size shows to be wrong with the input, if anything."""
         return None
+
+    def _needs_batches(self) -> bool:
+        """Whether any member `_compares_samples`."""
+        return any(member._compares_samples for member in self._members())
 
     def _only_decoder(self, owner: str) -> "Decoder":
         """The one member that turns a model's output into labels."""
@@ -206,6 +217,26 @@ class BuiltInCriterion(Criterion):
     @abc.abstractmethod
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         """Check the batch and count its divisors. Only `bind` calls this."""
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        x, y = (
+            converted(self._name, "input", input, checks.floats),
+            converted(self._name, "target", target, checks.targets),
+        )
+        if len(leaves(y)) != 1 or len(leaves(predicted := self._predicted(x))) != 1:
+            raise ValueError(
+                f"{self._name}: a metric needs one predicted array and one target, which this criterion does not "
+                "compare; store the scores in a column, and evaluate that with criterion=None"
+            )
+        return of_elements(self._name, leaves(predicted)[0], leaves(y)[0], info, self._score_kind())
+
+    def _predicted(self, input: Activity) -> Activity:
+        """What the checked input predicts for the target, such as the mean of a distribution."""
+        return input
+
+    def _score_kind(self) -> ScoreKind:
+        """What the result of `_predicted` holds."""
+        return "logits" if self._reads_binary_logits() else "values"
 
 
 class Decoder(Criterion):

@@ -20,7 +20,8 @@ from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels, count_labels
 from sparkdl_criteria.criteria.engine.loops import KernelArgs, KernelLoss, ReductionLoop
 from sparkdl_criteria.criteria.engine.operands import one_array
-from sparkdl_criteria.criteria.engine.scores import ScoreFormat
+from sparkdl_criteria.criteria.engine.predictions import Predictions, of_class_scores
+from sparkdl_criteria.criteria.engine.scores import ScoreFormat, ScoreKind
 from sparkdl_criteria.criteria.engine.totals import Reduction
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 
@@ -125,11 +126,20 @@ class LabelReader(BuiltInCriterion):
         return self._bind(input, target, WHOLE_BATCH).totals.total_weight
 
     def _score_format(self) -> ScoreFormat | None:
-        return ScoreFormat(self._scores(), self.index_base, False, self._plane_axes == ())
+        return ScoreFormat(self._score_kind(), self.index_base, False, self._plane_axes == ())
 
-    def _scores(self) -> str:
-        """What the input holds, as in `ScoreFormat.scores`."""
+    def _score_kind(self) -> ScoreKind:
         return "logits"
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        if self._score_format() is None:
+            raise ValueError(f"{self._name}: its input is no score for each class, which a metric needs")
+        x, labels, loop = self._read(input, target, info)
+        skipped = (labels.target == SKIPPED) | (labels.target == labels.ignored)
+        if info.padding is not None:
+            skipped |= info.is_padding(labels.target)
+        scores = x.reshape(loop.samples, x.size // max(len(labels.target), 1), loop.per_sample)
+        return of_class_scores(scores, labels.target, skipped, self.index_base, self._score_kind())
 
     def _masks_elements(self) -> bool:
         return True

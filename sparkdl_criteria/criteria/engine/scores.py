@@ -1,18 +1,21 @@
 """From the scores that a criterion reads to probabilities and the likeliest label."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from sparkdl_criteria.core.sequences import Batch, as_sequences, values_of
+
+#: What an input holds. "values" are plain numbers, which may be labels, probabilities or scores of an unknown sort.
+ScoreKind = Literal["logits", "log_probabilities", "probabilities", "margins", "values"]
 
 
 class ScoreFormat(NamedTuple):
     """How a criterion over labels reads its input. Saved Spark ML models store the fields by name."""
 
     #: "logits", "log_probabilities", "probabilities", or "margins", which give no probabilities.
-    scores: str
+    scores: ScoreKind
     index_base: int
     over_time: bool
     #: Whether a sample or step has one label, and not one for each pixel.
@@ -30,14 +33,7 @@ class ScoreFormat(NamedTuple):
 
     def probabilities(self, scores: Batch) -> Batch:
         """In the shape of `scores`, as float64."""
-        values = self.by_class(scores).astype(np.float64)
-        with np.errstate(all="ignore"):
-            if self.scores == "logits":
-                values = np.exp(values - values.max(axis=1, keepdims=True))
-                values /= values.sum(axis=1, keepdims=True)
-            elif self.scores == "log_probabilities":
-                values = np.exp(values)
-        values = values.reshape(values_of(scores).shape)
+        values = to_probabilities(self.by_class(scores), self.scores).reshape(values_of(scores).shape)
         return values if isinstance(scores, np.ndarray) else scores._with(values)
 
     def centred(self, scores: Batch) -> Batch:
@@ -53,3 +49,15 @@ class ScoreFormat(NamedTuple):
             raise ValueError("predict: the rows' scores differ in length, expected one shape; pad or cut the rows")
         values = as_sequences(scores).values if self.over_time else values_of(scores)
         return values.reshape(len(values), math.prod(values.shape[1:])) if self.flat else values
+
+
+def to_probabilities(scores: np.ndarray, kind: ScoreKind) -> np.ndarray:
+    """As float64. Classes are on the second axis, and a vector of logits has one for each yes or no."""
+    values = scores.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if kind == "logits" and values.ndim == 1:
+            return 1 / (1 + np.exp(-values))
+        if kind == "logits":
+            values = np.exp(values - values.max(axis=1, keepdims=True))
+            return values / values.sum(axis=1, keepdims=True)
+        return np.exp(values) if kind == "log_probabilities" else values
