@@ -87,6 +87,20 @@ def exp_nonpositive(real: _FloatType, info: np.finfo) -> _Function:
 
 
 @_per_float_type
+def expm1(real: _FloatType, info: np.finfo) -> _Function:
+    """exp(x) - 1, accurate for tiny x."""
+    lowest, highest = real(-40), real((info.maxexp + 0.25) * math.log(2))
+    bias, shift = info.maxexp - 1, info.nmant
+
+    def implementation(x: float) -> float:
+        n, q = _reduce(clip(x, lowest, highest))
+        half_power = from_bits((n - 1 + bias) << shift, x)  # The whole power may overflow where the result does not.
+        return TWO * (half_power * q + (half_power - HALF))
+
+    return implementation
+
+
+@_per_float_type
 def tanh(real: _FloatType, info: np.finfo) -> _Function:
     """The hyperbolic tangent, also of a `Vector`, through exp(-2|x|) - 1 formed without cancellation."""
     lowest, bias, shift = real(-40), info.maxexp - 1, info.nmant
@@ -153,6 +167,37 @@ def log1p_of_fraction(real: _FloatType, info: np.finfo) -> _Function:
     return implementation
 
 
+@_per_float_type
+def stirling(real: _FloatType, info: np.finfo) -> _Function:
+    """lgamma and digamma of 1 + x for x >= 0, without their large terms, which the caller can then cancel exactly.
+
+    Stirling's series needs a large argument, so x is first raised by a whole `shift` that depends only on its type.
+    Returns (shift, product, series, rest), where
+
+        lgamma(1 + x) = (x + 1/2) log(x + shift) - x + series - log(product)
+        digamma(1 + x) = log(x + shift) + rest
+    """
+    steps, terms = (4, 4) if info.bits == 32 else (8, 9)
+    bernoulli = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798
+    for_lgamma = tuple(real(bernoulli[k - 1] / (2 * k * (2 * k - 1))) for k in range(terms, 0, -1))
+    for_digamma = tuple(real(bernoulli[k - 1] / (2 * k)) for k in range(terms, 0, -1))
+    shift, constant = real(steps), real(math.sqrt(2 * math.pi) * math.exp(-steps))
+
+    def implementation(x: float) -> tuple[float, float, float, float]:
+        inverse = ONE / (x + shift)
+        # Each factor is divided by x + shift, so that the product cannot overflow.
+        product, derivative = ONE / constant, real(0)
+        for k in range(1, steps):
+            factor = (x + real(k)) * inverse
+            product, derivative = product * factor, derivative * factor + product
+        square, series, digamma_series = inverse * inverse, for_lgamma[0], for_digamma[0]
+        for k in range(1, terms):
+            series, digamma_series = series * square + for_lgamma[k], digamma_series * square + for_digamma[k]
+        return shift, product, series * inverse, -inverse * (HALF + inverse * digamma_series + derivative / product)
+
+    return implementation
+
+
 @helper
 def sigmoid(x: float) -> float:
     """1 / (1 + exp(-x)), without overflow, also of a `Vector`."""
@@ -169,4 +214,5 @@ def sign(x: float) -> float:
 @helper
 def clip(x: float, lowest: float, highest: float) -> float:
     """The nearest value in a range. NaN stays NaN."""
-    return lowest if x < lowest else (highest if x > highest else x)
+    raised = lowest if x < lowest else x  # In two steps, each of which is one instruction.
+    return highest if raised > highest else raised

@@ -64,6 +64,11 @@ def not_binary(targets: np.ndarray, mask_advice: str | None = None) -> OutOfDoma
     return not_a_probability("target", targets, remedy)
 
 
+def not_a_count(targets: np.ndarray) -> OutOfDomain:
+    """The bad elements of a target that must not be negative."""
+    return OutOfDomain("target", targets, targets < 0, f"a count of at least 0; {Remedy.MASK_TARGET.text()}")
+
+
 def not_a_sign(labels: np.ndarray) -> OutOfDomain:
     """The bad elements of a target that must be 1 or -1."""
     expected = "1 (alike) or -1 (different); turn labels of 0 and 1 into 2 * y - 1"

@@ -43,12 +43,16 @@ class FormulaCriterion(BuiltInCriterion):
     size_average = True
     formula: ClassVar[Formula]
     #: What the arrays of the input are, if it is a table.
-    _input_names: ClassVar[tuple[str, ...]] = ()
+    _input_names: tuple[str, ...] = ()
     #: The numbers of arrays that the target may have. With (0,) the formula reads none.
     _target_counts: ClassVar[tuple[int, ...]] = (1,)
 
     def __init__(self, size_average: bool = True) -> None:
         self.size_average = checks.flag(self._name, "size_average", size_average)
+
+    def _formula_name(self, targets: int) -> str:
+        """The static method to compile, given the number of arrays in the target."""
+        return "formula"
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         """Where the formula gives NaN on purpose. This is asked only after a NaN loss."""

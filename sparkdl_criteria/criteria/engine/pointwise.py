@@ -38,7 +38,8 @@ _ARRAY_TYPES = frozenset((np.ndarray, DeviceArray))
 
 @count_kernel
 @helper
-def _count_unpadded(first: int, divisors: np.ndarray, counts: np.ndarray, target: np.ndarray, padding: float) -> int:
+def count_unpadded(first: int, divisors: np.ndarray, counts: np.ndarray, target: np.ndarray, padding: float) -> int:
+    """Each target that is not padding counts once."""
     y = target[first:]
     for k in range(len(counts)):
         divisors[k] = counts[k] = 0.0 if is_padding(y[k], padding) else 1.0
@@ -138,9 +139,6 @@ class PointwiseCriterion(FormulaCriterion):
     def _reduction(self) -> Reduction:
         return Reduction(self.size_average)
 
-    def _formula_name(self, targets: int) -> str:
-        return "formula"
-
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         owner, reads_target = self._name, self._target_counts != (0,)
         input, target = self._operands(owner, input, target, info.batched)
@@ -180,7 +178,7 @@ class PointwiseCriterion(FormulaCriterion):
         args = flat_targets, tuple(map(first.dtype.type, settings)), mask, padding, weights, period, found_suspect
         loop = ReductionLoop(info, samples, per_sample)
         if len(mask):
-            loop.count(_count_unpadded, (mask, padding))
+            loop.count(count_unpadded, (mask, padding))
         else:
             loop.count_all(per_sample if self.elementwise else 1)
 

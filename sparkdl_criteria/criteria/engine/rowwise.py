@@ -21,6 +21,18 @@ from sparkdl_criteria.criteria.engine.loops import Arrays, KernelLoss, Reduction
 from sparkdl_criteria.criteria.engine.totals import Reduction
 
 
+@helper
+def list_counted_rows(
+    first: int, rows_per_sample: int, weights: np.ndarray, losses: np.ndarray, out: np.ndarray
+) -> int:
+    """List a block's rows whose weight is not 0 in `out`, and return their number. It also clears `losses`."""
+    count = 0
+    for k in range(len(losses)):
+        losses[k], out[np.uintp(count)] = ZERO, k
+        count += len(weights) == 0 or weights[(first + k) // rows_per_sample] != 0
+    return count
+
+
 def _row_kernel(formula: Formula, _: type) -> ParallelKernel:
     @helper
     @named_after(formula)
@@ -43,35 +55,45 @@ class RowCriterion(FormulaCriterion):
     """A subclass gives `formula(*input rows, target row, *gradient rows, scale, *settings)`.
 
     It returns the row's loss and, unless the gradient rows are empty, fills them with its derivative times `scale`.
-    A vector is one sample. If the input is a pair, the target is one label for each row.
+    A vector is one sample. If the input is a table, the target is one label for each row, or is not read at all.
     """
 
     #: Whether rows run along the last axis. Otherwise all of a sample is one row.
     _last_axis: ClassVar[bool] = False
 
+    def _kernel_across_rows(self, size: int) -> ParallelKernel | None:
+        """For rows of this size, a faster kernel than the formula's, with the same arguments."""
+        return None
+
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
-        owner, paired = self._name, bool(self._input_names)
+        owner, is_table, reads_target = self._name, bool(self._input_names), self._target_counts != (0,)
         checked_input, y = self._operands(owner, input, target, info.batched)
-        inputs = checked_input if paired else [checked_input]
-        x, expected = inputs[0], "two equal shapes and a label for each sample" if paired else "equal shapes"
-        if isinstance(x, Sequences) or isinstance(inputs[-1], Sequences) or isinstance(y, Sequences):
+        inputs, targets = checked_input if is_table else [checked_input], [y] if reads_target else []
+        x = inputs[0]
+        expected = "two equal shapes and a label for each sample" if is_table and reads_target else "equal shapes"
+        if any(isinstance(operand, Sequences) for operand in inputs + targets):
             raise checks.BadShapes(owner, shapes_of(checked_input), shapes_of(y), expected, for_sequences(x, y))
         shape = x.shape if info.batched or x.ndim > 1 else (1, *x.shape)
         samples, sample_size = shape[0], math.prod(shape[1:])
         size = shape[-1] if self._last_axis and len(shape) > 1 else sample_size
-        fits = checks.same_squeezed_shape(shape[:1] if paired else shape, y.shape) or samples == y.size == 0
-        if not fits or not checks.same_squeezed_shape(x.shape, inputs[-1].shape) or (samples and not sample_size):
+        target_shape = shape[:1] if is_table else shape
+        fits = not reads_target or checks.same_squeezed_shape(target_shape, y.shape) or samples == y.size == 0
+        for other in inputs[1:]:
+            fits = fits and checks.same_squeezed_shape(x.shape, other.shape)
+        if not fits or (samples and not sample_size):
             expected += "" if sample_size else " that are not empty"
-            advice = "" if paired else for_steps(x, y)
+            advice = "" if is_table else for_steps(x, y)
             raise checks.BadShapes(owner, shapes_of(checked_input), shapes_of(y), expected, advice)
 
         info = info.for_samples(owner, samples).with_padding_as_weights(y, samples)
         loop = ReductionLoop(info, samples, sample_size // (size or 1))
         loop.count_all(loop.per_sample)
-        kernel, settings, _ = self._compiled(_row_kernel, 2 * len(inputs) + 2)
-        targets = (y.ravel(),)
-        args = targets, size, 1 if paired else size, loop.per_sample, info.weights, tuple(map(float, settings))
-        reduction, prefetched = Reduction(self.size_average), () if paired else targets
+        operands = 2 * len(inputs) + len(targets) + 1
+        kernel, settings, _ = self._compiled(_row_kernel, operands, self._formula_name(len(targets)))
+        kernel = self._kernel_across_rows(size) or kernel
+        flat_targets = tuple(map(np.ndarray.ravel, targets))
+        args = flat_targets, size, 1 if is_table else size, loop.per_sample, info.weights, tuple(map(float, settings))
+        reduction, prefetched = Reduction(self.size_average), () if is_table else flat_targets
         bound = KernelLoss(checked_input, loop, reduction, kernel, args, size, prefetched)
-        bound.on_nan = functools.partial(self._check_domain, inputs, [y], info, samples)
+        bound.on_nan = functools.partial(self._check_domain, inputs, targets, info, samples)
         return bound
