@@ -45,8 +45,6 @@ class TagScheme:
         only, first, last, inner = (
             [stand_in(k, order) for k in range(len(parts))] for order in ("SBEI", "BI", "EI", "I")
         )
-        #: The tag for a word, by whether its span has a word before it, whether it has one after it, and its own tag.
-        self._spellings = np.array([[only, first], [last, inner]])
         prefixes, kinds = map(np.array, zip(*parts, strict=True))
         self._continues = np.isin(prefixes, ["B", "I"])[:, None] & np.isin(prefixes, ["I", "E"])
         self._continues &= kinds[:, None] == kinds
@@ -54,6 +52,8 @@ class TagScheme:
         self.may_start = (classes == only) | (classes == first)
         self.may_end = (classes == only) | (classes == last)
         self.may_follow = self._continues | (self.may_end[:, None] & self.may_start)
+        #: The tag for a word, by whether its span has a word before it, whether it has one after it, and its own tag.
+        self._spellings = np.array([[np.where(self.may_start & self.may_end, classes, only), first], [last, inner]])
 
     def repaired(self, classes: Sequences) -> Sequences:
         """The well-formed paths with the spans that the CoNLL scorer reads in `classes`."""

@@ -103,7 +103,7 @@ class CTCCriterion(SequenceCriterion):
     def _losses(self, batch: LabelledSteps, scales: np.ndarray, grad: np.ndarray) -> np.ndarray:
         blank = 0 if self.blank is None else self.blank - self.index_base
         losses = negative_log_likelihoods(batch, blank, scales, grad)
-        if (is_infinite := losses == np.inf).any():
+        if np.count_nonzero(is_infinite := losses == np.inf):
             if not self.zero_infinity:
                 raise self._cannot_align(batch, int(is_infinite.argmax()))
             losses[is_infinite] = 0

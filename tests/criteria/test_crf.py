@@ -131,6 +131,16 @@ def test_an_ill_formed_target_keeps_its_spans(rng, tags, given, read_as):
     assert [row.tolist() for row in criterion._unpadded(x, given)[1]] == read_as
 
 
+def test_any_target_is_finite_and_any_decoded_path_needs_no_repair_whichever_tags_are_missing(rng):
+    for count in range(1, 5):
+        for prefixes in itertools.combinations("BIES", count):
+            tags = ["O", "B-B", "I-B", *(f"{prefix}-A" for prefix in prefixes)]
+            criterion, (x, y) = with_weights(rng, len(tags), tags=tags), ragged(rng, [1, 2, 3, 9] * 20, len(tags))
+            assert np.isfinite(criterion.forward(x, y))
+            best = criterion.decode(x)
+            np.testing.assert_equal(criterion._unpadded(x, best)[1].values, best.values)
+
+
 @pytest.mark.parametrize(("padding", "options"), [(-1, {}), (0, {}), (-100, {"padding_value": -100})])
 def test_every_form_of_a_batch_gives_the_same_bits(rng, padding, options):
     criterion, (x, y) = with_weights(rng, 5, tags=BIO, **options), ragged(rng, lengths := [2, 0, 5, 1])

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.backend.jit import helper, large_helper
+from sparkdl_criteria.backend.jit import helper, kernel, large_helper
 from sparkdl_criteria.backend.parallel import chunk_count, get_num_threads, parallel_for
 from sparkdl_criteria.backend.simd.log_space import logaddexp
 from sparkdl_criteria.backend.simd.rows import row_exp_sum, row_max, row_scale
@@ -187,18 +187,28 @@ def _losses(
             losses[n] = 0
 
 
+@kernel
+def _measure(step_offsets: np.ndarray, class_offsets: np.ndarray, largest: np.ndarray) -> int:
+    """Find the most frames, the widest row and the largest table of a sequence. Returns the size of all tables."""
+    total = 0
+    for n in range(len(step_offsets) - 1):
+        frames, size = step_offsets[n + 1] - step_offsets[n], _width(class_offsets[n + 1] - class_offsets[n])
+        for k, value in enumerate((frames, size, frames * size)):
+            largest[k] = max(largest[k], value)
+        total += frames * size
+    return total
+
+
 def negative_log_likelihoods(batch: LabelledSteps, blank: int, scales: np.ndarray, grad: np.ndarray) -> np.ndarray:
     """As `SequenceCriterion._losses`. A target of probability 0 gets an infinite loss and a gradient of 0."""
     scores, steps, classes = batch
-    losses, lengths, widths = np.empty(len(steps)), steps.lengths, (classes.lengths + _LANES) & -_LANES
-    if not len(steps):
-        return losses
-    cells = lengths * widths
-    cost = (len(steps.values) * max(scores.shape[1], 1) + _LABEL_COST * int(cells.sum())) // len(steps)
+    losses, largest = np.empty(len(steps)), np.zeros(3, np.int64)
+    cost = len(steps.values) * scores.shape[1] + _LABEL_COST * _measure(steps._offsets, classes._offsets, largest)
     # No result depends on the chunks, so there are only as many, each with its workspace, as there are threads.
-    chunks = min(chunk_count(len(steps), cost), get_num_threads())
-    tables = np.empty((chunks, cells.max() * (2 if len(scales) else 1)))
-    frames, states = np.empty((chunks, 2, lengths.max())), np.empty((chunks, 8, widths.max() + 2 * _LANES))
+    chunks = min(chunk_count(len(losses), cost // max(len(losses), 1)), get_num_threads())
+    length, size, cells = largest.tolist()
+    tables = np.empty((chunks, 2 * cells if len(scales) else cells))
+    frames, states = np.empty((chunks, 2, length)), np.empty((chunks, 8, size + 2 * _LANES))
     parallel_for(
         _losses, chunks, chunks, scores, steps.values, steps._offsets, classes.values, classes._offsets, blank, tables,
         frames, states, scales, losses, grad,

@@ -56,6 +56,20 @@ def _mark_labels(
     return -1
 
 
+@kernel
+def _add_to_segments(values: np.ndarray, segments: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
+    """Add the weighted value of each sequence to its segment, in every row of `sums`."""
+    for k in range(len(values)):
+        for row in range(len(sums)):
+            sums[row, segments[k % len(segments)]] += values[k] * (weights[k] if len(weights) else 1.0)
+
+
+@kernel
+def _gather_scales(grad_scales: np.ndarray, segments: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> None:
+    for k in range(len(scales)):
+        scales[k] = grad_scales[segments[k % len(segments)]] * (weights[k] if len(weights) else 1.0)
+
+
 class LabelledSteps(NamedTuple):
     """A checked batch, without its padding. A row of weight 0 is an empty sequence here."""
 
@@ -193,29 +207,29 @@ class _SequenceLoss(BoundLoss):
     """One loss for each sequence. The divisor is the number of labels."""
 
     def __init__(self, criterion: SequenceCriterion, input: Batch, batch: LabelledSteps, info: BatchInfo) -> None:
-        self._criterion, self._batch, self._weights = criterion, batch, info.weights if len(info.weights) else 1.0
-        self._segments, self._sums = info.segment_ids(len(batch.steps)), np.zeros((3, info.n_segments))
-        self._sums[DIVISOR:] = self._by_segment(batch.classes.lengths)
+        self._criterion, self._batch, self._info = criterion, batch, info
+        self._sums = np.zeros((3, info.n_segments))
+        _add_to_segments(batch.classes.lengths, info.segments, info.weights, self._sums[DIVISOR:])
         self.input, self.totals = input, Totals._of([Reduction(criterion.size_average)], [self._sums])
 
     def run(
         self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
     ) -> None:
-        scores, steps, _ = self._batch
-        scales, grad = _NO_SCALES, np.empty((0, scores.shape[1]), scores.dtype)
-        if grad_scales is not None:
-            out = values_of(cast(Batch, grad_input)).reshape(scores.shape)
-            scales, grad = grad_scales[0][self._segments] * self._weights, np.empty_like(out) if accumulate else out
+        (scores, steps, _), info = self._batch, self._info
+        if grad_scales is None:
+            losses = self._criterion._losses(self._batch, _NO_SCALES, np.empty((0, scores.shape[1]), scores.dtype))
+        else:
+            out, scales = values_of(cast(Batch, grad_input)).reshape(scores.shape), np.empty(len(steps))
+            _gather_scales(grad_scales[0], info.segments, info.weights, scales)
+            grad = np.empty_like(out) if accumulate else out
             if len(steps.values) < len(scores):
                 is_padded = np.ones(len(scores), np.bool_)
                 is_padded[steps.values] = False
                 grad[is_padded] = 0
-        self._sums[SUM] += self._by_segment(self._criterion._losses(self._batch, scales, grad))
-        if grad_scales is not None and accumulate:
-            copy_or_add(out, grad, True)
-
-    def _by_segment(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self._segments, self._weights * values, self._sums.shape[1])
+            losses = self._criterion._losses(self._batch, scales, grad)
+            if accumulate:
+                copy_or_add(out, grad, True)
+        _add_to_segments(losses, info.segments, info.weights, self._sums[SUM:DIVISOR])
 
 
 def indices_where(kept: np.ndarray, sequences: Sequences) -> Sequences:
