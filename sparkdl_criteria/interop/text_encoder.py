@@ -52,14 +52,23 @@ class TextEncoder(NamedTuple):
             backend.num_special_tokens_to_add(False),
         )
 
-    def start(self, max_length: int | None, threads: int) -> Callable[[list[str]], list[list[int]]]:
-        """A function from texts to their ids. Only the first call in a process decides the number of threads."""
-        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+    def backend(self) -> Any:
+        """A new `tokenizers.Tokenizer`."""
         backend = _parse(self.definition.tobytes().decode())
         backend.encode_special_tokens = self.split_special_tokens
+        return backend
+
+    def start(
+        self, max_length: int | None, threads: int, add_special_tokens: bool = True
+    ) -> Callable[[list[str]], list[list[int]]]:
+        """A function from texts to their ids. Only the first call in a process decides the number of threads."""
+        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+        backend = self.backend()
         if max_length is not None:
             backend.enable_truncation(max_length, direction=self.truncation_side)
-        return lambda texts: [encoding.ids for encoding in backend.encode_batch_fast(texts)]
+        return lambda texts: [
+            encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        ]
 
 
 def _parse(definition: str) -> Any:

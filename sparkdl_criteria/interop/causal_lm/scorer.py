@@ -12,9 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, activations
 from sparkdl_criteria.backend.parallel import get_num_threads
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.interop.causal_lm import heads, loading
-from sparkdl_criteria.interop.causal_lm.files import ModelFiles, first_line
 from sparkdl_criteria.interop.causal_lm.tokens import TextTokenizer
 from sparkdl_criteria.interop.causal_lm.windows import Window, batches, sliding_windows
+from sparkdl_criteria.interop.pretrained.files import ModelFiles, first_line
+from sparkdl_criteria.interop.pretrained.loading import read_tokenizer
 from sparkdl_criteria.interop.torch_threads import task_threads
 
 # Some models allow a million tokens, whose activations no worker could hold. Others state no limit.
@@ -31,7 +32,7 @@ class TextScorer:
     ) -> None:
         files = ModelFiles(owner, model)
         config = loading.read_config(files)
-        tokenizer, text_config = loading.read_tokenizer(files), config.get_text_config()
+        tokenizer, text_config = read_tokenizer(files), config.get_text_config()
         self._model = loading.read_model(files, config)
         _fuse_gelu(self._model)
         context = _context(self._model, text_config)
