@@ -1,6 +1,5 @@
 """The job that applies any saved model to new data."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,9 +15,9 @@ from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.language_model import LanguageModel
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.tagger import Tagger
-from sparkdl_criteria.apps.vocabulary import FORMAT_VERSION
+from sparkdl_criteria.apps.tagger.folder import read_vocabulary
+from sparkdl_criteria.apps.vocabulary import clitics_in
 from sparkdl_criteria.core.files import local_path
-from sparkdl_criteria.io import checksums
 from sparkdl_criteria.spark import predict
 from sparkdl_criteria.spark._perplexity import load_scorer
 from sparkdl_criteria.spark.data import columns
@@ -26,8 +25,6 @@ from sparkdl_criteria.spark.data import columns
 OWNER = "predict"
 # Letters and digits with the marks inside a word, or any other visible character by itself.
 _WORD = r"(?U)\w+(?:['\u2019.-]\w+|(?<=\d)[,:]\d+)*|\S"
-# A clitic is an ending such as "n't" or "'s".
-_CLITIC, _MAX_CLITICS = re.compile(r"n?['\u2019][a-z]{1,2}"), 50
 _INPUT = "--input-col"
 
 
@@ -48,17 +45,27 @@ class Settings(NamedTuple):
     stride: int | None = None
 
 
-def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
+class Job(NamedTuple):
+    """A loaded model, ready to be applied."""
+
+    run: Callable[[SparkSession], None]
+    #: Whether it is a tagger with an encoder, which should have all cores even if the input is one partition.
+    large_model: bool = False
+
+
+def load(model: str, settings: Settings) -> Job:
     """Load a model's folder or file, and return the job that applies it. Errors come before Spark is started."""
     if _is_pretrained(model):
         _refuse_tagger_flags(model, settings)
         scorer, column = load_scorer(OWNER, model, settings.window, settings.stride), settings.input_col or "text"
-        return lambda spark: perplexity.run(
-            spark, scorer, settings.input, settings.out, column, settings.by, settings.encoding
+        return Job(
+            lambda spark: perplexity.run(
+                spark, scorer, settings.input, settings.out, column, settings.by, settings.encoding
+            )
         )
     path = local_path(OWNER, model)
     words = path / "vocabulary.json"
-    is_tagger = words.is_file() and "tags" in checksums.read_json(OWNER, words, FORMAT_VERSION, "a training job")
+    is_tagger = words.is_file() and "tags" in read_vocabulary(OWNER, words, "a training job")
     if not is_tagger:
         _refuse_tagger_flags(model, settings)
     if path.exists() and (settings.by, settings.window, settings.stride) != (None, None, None):
@@ -68,18 +75,22 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
         )
     if is_tagger:
         tagger = Tagger.load(path)
-        return lambda spark: _tag(spark, tagger, settings)
+        return Job(lambda spark: _tag(spark, tagger, settings), tagger._has_encoder)
     if words.is_file():
         language, column = LanguageModel.load(path), settings.input_col or "text"
-        return lambda spark: language_job.score(
-            spark, language, settings.input, settings.out, column, OWNER, settings.encoding
+        return Job(
+            lambda spark: language_job.score(
+                spark, language, settings.input, settings.out, column, OWNER, settings.encoding
+            )
         )
     if (path / "segmenter.json").is_file():
         from sparkdl_criteria.apps.segmenter import Segmenter, labelling  # Only this needs nibabel.
 
         segmenter = Segmenter.load(path)
-        return lambda spark: labelling.run(
-            spark, segmenter, settings.input, settings.out, settings.input_col, settings.encoding
+        return Job(
+            lambda spark: labelling.run(
+                spark, segmenter, settings.input, settings.out, settings.input_col, settings.encoding
+            )
         )
     if not path.is_file():
         raise FileNotFoundError(
@@ -87,7 +98,7 @@ def load(model: str, settings: Settings) -> Callable[[SparkSession], None]:
             "a folder from transformers' save_pretrained, or hf://OWNER/NAME for a model on the Hugging Face Hub"
         )
     layer = sdc.load(path)
-    return lambda spark: _apply(spark, layer, settings)
+    return Job(lambda spark: _apply(spark, layer, settings))
 
 
 def _is_pretrained(model: str) -> bool:
@@ -137,8 +148,8 @@ def _tag(spark: SparkSession, tagger: Tagger, settings: Settings) -> None:
         pattern = sql.lit(r"(?U)\S+" if settings.pretokenized else _WORD)
         text = sql.coalesce(field.column, sql.lit(""))
         # Treebanks differ in whether the ends of "don't" and "John's" are words.
-        if not settings.pretokenized and (clitics := [*filter(_CLITIC.fullmatch, tagger._vocabulary.words)]):
-            either = "|".join(clitics[:_MAX_CLITICS])
+        if not settings.pretokenized and (clitics := clitics_in(tagger._vocabulary.words)):
+            either = "|".join(clitics)
             text = sql.regexp_replace(text, rf"(?U)(?<=\w)({either})\b", " $1")
             pattern = sql.lit(rf"(?U)(?:{either})\b|{_WORD}")
         words = sql.regexp_extract_all(text, pattern, 0)
@@ -153,7 +164,7 @@ def _tag(spark: SparkSession, tagger: Tagger, settings: Settings) -> None:
         )
     if dataset.source.format == FileFormat.CONLLU and dataset.rows.where(sql.isnotnull("tags")).isEmpty():
         rows = rows.drop("tags")
-    added = ["predicted_words"] * is_prose + ["predicted_tags"]
+    added = tagger._added_columns(is_prose)
     scores = ["prediction", output.classes_column("prediction")] * settings.scores
     rows = output.rename_clashing(rows.select("*", words.alias(_INPUT)), added + scores)
     tagged = tagger._transform(OWNER, rows, sql.col(_INPUT), is_prose, settings.scores).drop(_INPUT)

@@ -1,5 +1,6 @@
 """The `--out` folder of a job."""
 
+import contextlib
 import importlib
 import json
 import math
@@ -7,6 +8,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from sparkdl_criteria.apps import report
 from sparkdl_criteria.core.files import local_path, write_atomically
@@ -31,8 +34,17 @@ class ResultFolder:
         except OSError as error:
             raise OSError(f"{owner}: cannot write into {path} ({error.strerror}); choose another --out") from None
 
-    def write(self, save: Callable[[Path], None], metrics: dict[str, Any], slices: bytes | None = None) -> None:
-        """Let `save` fill a temporary folder, then move its files in. The metrics come last and mark completion."""
+    def write(
+        self,
+        save: Callable[[Path], None],
+        metrics: dict[str, Any],
+        slices: bytes | None = None,
+        stale: Sequence[str] = (),
+    ) -> None:
+        """Let `save` fill a temporary folder, then move its files in. The metrics come last and mark completion.
+
+        `stale` are the files of an earlier result, which are removed if this one has none of their name.
+        """
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=self.path) as temporary:
             staging = Path(temporary)
             save(staging)
@@ -46,7 +58,13 @@ class ResultFolder:
                     f"{self._owner}: another job has written into {self.path}; this result is in {aside}"
                 )
             (self.path / _METRICS).unlink(missing_ok=True)
-            for name in self._files:
+            written = [file.relative_to(staging) for file in sorted(staging.rglob("*")) if file.is_file()]
+            for name in set(map(Path, stale)).difference(written):
+                (self.path / name).unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # Only a subfolder that is now empty goes.
+                    (self.path / name).parent.rmdir()
+            for name in sorted(written, key=lambda name: name == Path(_METRICS)):
+                (self.path / name).parent.mkdir(exist_ok=True)
                 (staging / name).replace(self.path / name)
 
     def _existing_file(self) -> str | None:
@@ -58,6 +76,8 @@ def _json_safe(value: Any) -> Any:
     """JSON has no NaN and no infinity, so they become the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
         return {key: _json_safe(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return _json_safe(value.tolist())
     if isinstance(value, list | tuple):
         return list(map(_json_safe, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

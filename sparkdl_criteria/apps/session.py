@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -34,9 +35,17 @@ def default_conf() -> ConfFolder:
 
 @contextlib.contextmanager
 def started(
-    name: str, conf: ConfFolder, master: str | None = None, pairs: Sequence[str] = (), workers: int = 1
+    name: str,
+    conf: ConfFolder,
+    master: str | None = None,
+    pairs: Sequence[str] = (),
+    workers: int = 1,
+    local_tasks: int | None = None,
 ) -> Iterator[SparkSession]:
-    """A session with the NAME=VALUE settings in `pairs`. The files in `conf` supply what the user has not set."""
+    """A session with the NAME=VALUE settings in `pairs`. The files in `conf` supply what the user has not set.
+
+    In a local run, `local_tasks` tasks share all cores, unless the user has set the cores of a task.
+    """
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # Nothing here uses pandas.
     builder, given = SparkSession.builder.appName(name), dict(_pair(name, pair) for pair in pairs)
     master = master or given.pop("spark.master", None)
@@ -48,7 +57,7 @@ def started(
             os.environ.pop("SPARK_REMOTE", None)
             with _logging_file(conf) as logging:
                 given |= {"spark.master": master} if master else {}
-                builder = builder.config(conf=_settings(name, conf, logging, given, workers))
+                builder = builder.config(conf=_settings(name, conf, logging, given, workers, local_tasks))
         spark = builder.getOrCreate()
     except (Py4JJavaError, PySparkException) as error:
         cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else error
@@ -81,7 +90,9 @@ def _logging_file(conf: ConfFolder) -> Iterator[Path | None]:
             yield file
 
 
-def _settings(owner: str, conf: ConfFolder, logging: Path | None, given: dict[str, str], workers: int) -> SparkConf:
+def _settings(
+    owner: str, conf: ConfFolder, logging: Path | None, given: dict[str, str], workers: int, local_tasks: int | None
+) -> SparkConf:
     launches = "PYSPARK_GATEWAY_PORT" not in os.environ and SparkContext._gateway is None
     if launches:
         _prepare_launch(owner, logging)
@@ -94,21 +105,31 @@ def _settings(owner: str, conf: ConfFolder, logging: Path | None, given: dict[st
         # Spark installs its own defaults when it first logs, so let it do that before they are replaced.
         getattr(getattr(jvm.org.apache.spark.util, "Utils$"), "MODULE$").log()
         jvm.org.apache.logging.log4j.core.config.Configurator.reconfigure(jvm.java.net.URI(logging.as_uri()))
+    has_users_cpus = settings.contains("spark.task.cpus")
     if (conf / _DEFAULTS).exists():
         properties = jvm.java.util.Properties()
         properties.load(jvm.java.io.StringReader((conf / _DEFAULTS).read_text(encoding="utf-8")))
         for key, value in properties.items():
             settings.setIfMissing(key, value.strip())
     master = settings.get("spark.master") or "local[*]"
+    processors = jvm.java.lang.Runtime.getRuntime().availableProcessors()
+    if local_tasks and not has_users_cpus and (cores := _local_cores(master, processors)) > local_tasks:
+        settings.set("spark.task.cpus", str(cores // local_tasks))
     if python := settings.get("spark.pyspark.python"):
         os.environ["PYSPARK_PYTHON"] = python
     elif master.startswith("local") and (launches or "PYSPARK_PYTHON" not in os.environ):
         os.environ["PYSPARK_PYTHON"] = sys.executable
     needed = math.ceil(workers * float(settings.get("spark.task.cpus") or 1))
     is_default_master = launches and master == "local[*]" and "spark.master" not in given
-    if is_default_master and needed > jvm.java.lang.Runtime.getRuntime().availableProcessors():
+    if is_default_master and needed > processors:
         settings.setMaster(f"local[{needed}]")
     return settings
+
+
+def _local_cores(master: str, processors: int) -> int:
+    """The N of local[N], or 0 for any other master."""
+    local = re.fullmatch(r"local\[(\d+|\*)(?:\s*,\s*\d+)?\]", master)
+    return 0 if local is None else processors if local[1] == "*" else int(local[1])
 
 
 def _prepare_launch(owner: str, logging: Path | None) -> None:

@@ -2,24 +2,25 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.io import checksums
-from sparkdl_criteria.spark.data.arrow import with_offsets
+from sparkdl_criteria.interop.word_encoder.pieces import WordPieces
+from sparkdl_criteria.spark.cluster.shipping import ship
+from sparkdl_criteria.spark.data.arrow import to_arrow, with_offsets
 
-FORMAT_VERSION = 1
 MAX_WORDS, MAX_SHAPES, MAX_TAGS = 1_000_000, 100_000, 10_000
 #: The id of a tag that does not occur in training. It is also the criterion's padding value.
 UNKNOWN_TAG = 0
 #: What Hugging Face's data sets give to a word without a tag. It is neither learnt nor scored.
 NO_TAG = "-100"
+_CLITIC, _MAX_CLITICS = r"n?['\u2019][a-z]{1,2}", 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,28 +40,12 @@ class Vocabulary:
 
         Words that occur once get only their shape's id, which trains the ids that unseen words will have.
         """
-        tags = _commonest(pairs.where(pairs.tag != NO_TAG), "tag", MAX_TAGS + 1)
-        if len(tags) > MAX_TAGS:
-            raise ValueError(f"{owner}: there are more than {MAX_TAGS:,} different tags; are words and tags swapped?")
+        tags = _tags(owner, pairs)
         counts = pairs.groupBy("word").agg(sql.sum("count").alias("count"))
         shapes = counts.where("count = 1").mapInArrow(_with_shapes, "shape string, count long")
         return cls(
             _commonest(counts.where("count > 1"), "word", MAX_WORDS), _commonest(shapes, "shape", MAX_SHAPES), tags
         )
-
-    @classmethod
-    def load(cls, path: Path) -> "Vocabulary":
-        """Read what `save` wrote."""
-        stored = checksums.read_json("Tagger", path, FORMAT_VERSION, "train_tagger")
-        lists: list[Any] = [stored.get(name) for name in ("words", "shapes", "tags")]
-        if not all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists):
-            raise checksums.damaged("Tagger", path, "train_tagger")
-        return cls(*lists)
-
-    def save(self, path: Path) -> None:
-        """Write JSON."""
-        stored = {"format_version": FORMAT_VERSION, "tags": self.tags, "words": self.words, "shapes": self.shapes}
-        checksums.write_json(path, stored)
 
     @property
     def size(self) -> int:
@@ -69,7 +54,7 @@ class Vocabulary:
 
     def word_ids(self, words: pa.Array) -> pa.Array:
         """The id of each word."""
-        known, shapes, _, decomposed = self._arrays
+        known, shapes, decomposed = self._arrays
         # An accented letter may be one code point, or a letter followed by a combining mark.
         by_decomposed = pc.index_in(pc.utf8_normalize(words, "NFD"), decomposed)
         by_shape = pc.add(pc.index_in(_shapes(words), shapes), len(known))
@@ -77,23 +62,73 @@ class Vocabulary:
             pa.int32()
         )
 
+    def features(self, words: pa.Array) -> np.ndarray:
+        """The model's input, with a step for each word."""
+        return self.word_ids(words).to_numpy()
+
     def encode(self, sentences: DataFrame) -> DataFrame:
         """`words` and `tags` as arrays of ids called `features` and `label`."""
-
-        def encode_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for batch in batches:
-                words, tags = (with_offsets(column.flatten()).cast(pa.string()) for column in batch.columns)
-                labels = pc.add(pc.index_in(tags, self._arrays[2]), 1).fill_null(UNKNOWN_TAG).cast(pa.int32())
-                offsets = pc.subtract(batch.column(0).offsets, batch.column(0).offsets[0])
-                columns = [pa.ListArray.from_arrays(offsets, ids) for ids in (self.word_ids(words), labels)]
-                yield pa.RecordBatch.from_arrays(columns, ["features", "label"])
-
-        return sentences.select("words", "tags").mapInArrow(encode_batches, "features array<int>, label array<int>")
+        return _encode(self, sentences, "array<int>")
 
     @functools.cached_property
     def _arrays(self) -> list[pa.Array]:
-        arrays = [pa.array(texts, pa.string()) for texts in (self.words, self.shapes, self.tags)]
-        return [*arrays, pc.utf8_normalize(arrays[0], "NFD")]
+        words, shapes = (pa.array(texts, pa.string()) for texts in (self.words, self.shapes))
+        return [words, shapes, pc.utf8_normalize(words, "NFD")]
+
+
+@dataclasses.dataclass(frozen=True)
+class PieceVocabulary:
+    """For a pretrained encoder: a word is a row of the ids of its pieces."""
+
+    pieces: WordPieces
+    tags: list[str]
+    #: Only the clitics among the words of training, by which `predict` splits a text as the corpus was split.
+    words: list[str]
+
+    @classmethod
+    def build(cls, owner: str, pairs: DataFrame, pieces: WordPieces) -> "PieceVocabulary":
+        """Build it from the `count` of each `word` and `tag`."""
+        counts = pairs.where(pairs.word.rlike(f"^{_CLITIC}$")).groupBy("word").agg(sql.sum("count").alias("count"))
+        return cls(pieces, _tags(owner, pairs), _commonest(counts.where("count > 1"), "word", _MAX_CLITICS))
+
+    def features(self, words: pa.Array) -> np.ndarray:
+        """The model's input, with a step for each word."""
+        return self.pieces.ids(words)
+
+    def encode(self, sentences: DataFrame) -> DataFrame:
+        """`words` and `tags` as arrays of ids called `features` and `label`."""
+        return _encode(self, sentences, "array<array<int>>")
+
+
+AnyVocabulary = Vocabulary | PieceVocabulary
+
+
+def clitics_in(words: list[str]) -> list[str]:
+    """The first of some words that are endings such as "n't" or "'s"."""
+    return [*filter(re.compile(_CLITIC).fullmatch, words)][:_MAX_CLITICS]
+
+
+def _tags(owner: str, pairs: DataFrame) -> list[str]:
+    tags = _commonest(pairs.where(pairs.tag != NO_TAG), "tag", MAX_TAGS + 1)
+    if len(tags) > MAX_TAGS:
+        raise ValueError(f"{owner}: there are more than {MAX_TAGS:,} different tags; are words and tags swapped?")
+    return tags
+
+
+def _encode(vocabulary: AnyVocabulary, sentences: DataFrame, features_type: str) -> DataFrame:
+    shipped = ship(sentences, vocabulary)
+
+    def encode_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        known = pa.array(shipped.value.tags, pa.string())
+        for batch in batches:
+            words, tags = (with_offsets(column.flatten()).cast(pa.string()) for column in batch.columns)
+            labels = pc.add(pc.index_in(tags, known), 1).fill_null(UNKNOWN_TAG).cast(pa.int32())
+            offsets = pc.subtract(batch.column(0).offsets, batch.column(0).offsets[0])
+            features = to_arrow(shipped.value.features(words))
+            columns = [pa.ListArray.from_arrays(offsets, ids) for ids in (features, labels)]
+            yield pa.RecordBatch.from_arrays(columns, ["features", "label"])
+
+    return sentences.select("words", "tags").mapInArrow(encode_batches, f"features {features_type}, label array<int>")
 
 
 def _shapes(words: pa.Array) -> pa.Array:

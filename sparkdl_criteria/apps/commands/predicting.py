@@ -65,13 +65,13 @@ def predict(
 ) -> None:
     """Apply a saved or pretrained model to new data.
 
-    A tagger adds predicted_tags to each row, a language model its perplexity, and any other model a prediction.
-    NIfTI and PNG images get masks of their own format.
+    A tagger adds predicted_tags to each row, and predicted_spans if they mark entities. A language model adds its
+    perplexity, and any other model a prediction. NIfTI and PNG images get masks of their own format.
     """
     number_format = NumberFormat(decimal_comma, thousands, percent)
     settings = prediction.Settings(
         input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, number_format, by, window, stride
     )
     job = prediction.load(model, settings)
-    with spark_session(context) as spark:
-        job(spark)
+    with spark_session(context, job.large_model) as spark:
+        job.run(spark)

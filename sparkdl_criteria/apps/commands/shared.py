@@ -11,11 +11,14 @@ from sparkdl_criteria.apps import session, settings_file
 from sparkdl_criteria.apps.results import ResultFolder
 
 
-def spark_session(context: typer.Context) -> contextlib.AbstractContextManager[SparkSession]:
+def spark_session(context: typer.Context, large_model: bool = False) -> contextlib.AbstractContextManager[SparkSession]:
+    """With a `large_model`, a local run has only a task for each worker, and these share the cores."""
     name, given = (context.command.name or "").replace("-", "_"), context.params
     pairs = settings_file.pairs(context, "conf")
     needed = given.get("min_workers") or given.get("workers", 1)
-    return session.started(name, context.obj, given["master"], pairs, needed)
+    return session.started(
+        name, context.obj, given["master"], pairs, needed, given.get("workers", 1) if large_model else None
+    )
 
 
 def check_workers(workers: int, min_workers: int | None, virtual_workers: int | None) -> None:

@@ -1,11 +1,13 @@
 """The flags of `train-tagger`."""
 
+import math
 from typing import Annotated
 
 import typer
 
 from sparkdl_criteria.apps import flags, tagger
 from sparkdl_criteria.apps.commands.shared import check_workers, result_folder, spark_session, values_of
+from sparkdl_criteria.apps.tagger.folder import CRF, ENCODER
 
 
 def train_tagger(
@@ -33,7 +35,32 @@ def train_tagger(
         tagger.Network,
         typer.Option(case_sensitive=False, help="Read each word's two neighbours, or the whole sentence both ways."),
     ] = tagger.Network.CONVOLUTION,
-    epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Passes over the training sentences.")] = 4,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Fine-tune a pretrained encoder in place of --model: hf://OWNER/NAME, such as "
+            "hf://FacebookAI/roberta-base, or a folder.",
+        ),
+    ] = None,
+    crf: Annotated[
+        bool, typer.Option("--crf", help="Choose a sentence's tags together, so that entities are well-formed.")
+    ] = False,
+    epochs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Passes over the training sentences; 4. With --encoder 2, more for a small corpus."
+        ),
+    ] = None,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(metavar="RATE", help="0.003. With --encoder the peak: 0.0001, or 0.00003 for a large model."),
+    ] = None,
+    metric: flags.Metrics = None,
+    monitor: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Keep the epoch that is best by loss, or by a metric such as entity-f1."),
+    ] = None,
     workers: flags.Workers = 1,
     min_workers: flags.MinWorkers = None,
     virtual_workers: flags.VirtualWorkers = None,
@@ -41,7 +68,9 @@ def train_tagger(
     batch_size: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Sentences per step, over all workers; 128, or fewer for a small corpus."
+            min=1,
+            metavar="N",
+            help="Sentences per step, over all workers; 128, with --encoder 32, or fewer for a small corpus.",
         ),
     ] = None,
     seed: flags.Seed = 0,
@@ -52,11 +81,18 @@ def train_tagger(
     master: flags.Master = None,
     conf: flags.Conf = None,
 ) -> None:
-    """Learn to give each word of a sentence a tag."""
+    """Learn to give each word of a sentence a tag, and find entities if the tags are like B-PER, I-PER and O."""
     check_workers(workers, min_workers, virtual_workers)
-    folder = result_folder("train_tagger", out, tagger.FILES, overwrite, train, valid)
-    settings = tagger.Settings(**values_of(context, tagger.Settings._fields))._replace(model=model)
-    with spark_session(context) as spark:
+    if encoder is not None and model != tagger.Network.CONVOLUTION:
+        raise typer.BadParameter(f"--encoder takes the place of --model, which is {model.value}; leave one of them out")
+    if encoder == "":
+        raise typer.BadParameter("--encoder is empty, expected hf://OWNER/NAME or a folder")
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise typer.BadParameter(f"--learning-rate is {learning_rate}, expected a number above 0")
+    files = [*tagger.FILES, *[CRF] * crf, *[ENCODER] * (encoder is not None)]
+    folder = result_folder("train_tagger", out, files, overwrite, train, valid)
+    settings = tagger.Settings(**values_of(context, tagger.Settings._fields))._replace(model=model, metric=metric or ())
+    with spark_session(context, large_model=encoder is not None) as spark:
         tagger.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )
