@@ -10,31 +10,43 @@ from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.class_sums import ClassSums
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED
 from sparkdl_criteria.criteria.engine.labels import LabelReader
-from sparkdl_criteria.criteria.engine.totals import OverlapReduction, Totals
+from sparkdl_criteria.criteria.engine.totals import COUNT, OverlapReduction, Totals
 
 
 class _OverlapLoss(BoundLoss):
-    """Binding fills the sums, which are doubled so that `smooth` means what it does in Dice. `run` is the gradient."""
+    """The first look at `totals` fills all their sums, so `run` has only the gradient to add."""
 
     def __init__(
         self, x: np.ndarray, softmax: ClassSums, alpha: float, beta: float, reduction: OverlapReduction
     ) -> None:
-        self.input, self._softmax, self._alpha, self._beta = x, softmax, alpha, beta
-        overlap, predicted, labelled = by_class = softmax.forward()
-        divisors = overlap + alpha * (predicted - overlap) + beta * (labelled - overlap)
-        _, self._groups, self._classes = by_class.shape
-        self.totals = Totals._of([reduction], [np.reshape([2 * overlap, 2 * divisors, labelled], (3, -1))])
+        self.input, self._softmax, self._reduction = x, softmax, reduction
+        # From the sums of p y, p and y to Tversky's numerator and divisor, doubled so that `smooth` is that of Dice.
+        self._to_fraction = np.array([[2, 0, 0], [2 * (1 - alpha - beta), 2 * alpha, 2 * beta]])
+        self._totals: Totals | None = None
+
+    @property
+    def totals(self) -> Totals:  # type: ignore[override]
+        return self._totals or self._forward(None)
 
     def run(
         self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
     ) -> None:
         if grad_scales is not None:
-            by_sum, by_divisor = 2 * grad_scales[0]
-            by_overlap = by_sum + (1 - self._alpha - self._beta) * by_divisor
-            self._softmax.backward(by_overlap, self._alpha * by_divisor, leaves(grad_input)[0], accumulate)
+            self._softmax.backward(self._to_fraction.T @ grad_scales[0], leaves(grad_input)[0], accumulate)
 
     def group_offsets(self) -> list[np.ndarray]:
-        return [np.arange(self._groups + 1) * self._classes]
+        _, groups, classes = self._softmax.shape
+        return [np.arange(groups + 1) * classes]
+
+    def _run_alone(self, grad_input: Activity) -> None:
+        """Keeping the softmax in `grad_input` takes a quarter less time than computing it twice."""
+        self.run(self._forward(leaves(grad_input)[0])._grad_scales(), grad_input)
+
+    def _forward(self, grad: np.ndarray | None) -> Totals:
+        sums = self._softmax.forward(grad).reshape(3, -1)
+        sums[:COUNT] = self._to_fraction @ sums
+        self._totals = Totals._of([self._reduction], [sums])
+        return self._totals
 
 
 class _OverlapCriterion(LabelReader):

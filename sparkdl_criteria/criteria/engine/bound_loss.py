@@ -18,7 +18,7 @@ class BoundLoss(abc.ABC):
 
     Binding fills the divisors and counts of `totals`, and `run` then fills the sums. The steps are apart because a
     gradient is scaled by the divisors, and under `fit` those are first added up over all workers. A gradient
-    that depends on the sums too, as with an `OverlapReduction`, has them filled by binding.
+    that depends on the sums too, as with an `OverlapReduction`, has them filled before `run`.
     """
 
     #: The input as it will be read, an `Activity`. The gradient has the same form.
@@ -42,10 +42,13 @@ class BoundLoss(abc.ABC):
     def loss_and_grad(self, owner: str, target: object, out: "Activity | None") -> tuple[float, Activity]:
         """`run` for a batch that stands alone, so that its own divisors scale the gradient."""
         grad_input = out if out is not None and self.check_out(owner, target, out) else self.new_grad_input()
-        self.run(self.totals._grad_scales(), grad_input)
+        self._run_alone(grad_input)
         if out is not None and grad_input is not out:
             copy_or_add(out, grad_input, False)
         return self.totals.loss, grad_input if out is None else out
+
+    def _run_alone(self, grad_input: Activity) -> None:
+        self.run(self.totals._grad_scales(), grad_input)
 
     def check_out(self, owner: str, target: object, out: Activity) -> bool:
         """Refuse a user's `out` that cannot take the gradient, and say whether `run` can write straight into it."""

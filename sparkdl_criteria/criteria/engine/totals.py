@@ -53,6 +53,20 @@ def _reduce_steps(sums: np.ndarray, averages: bool, weight: float, over_time: in
     return loss / total
 
 
+@kernel
+def _reduce_classes(sums: np.ndarray, first: int, smooth: float, weight: float, grad_scales: np.ndarray) -> float:
+    """The loss of segments that are classes. A class with nothing to divide by costs 0, as it does for any `smooth`."""
+    loss, share = 0.0, weight / max(sums.shape[1] - first, 1)
+    for c in range(sums.shape[1]):
+        divisor = sums[DIVISOR, c] + smooth
+        grad_scales[SUM, c] = grad_scales[DIVISOR, c] = 0.0
+        if c >= first and divisor != 0:
+            loss += share * (sums[DIVISOR, c] - sums[SUM, c]) / divisor
+            grad_scales[SUM, c] = -share / divisor
+            grad_scales[DIVISOR, c] = share / divisor * ((sums[SUM, c] + smooth) / divisor)
+    return loss
+
+
 class Reduction(NamedTuple):
     """How the sums of one term become a loss. `averages` is None for a user's criterion that does not say."""
 
@@ -112,7 +126,7 @@ class Reduction(NamedTuple):
 class OverlapReduction(NamedTuple):
     """1 - the mean over classes of (sum + smooth) / (divisor + smooth), as in soft Dice. The segments are the classes.
 
-    The gradient depends on all of these sums, so binding fills them too, and `fit` adds them up with the divisors.
+    The gradient depends on all sums, so they are known before it is computed: `fit` adds them up with the divisors.
     """
 
     #: Whether the first class is left out of the mean.
@@ -132,20 +146,20 @@ class OverlapReduction(NamedTuple):
 
     def loss(self, sums: np.ndarray) -> float:
         """The sums, divided at the very end."""
-        return self._losses(sums[:, None]).item()
+        return _reduce_classes(sums, int(self.skips_first), self.smooth, self.weight, np.empty((2, sums.shape[1])))
 
     def grad_scales(self, sums: np.ndarray) -> np.ndarray:
         """The derivatives of the loss in each class's sum and in its divisor, as [2, classes]."""
-        scales, divisors = np.zeros((2, sums.shape[1])), sums[DIVISOR] + self.smooth
-        scales[SUM] = ratio(-self.weight / max(sums.shape[1] - self.skips_first, 1), divisors)
-        scales[DIVISOR] = -scales[SUM] * ratio(sums[SUM] + self.smooth, divisors)
-        scales[:, : self.skips_first] = 0
+        scales = np.empty((2, sums.shape[1]))
+        _reduce_classes(sums, int(self.skips_first), self.smooth, self.weight, scales)
         return scales
 
     def group_losses(self, sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """`loss` for each group of segments at once. Every group has all the classes."""
         groups = len(offsets) - 1
-        return self._losses(sums.reshape(3, groups, sums.shape[1] // max(groups, 1)))
+        overlaps, divisors, _ = sums.reshape(3, groups, sums.shape[1] // max(groups, 1))[:, :, self.skips_first :]
+        by_class = ratio(divisors - overlaps, divisors + self.smooth)
+        return self.weight * by_class.sum(axis=1) / max(by_class.shape[1], 1)
 
     def add(self, sums: np.ndarray, other: np.ndarray) -> np.ndarray:
         """The sums of two batches together. One without samples may not know the number of classes."""
@@ -165,12 +179,6 @@ class OverlapReduction(NamedTuple):
     def header(self) -> tuple[float | None, ...]:
         """As in `Reduction`."""
         return _OVERLAP_TAG, *self
-
-    def _losses(self, sums: np.ndarray) -> np.ndarray:
-        """For sums of [3, groups, classes]. A class with nothing to divide by costs 0, as it does for any `smooth`."""
-        overlaps, divisors, _ = sums[:, :, self.skips_first :]
-        by_class = ratio(divisors - overlaps, divisors + self.smooth)
-        return self.weight * by_class.sum(axis=1) / max(by_class.shape[1], 1)
 
 
 class StepLoss(NamedTuple):
