@@ -39,7 +39,7 @@ class _OverlapLoss(BoundLoss):
         return [np.arange(groups + 1) * classes]
 
     def _run_alone(self, grad_input: Activity) -> None:
-        """Keeping the softmax in `grad_input` takes a quarter less time than computing it twice."""
+        """Keeping the softmax in `grad_input` takes a fifth less time than computing it twice."""
         self.run(self._forward(leaves(grad_input)[0])._grad_scales(), grad_input)
 
     def _forward(self, grad: np.ndarray | None) -> Totals:

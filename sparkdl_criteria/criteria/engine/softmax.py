@@ -53,7 +53,7 @@ class Smoothing(NamedTuple):
         return cls(1.0 - epsilon, float(per_class.sum()), per_class)
 
 
-class _Planes(NamedTuple):
+class Planes(NamedTuple):
     """A matrix of [classes, positions]. Class c of position k is `flat[c * stride + k]`."""
 
     flat: np.ndarray
@@ -174,8 +174,8 @@ def rows(
 
 @helper
 def _exponentiate(
-    x: _Planes, exps: _Planes, n_classes: int, classes: np.ndarray, count: int, exp_sums: np.ndarray, gaps: np.ndarray,
-    smoothing_sums: np.ndarray, smoothing: Smoothing | None, prefetched: _Planes,
+    x: Planes, exps: Planes, n_classes: int, classes: np.ndarray, count: int, exp_sums: np.ndarray, gaps: np.ndarray,
+    smoothing_sums: np.ndarray, smoothing: Smoothing | None, prefetched: Planes,
 ) -> None:  # fmt: skip
     """Fill `exps`, the gaps and the sums for `count` positions, at most `WIDE`, so that the sums stay in registers.
 
@@ -214,7 +214,7 @@ def _exponentiate(
 
 @helper
 def _across_positions(
-    x: _Planes, exps: _Planes, grad: _Planes, n_classes: int, classes: np.ndarray, weights: np.ndarray,
+    x: Planes, exps: Planes, grad: Planes, n_classes: int, classes: np.ndarray, weights: np.ndarray,
     scales: np.ndarray, losses: np.ndarray, prefetches: bool, smoothing: Smoothing | None, gamma: float | None,
 ) -> None:  # fmt: skip
     """The losses and gradients of neighbouring positions, with vectors along the positions.
@@ -225,9 +225,9 @@ def _across_positions(
     exp_sums, gaps, padded_count = scratch(BLOCK, losses), scratch(BLOCK, losses), -(-count // WIDE) * WIDE
     for k in range(0, count, WIDE):
         _exponentiate(
-            _Planes(x.flat[k:], x.stride), _Planes(exps.flat[k:], exps.stride), n_classes, classes[k:],
+            Planes(x.flat[k:], x.stride), Planes(exps.flat[k:], exps.stride), n_classes, classes[k:],
             min(count - k, WIDE), exp_sums[k:], gaps[k:], smoothing_sums[k:], smoothing,
-            _Planes(grad.flat[k:], grad.stride * prefetches),
+            Planes(grad.flat[k:], grad.stride * prefetches),
         )  # fmt: skip
     for k in range(padded_count):
         label_weights[k] = 1.0
@@ -264,8 +264,8 @@ def planes(
     stride = min(max(_CLASS_TILE // size, WIDE), _MAX_CLASS_TILE // size) & -WIDE
     while done < len(classes):
         at, run = plane_run(first, done, classes, size, plane)
-        x, grad, run = _Planes(inputs[0][at:], plane), _Planes(grads[0][at:], plane), run[: stride or WIDE]
-        exps = _Planes(tile, stride) if stride else grad
+        x, grad, run = Planes(inputs[0][at:], plane), Planes(grads[0][at:], plane), run[: stride or WIDE]
+        exps = Planes(tile, stride) if stride else grad
         _across_positions(x, exps, grad, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
         done += len(run)
 
@@ -288,7 +288,7 @@ def short_rows(
         for k in range(kept):
             kept_classes[k], kept_scales[k] = classes[np.uintp(kept_rows[k])], scales[np.uintp(kept_rows[k])]
     # One buffer holds the scores, then their exponentials, then the gradient.
-    scores, tile_grad = _Planes(transposed, stride), _Planes(transposed[: _CLASS_TILE if len(grad) else 0], stride)
+    scores, tile_grad = Planes(transposed, stride), Planes(transposed[: _CLASS_TILE if len(grad) else 0], stride)
     for start in range(0, kept, stride):
         tile = kept_rows[start : min(start + stride, kept)]
         transpose_rows(x, tile, size, transposed, stride, True, grad)
