@@ -6,6 +6,7 @@ import typer
 
 from sparkdl_criteria.apps import flags
 from sparkdl_criteria.apps.commands.shared import check_workers, listed_names, result_folder, spark_session, values_of
+from sparkdl_criteria.apps.segmenter.losses import Loss
 
 
 def train_segmenter(
@@ -36,6 +37,9 @@ def train_segmenter(
     width: Annotated[
         int | None, typer.Option(min=1, max=512, metavar="N", help="Channels of the network; 16, or 8 for volumes.")
     ] = None,
+    loss: Annotated[
+        Loss, typer.Option(case_sensitive=False, help="Adding soft Dice gives small structures more weight.")
+    ] = Loss.CROSS_ENTROPY,
     scale_each: Annotated[
         bool, typer.Option("--scale-each", help="Standardise each image by itself, as for MRI from several scanners.")
     ] = False,
@@ -65,7 +69,7 @@ def train_segmenter(
     check_workers(workers, min_workers, virtual_workers)
     folder = result_folder("train_segmenter", out, segmenter.FILES, overwrite, train, valid)
     settings = segmenter.Settings(**values_of(context, segmenter.Settings._fields))._replace(
-        classes=listed_names(classes)
+        classes=listed_names(classes), loss=loss
     )
     with spark_session(context) as spark:
         segmenter.run(

@@ -26,6 +26,7 @@ from sparkdl_criteria.apps.segmenter import (
     tabular,
 )
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases, PixelFormat
+from sparkdl_criteria.apps.segmenter.losses import Loss
 from sparkdl_criteria.spark import fit
 from sparkdl_criteria.spark.cluster.slots import check_slots
 
@@ -55,6 +56,7 @@ class Settings(NamedTuple):
     min_workers: int | None = None
     virtual_workers: int | None = None
     start_timeout: float | None = None
+    loss: Loss = Loss.CROSS_ENTROPY
 
     @property
     def ignored(self) -> list[int]:
@@ -108,12 +110,11 @@ def run(
     scaling = network.Scaling(None, None) if settings.scale_each else stats.scaling
 
     print(f"Training on {stats.patches:,} patches with {len(stats.labels)} classes", flush=True)
-    criterion_class = sdc.SpatialCrossEntropyCriterion if stats.rank == 2 else sdc.VolumetricCrossEntropyCriterion
     started = time.perf_counter()
     trained = fit(
         patches.cut(training, stats, side, scaling),
         network.new_model(stats.rank, stats.shape[0], len(stats.labels), width, settings.seed),
-        criterion_class(index_base=0),
+        settings.loss.criterion(stats.rank),
         optimizer=sdc.Adam(_LEARNING_RATE, _DECAY / (steps * epochs), beta2=_BETA2),
         max_grad_norm=_MAX_GRAD_NORM,
         batch_size=settings.batch_size,
@@ -136,7 +137,8 @@ def run(
         "train_patches": stats.patches,
         "channel_files": training.channel_files,
         "settings": {"train": train, "valid": valid}
-        | settings._replace(epochs=epochs, patch=side, width=width)._asdict(),
+        | settings._replace(epochs=epochs, patch=side, width=width)._asdict()
+        | {"loss": settings.loss.value},
         "history": trained.history,
     }
     picture.draw(held_out, segmenter, names).save(slices := io.BytesIO(), "png")

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import nibabel
 import numpy as np
@@ -257,6 +258,19 @@ def test_images_of_many_sizes_with_unlabelled_and_unseen_classes(spark, tmp_path
     assert (metrics["dice"]["disc"] > 0.9, metrics["dice"]["new"], stored.classes) == (True, 0, {0: "air", 255: "disc"})
     with pytest.raises(ValueError, match=r"shape \(4, 4\), expected \[2, height, width\]"):
         stored.segment(np.ones((4, 4)))
+
+
+@pytest.mark.slow
+def test_the_job_trains_with_cross_entropy_and_soft_dice(command, tmp_path, rng, monkeypatch):
+    images, labels = zip(*discs(rng, 10), strict=True)
+    write_parquet(tmp_path / "train", image=images, label=labels)
+    monkeypatch.setattr(job, "fit", fit := mock.Mock(wraps=job.fit))
+    flags = "--train", tmp_path / "train", "--out", tmp_path / "out", "--epochs", 30, "--workers", 2
+    command("train-segmenter", *flags, "--loss", "cross-entropy+dice")
+    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert "SoftDiceCriterion(index_base=0)" in repr(fit.call_args.args[2])
+    assert metrics["settings"]["loss"] == "cross-entropy+dice"
+    assert metrics["dice"]["255"] > 0.9
 
 
 def test_a_segmenter_of_format_1_opens():
