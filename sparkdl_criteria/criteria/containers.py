@@ -19,10 +19,12 @@ from sparkdl_criteria.core.tables import (
     map_arrays,
     shapes_of,
 )
+from sparkdl_criteria.criteria.engine import by_shape
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, bind, checked_criterion
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.operands import one_array
+from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
@@ -137,6 +139,11 @@ class MultiCriterion(WeightedSum):
         inputs = [converted(self._name, "input", input, checks.floats)] * self._part_count()
         return self._bind_parts(inputs, self._part_targets(target), info, True)
 
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        """Those of the first part that reads class scores, or else of the first."""
+        parts = [part for part, _ in self._parts[: self._part_count()]]
+        return next((part for part in parts if part._score_format()), parts[0])._predictions(input, target, info)
+
     def _score_format(self) -> ScoreFormat | None:
         formats = [format for part, _ in self._parts if (format := part._score_format())]
         # A part that takes any number of axes after the classes gets none if another part takes none.
@@ -148,7 +155,7 @@ class ParallelCriterion(WeightedSum):
     """The weighted sum of criterion k on `input[k]` and `target[k]`, as for a model with several outputs.
 
     Give it its parts with `add`. Input and target are lists with a member for each part, and the gradient is such a
-    list too. Each part keeps its own divisor.
+    list too. Each part keeps its own divisor. Metrics see the first part.
 
     Parameters
     ----------
@@ -169,6 +176,13 @@ class ParallelCriterion(WeightedSum):
         return super()._part_targets(target) if self.repeat_target else target
 
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
+        return self._bind_parts(*self._checked_tables(input, target), info, False)
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        inputs, targets = self._checked_tables(input, target)
+        return self._parts[0][0]._predictions(inputs[0], targets[0], info)
+
+    def _checked_tables(self, input: object, target: object) -> tuple[Sequence[ActivityLike], Sequence[ActivityLike]]:
         count, targets = self._part_count(), self._part_targets(target)
         for name, table in (("input", input), ("target", targets)):
             if not isinstance(table, list | tuple) or len(table) != count:
@@ -176,7 +190,7 @@ class ParallelCriterion(WeightedSum):
                 raise ValueError(
                     f"{self._name}: {name} has {found}, expected a list with one for each of {count} parts"
                 )
-        return self._bind_parts(cast("Sequence[ActivityLike]", input), targets, info, False)
+        return cast("Sequence[ActivityLike]", input), targets
 
 
 class _TransformedLoss(BoundLoss):
@@ -221,7 +235,7 @@ class TransformerCriterion(BuiltInCriterion):
     """`criterion(input_transformer(input), target_transformer(target))`, as in a perceptual loss.
 
     The layers are copied when the criterion is made. The copies are never trained, and their dropout is off. The
-    gradient flows back through `input_transformer`.
+    gradient flows back through `input_transformer`. Metrics see the input and the target without the layers.
 
     Parameters
     ----------
@@ -268,3 +282,8 @@ class TransformerCriterion(BuiltInCriterion):
             )
         )
         return _TransformedLoss(self, x, y, info)
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        if self.input_transformer is None and self.target_transformer is None:
+            return self.criterion._predictions(input, target, info)
+        return by_shape.read(self._name, input, target, info, getattr(self.criterion, "index_base", 1))

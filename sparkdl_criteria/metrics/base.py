@@ -1,6 +1,7 @@
 """The metric contract: counts that add up over any parts of the data, and one value at the end."""
 
 import abc
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,10 +14,10 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.configurable import Configurable, config_repr
 from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.core.tables import ActivityLike, converted, leaves
-from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
-from sparkdl_criteria.criteria.engine.batch import WHOLE_BATCH, weighted
+from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.criteria.engine.batch import weighted
 from sparkdl_criteria.criteria.engine.predictions import Predictions, Unaligned
-from sparkdl_criteria.metrics.no_loss import NoLoss
+from sparkdl_criteria.metrics.no_loss import criterion_or_shapes
 
 #: What a user may pass as `metrics`.
 Metrics: TypeAlias = "Mapping[str, Metric] | Sequence[Metric] | Metric | None"
@@ -96,15 +97,11 @@ class Metric(Configurable, abc.ABC):
         padding_value : float, optional
             Without a criterion, a target that does not count.
         """
-        if criterion is None:
-            criterion = NoLoss(self._name, index_base, padding_value)
-        elif (index_base, padding_value) != (1, None):
-            raise ValueError(f"{self._name}: index_base and padding_value come from the criterion; pass them to it")
-        read = checked_criterion(self._name, criterion)._predictions(input, target, WHOLE_BATCH)
+        info = weighted(self._name, sample_weights)
+        read = criterion_or_shapes(self._name, criterion, index_base, padding_value)._predictions(input, target, info)
         first = leaves(converted(self._name, "input", input, checks.numeric))[0]
         is_one_sample = not isinstance(first, Sequences) and first.ndim <= read._has_classes
-        info = weighted(self._name, sample_weights).for_samples(self._name, 1 if is_one_sample else len(first))
-        return self._totals(read._weighted(info.weights))
+        return self._totals(read._weighted(info.for_samples(self._name, 1 if is_one_sample else len(first)).weights))
 
     def __call__(self, input: ActivityLike, target: ActivityLike, **options: Any) -> Any:
         """The value of one batch. The arguments are those of `totals`."""
@@ -233,6 +230,11 @@ def named(owner: str, metrics: Metrics) -> dict[str, Metric]:
 def default_name(metric: Metric) -> str:
     """The name of its class in snake case."""
     return re.sub(r"(?<=[a-z\d])(?=[A-Z]\w)", "_", metric._name).lower()
+
+
+def as_json(value: object) -> Any:
+    """A metric's value as it comes back from a JSON file: arrays are lists, and keys are texts."""
+    return json.loads(json.dumps(value, default=lambda array: np.asarray(array, float).tolist()))
 
 
 def checked_choice(owner: str, name: str, value: Any, choices: tuple[str | None, ...]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.tables import Activity, ActivityLike
 from sparkdl_criteria.criteria.engine import by_shape
-from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
+from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Criterion, checked_criterion
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.predictions import Predictions
@@ -40,3 +40,12 @@ class NoLoss(BuiltInCriterion):
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         return by_shape.read(self._name, input, target, info._replace(padding=self.padding_value), self.index_base)
+
+
+def criterion_or_shapes(owner: str, criterion: object, index_base: int, padding_value: float | None) -> Criterion:
+    """What reads the batch for metrics, given a user's arguments."""
+    if criterion is None:
+        return NoLoss(owner, index_base, padding_value)
+    if (index_base, padding_value) != (1, None):
+        raise ValueError(f"{owner}: index_base and padding_value come from the criterion; pass them to it")
+    return checked_criterion(owner, criterion)

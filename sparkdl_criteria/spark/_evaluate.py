@@ -11,7 +11,7 @@ from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.metrics.base import Metrics, named
-from sparkdl_criteria.metrics.no_loss import NoLoss
+from sparkdl_criteria.metrics.no_loss import NoLoss, criterion_or_shapes
 from sparkdl_criteria.spark import data_checks, training_batches
 from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay
@@ -35,6 +35,8 @@ def evaluate(
     model: Layer | None = None,
     metrics: Metrics = None,
     batch_size: int | None = None,
+    index_base: int = 1,
+    padding_value: float | None = None,
 ) -> Evaluation:
     """Compute the loss and the metrics of a DataFrame in one pass, with one sample in each row.
 
@@ -67,6 +69,8 @@ def evaluate(
     batch_size : int, optional
         Needed and read only for a criterion that compares the rows of a batch, as `InfoNCECriterion` does. The rows
         are then shuffled into the batches of the first epoch of `fit` with seed 0, without those of weight 0.
+    index_base, padding_value : optional
+        Only without a criterion, as in `Metric.totals`.
 
     Returns
     -------
@@ -87,7 +91,9 @@ def evaluate(
     """
     columns.checked_frame("evaluate", "df", df)
     metrics = named("evaluate", metrics)
-    criterion = NoLoss("evaluate") if criterion is None and metrics else checked_criterion("evaluate", criterion)
+    if not metrics:
+        checked_criterion("evaluate", criterion)
+    criterion = criterion_or_shapes("evaluate", criterion, index_base, padding_value)
     criterion._require_additive("evaluate")
     batch_size = _checked_batch_size(criterion, batch_size)
     task_gpu = gpus.chooser("evaluate", df.sparkSession, criterion, device)

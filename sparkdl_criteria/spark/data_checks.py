@@ -11,8 +11,8 @@ from sparkdl_criteria.core.tables import leaves, map_leaves
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine import zero_padding
 from sparkdl_criteria.criteria.engine.base import Criterion
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
-from sparkdl_criteria.spark.predictions import skipped_labels
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.samples import Samples
 
@@ -83,9 +83,7 @@ class _ClassScores(Check):
     def add(self, samples: Samples) -> None:
         if self._score_format.scores == "logits" and self.maxima[2] > _SUM_TOLERANCE:
             return
-        scores = self._score_format.by_class(samples.input)
-        labels = values_of(samples.target).reshape(len(scores), *scores.shape[2:])
-        rows = np.moveaxis(scores, 1, -1)[~(np.isin(labels, skipped_labels(self._criterion)) | np.isnan(labels))]
+        rows = self._criterion._predictions(samples.input, samples.target, BatchInfo(batched=True)).scores
         if len(rows) and rows.shape[1] > 1:
             with np.errstate(all="ignore"):
                 extremes = np.fmax.reduce(rows, None), -np.fmin.reduce(rows, None)

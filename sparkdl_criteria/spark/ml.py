@@ -1,5 +1,7 @@
 """Spark ML stages around `fit`, `predict` and `evaluate`. Saved pipelines name this module."""
 
+import copy
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,10 +11,12 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
+from sparkdl_criteria.core import remedies
 from sparkdl_criteria.core.checks import FLOAT64
+from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Batch, values_of
-from sparkdl_criteria.core.tables import leaves
-from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.core.tables import leaves, map_arrays
+from sparkdl_criteria.criteria.engine.base import Criterion, Decoder, checked_criterion
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.layers.activations import ReLU, Sigmoid, Tanh
 from sparkdl_criteria.layers.base import ArraySpec, Layer
@@ -20,6 +24,8 @@ from sparkdl_criteria.layers.branches import Identity
 from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
+from sparkdl_criteria.metrics.base import named
+from sparkdl_criteria.metrics.no_loss import NoLoss
 from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import fit
 from sparkdl_criteria.spark.cluster.shipping import ship
@@ -27,7 +33,7 @@ from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
 from sparkdl_criteria.spark.data.outputs import OutputForm, form_of
-from sparkdl_criteria.spark.ml_files import loading_like
+from sparkdl_criteria.spark.ml_files import Held, loading_like
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
@@ -47,7 +53,8 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
     criterion : Criterion, optional
         The loss. By default `CrossEntropyCriterion(index_base=0)`, for labels from `StringIndexer`. A criterion that
         you pass counts labels from 1 unless it has `index_base=0` too. If it holds the last layer, as
-        `LinearCrossEntropyCriterion` does, that layer becomes part of the fitted model.
+        `LinearCrossEntropyCriterion` does, that layer becomes part of the fitted model. One that decodes sequences,
+        as `CRFCriterion` does, stays with the fitted model and makes its predictions.
     **params : dict
         Any of the Params below.
 
@@ -61,6 +68,8 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         A weight for each row.
     validationIndicatorCol : str, optional
         A boolean column. Rows in which it is true are held out for validation.
+    metric : Metric, optional
+        Counted on those rows after each epoch. `patience` and `keepBest` then go by it, and not by the loss.
     rawPredictionCol, probabilityCol, predictionCol : str
         Passed on to the `NetworkModel`.
     optimizer : Optimizer, default Adam()
@@ -96,7 +105,8 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         if (rate := self.getLearningRate()) is not None:
             optimizer.learning_rate = optimizer._checked("learning_rate", rate)
         if criterion._parameters():
-            _output_layer(criterion)  # If this raises, it should do so before the training.
+            criterion._only_decoder("NetworkEstimator")  # If this raises, it should do so before the training.
+        metrics = named("NetworkEstimator", self.getMetric())
         training, validation = self._split(columns.checked_frame("NetworkEstimator", "dataset", dataset))
         run = fit(
             training,
@@ -121,11 +131,13 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             min_workers=self.getMinWorkers(),
             virtual_workers=self.getVirtualWorkers(),
             start_timeout=self.getStartTimeout(),
+            metrics=metrics,
+            monitor=next(iter(metrics), None),
         )
         trained = run.model
-        if criterion._parameters():
-            trained = Sequential().add(trained).add(_output_layer(run.criterion)).evaluate()
-        fitted = self._copyValues(NetworkModel(criterion=criterion)).setModel(trained)
+        if criterion._parameters() and (layer := run.criterion._only_decoder("NetworkEstimator")._output_layer()):
+            trained = Sequential().add(trained).add(layer).evaluate()
+        fitted = self._copyValues(NetworkModel(criterion=run.criterion)).setModel(trained)
         fitted.history = run.history
         if (
             fitted._score_format
@@ -159,7 +171,7 @@ class NetworkModel(Model, NetworkParams):
         The trained network.
     criterion : Criterion, optional
         The loss that the network was trained with. It tells whether the output is a score for each class, and of which
-        sort. It is not a Param, and is not kept.
+        sort. It is not a Param, and is kept only if it decodes sequences, as `CRFCriterion` and `CTCCriterion` do.
     **params : dict
         Any of the Params below. An output column whose name is "" is left out.
 
@@ -173,8 +185,8 @@ class NetworkModel(Model, NetworkParams):
     probabilityCol : str, default "probability"
         The probability of each class, if the criterion defines one.
     predictionCol : str, default "prediction"
-        The likeliest label. Without classes it is the output as an array, or as one number if the network ends in
-        one output.
+        The likeliest label, or the labels that the criterion decodes. Without classes it is the output as an array, or
+        as one number if the network ends in one output.
 
     Attributes
     ----------
@@ -194,6 +206,7 @@ class NetworkModel(Model, NetworkParams):
     def __init__(self, model: Layer | None = None, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
         self._score_format = None if criterion is None else checked_criterion("NetworkModel", criterion)._score_format()
+        self._decoder = None if criterion is None else copy.deepcopy(_sequence_decoder(criterion))
         self._label_names: list[str] | None = None
         self.history: list[dict[str, float]] = []
         self.setParams(model=model, **params)
@@ -237,6 +250,15 @@ class NetworkModel(Model, NetworkParams):
         ]
         if isinstance(specs, list):
             return outputs
+        if (decoder := self._decoder) is not None:
+
+            def decode(y: Batch) -> Batch:
+                return map_arrays(lambda labels: labels.astype(FLOAT64), decoder.decode(y))
+
+            return [
+                *outputs,
+                _Output(self.getPredictionCol(), ArraySpec(max(specs.rank - 1, 1), FLOAT64), decode, False),
+            ]
         if score_format is None:
             if specs.rank == 2 and (form.width or _last_size(_network(self))) == 1:
                 return [*outputs, _Output(self.getPredictionCol(), ArraySpec(1, FLOAT64), _only_number, False)]
@@ -254,29 +276,34 @@ class NetworkModel(Model, NetworkParams):
             "reading": self._score_format and self._score_format._asdict(),
             "history": self.history,
             "labels": self._label_names,
-        }
+        } | ({} if self._decoder is None else {"decoder": Held(self._decoder)})
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._score_format, self.history = state["reading"] and ScoreFormat(**state["reading"]), state["history"]
         self._label_names = state.get("labels")
+        self._decoder = state["decoder"].value if "decoder" in state else None
         if self.isSet("model"):
             self.getModel().evaluate()
 
 
 class CriterionEvaluator(Evaluator, LossParams):
-    """A Spark ML evaluator whose metric is the loss that `evaluate` gives. Lower is better.
+    """A Spark ML evaluator that gives the loss of `evaluate`, or one of its metrics.
 
     Parameters
     ----------
     criterion : Criterion, optional
-        The loss, which must have no weights to train. By default `CrossEntropyCriterion(index_base=0)`.
+        The loss, by default `CrossEntropyCriterion(index_base=0)`. It has weights of its own only if it is a
+        `CRFCriterion` beside a `metric`, which then reads the labels that the fitted model has decoded.
     **params : dict
         Any of the Params below.
 
     Other Parameters
     ----------------
+    metric : Metric, optional
+        What to give in place of the loss. It reads the columns as the criterion does. If none is set, it reads them by
+        their shapes, with labels from 0.
     predictionCol : str or list of str, default "rawPrediction"
-        The criterion's input. A criterion that takes a table takes a list of columns.
+        The criterion's input, or for a CRF by default "prediction". A criterion that takes a table takes a list.
     labelCol : str or list of str, default "label"
         The target, or "" for a criterion without one.
     weightCol : str, optional
@@ -288,6 +315,8 @@ class CriterionEvaluator(Evaluator, LossParams):
     >>> df = spark.createDataFrame([(1.0, 1.0), (3.0, 1.0)], ["prediction", "label"])
     >>> CriterionEvaluator(sdc.MSECriterion(), predictionCol="prediction").evaluate(df)
     2.0
+    >>> CriterionEvaluator(metric=sdc.MAE(), predictionCol="prediction").evaluate(df)
+    1.0
     """
 
     predictionCol = param("predictionCol", "the criterion's input column, or a list of them for a table", names)
@@ -299,33 +328,56 @@ class CriterionEvaluator(Evaluator, LossParams):
         self.setParams(criterion=criterion, **params)
 
     def isLargerBetter(self) -> bool:
-        """False, since this is a loss."""
-        return False
+        """False for a loss, and otherwise what the metric says."""
+        return bool((metric := self.getMetric()) and metric.higher_is_better)
 
     def _evaluate(self, dataset: DataFrame) -> float:
-        if (criterion := self.getCriterion())._parameters():
-            raise ValueError(
-                "CriterionEvaluator: the criterion holds a last layer, which a NetworkModel has already applied; "
-                "use CrossEntropyCriterion in the place of LinearCrossEntropyCriterion"
-            )
-        roles = self.getPredictionCol(), self.getLabelCol() or None, self._value("weightCol") or None
-        # A loss of 0 would be the best in a CrossValidator.
-        if not (result := evaluate(dataset, criterion, *roles)).rows:
+        metrics, (criterion, scores) = named("CriterionEvaluator", self.getMetric()), self._reading()
+        if any(metric.higher_is_better is None for metric in metrics.values()):
+            raise ValueError(f"CriterionEvaluator: {self.getMetric()!r:.60} is not one number; use evaluate for it")
+        roles = scores, self.getLabelCol() or None, self._value("weightCol") or None
+        with remedies.worded({Remedy.INDEX_BASE: "set a criterion with index_base={}"}):
+            result = evaluate(dataset, criterion, *roles, metrics=metrics)
+        # A CrossValidator would take a loss of 0 for the best, and NaN too.
+        if not result.rows:
             raise ValueError("CriterionEvaluator: the DataFrame has no rows; check its filters, or use fewer folds")
+        for value in result.metrics.values():
+            if math.isnan(value):
+                raise ValueError(
+                    f"CriterionEvaluator: {self.getMetric()!r:.60} has no value, since a score is NaN or the rows lack "
+                    "what it needs, such as both classes for AUC; check the scores, or use fewer folds"
+                )
+            return float(value)
         if result.totals._counts_nothing():
             raise ValueError(f"CriterionEvaluator: no target counts, so there is no loss; {NOTHING_COUNTS}")
         return result.loss
 
+    def _reading(self) -> tuple[Criterion, Any]:
+        """The criterion to evaluate, and the column of its input."""
+        criterion, scores, has_metric = self.getCriterion(), self.getPredictionCol(), self.getMetric() is not None
+        if has_metric and not self.isSet("criterion"):
+            return NoLoss("CriterionEvaluator", index_base=0), scores
+        if not criterion._parameters():
+            return criterion, scores
+        if (decoder := _sequence_decoder(criterion)) is None:
+            raise ValueError(
+                "CriterionEvaluator: the criterion holds a last layer, which a NetworkModel has already applied; "
+                "use CrossEntropyCriterion in the place of LinearCrossEntropyCriterion"
+            )
+        if not has_metric:
+            raise ValueError(
+                f"CriterionEvaluator: the loss of a {decoder._name} needs its trained weights, which are in the fitted "
+                "model; pass a metric, such as metric=EntityF1(tags), to judge the labels that the model decodes"
+            )
+        base, padding = getattr(decoder, "index_base", 1), getattr(decoder, "padding_value", None)
+        reading = NoLoss("CriterionEvaluator", base, base - 1 if padding is None else padding)
+        return reading, scores if self.isSet("predictionCol") else "prediction"
 
-def _output_layer(criterion: Criterion) -> Layer:
-    """The layer that carries the weights of a criterion into the fitted model."""
-    layer = criterion._only_decoder("NetworkEstimator")._output_layer()
-    if layer is None:
-        raise ValueError(
-            f"NetworkEstimator: the weights of this {criterion._name} cannot become a layer of the fitted model; "
-            "use fit, and predict with criterion="
-        )
-    return layer
+
+def _sequence_decoder(criterion: Criterion) -> Decoder | None:
+    """The one member that decodes and cannot become a layer of the model, if there is one."""
+    found = [member for member in criterion._members() if isinstance(member, Decoder) and not member._output_layer()]
+    return found[0] if len(found) == 1 else None
 
 
 class _Output(NamedTuple):

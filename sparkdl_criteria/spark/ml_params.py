@@ -9,6 +9,7 @@ from pyspark.ml.param.shared import HasWeightCol
 from sparkdl_criteria.criteria.classification import CrossEntropyCriterion
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.layers.base import Layer, as_layer
+from sparkdl_criteria.metrics.base import Metric
 from sparkdl_criteria.spark.data.columns import Names
 from sparkdl_criteria.spark.ml_files import Held, Storable
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
@@ -139,9 +140,11 @@ class LossParams(Stage, HasWeightCol):
         holding(Criterion, "MSECriterion()"),
     )
     labelCol = param("labelCol", "target column, a list of them for a table, or '' for a criterion without", names)
+    metric = param("metric", "what judges a model in place of the loss", holding(Metric, "AUC()"))
 
     getCriterion, setCriterion = getter("criterion"), setter("criterion")
     getLabelCol, setLabelCol = getter("labelCol"), setter("labelCol")
+    getMetric, setMetric = getter("metric"), setter("metric")
     setWeightCol = setter("weightCol")
 
     def __init__(self) -> None:
@@ -166,8 +169,10 @@ class TrainingParams(Stage):
     validationIndicatorCol = param(
         "validationIndicatorCol", "boolean column; true marks a row for validation", TypeConverters.toString
     )
-    patience = param("patience", "stop after so many epochs without a lower validation loss", TypeConverters.toInt)
-    minDelta = param("minDelta", "a smaller fall of the validation loss does not count", TypeConverters.toFloat)
+    patience = param(
+        "patience", "stop after so many epochs without a better validation loss or metric", TypeConverters.toInt
+    )
+    minDelta = param("minDelta", "a smaller gain in validation does not count", TypeConverters.toFloat)
     keepBest = param("keepBest", "return the weights of the best epoch; on with patience", TypeConverters.toBoolean)
     maxGradNorm = param("maxGradNorm", "clips the norm of each step's gradient", TypeConverters.toFloat)
     checkpointDir = param("checkpointDir", "path or URI from which the same fit continues", TypeConverters.toString)

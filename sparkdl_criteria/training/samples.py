@@ -12,7 +12,7 @@ from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective, Message
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, bind
-from sparkdl_criteria.criteria.engine.batch import BatchInfo, rows_info, weighted
+from sparkdl_criteria.criteria.engine.batch import rows_info, weighted
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.predictions import Predictions
 
@@ -99,7 +99,7 @@ class Samples(NamedTuple):
     def predictions(self, criterion: Criterion, output: Activity) -> Predictions:
         """What metrics count."""
         info = weighted(criterion._name, self.weights, batched=True)
-        return criterion._predictions(output, self.target, BatchInfo(batched=True))._weighted(info.weights)
+        return criterion._predictions(output, self.target, info)._weighted(info.weights)
 
     def chunks(self, size: Callable[[], int] = lambda: CHUNK_SIZE) -> Iterator["Samples"]:
         """Chunks of consecutive rows, each with about `size()` numbers in the first column."""

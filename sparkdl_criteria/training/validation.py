@@ -1,6 +1,5 @@
 """The loss and the metrics of the held-out rows after an epoch, on all workers of this process."""
 
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective
 from sparkdl_criteria.core.context import SCORING
 from sparkdl_criteria.core.tables import Activity
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.metrics.base import MetricTotals
+from sparkdl_criteria.metrics.base import MetricTotals, as_json
 from sparkdl_criteria.training import diagnosis, empty_batch
 from sparkdl_criteria.training.batching import SCORING_EPOCH, SCORING_SEED, BatchSampler
 from sparkdl_criteria.training.group import ProcessGroup
@@ -91,10 +90,8 @@ class Validation:
         sent = [{str(k): totals._encode() for k, totals in enumerate(of_worker)} for of_worker in counts]
         messages, values = self._group.all_gather_many(sent), {}
         for k, (name, metric) in enumerate(metrics.items()):
-            value = sum(
-                (MetricTotals._decode(metric, message[str(k)]) for message in messages), MetricTotals(metric)
-            ).value
-            values[name] = json.loads(json.dumps(value, default=lambda array: np.asarray(array, float).tolist()))
+            parts = (MetricTotals._decode(metric, message[str(k)]) for message in messages)
+            values[name] = as_json(sum(parts, MetricTotals(metric)).value)
         monitor = self._plan.stopping.monitor
         if monitor in values and not (isinstance(value := values[monitor], int | float) and math.isfinite(value)):
             raise ValueError(

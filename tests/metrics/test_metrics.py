@@ -255,6 +255,9 @@ SCORES = np.array([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]])
         (sdc.TimeDistributedCriterion(CE), sdc.Sequences(SCORES, [2, 0, 1]), sdc.Sequences([1, 2, 2], [2, 0, 1])),
         (sdc.TimeDistributedCriterion(CE, dimension=1), SCORES[:, None], [[1], [2], [2]]),
         (sdc.LinearCrossEntropyCriterion(2, 2, with_bias=False, init_weight=2 * np.eye(2)), SCORES / 2, [1, 2, 2]),
+        (sdc.MultiCriterion().add(sdc.L1Cost()).add(CE), SCORES, [1, 2, 2]),
+        (sdc.ParallelCriterion().add(CE).add(sdc.MSECriterion()), [SCORES, SCORES], [np.array([1, 2, 2]), SCORES]),
+        (sdc.SoftDiceCriterion(ignore_label=9), np.append(SCORES, [[np.nan, 0]], 0).T[None], [[1, 2, 2, 9]]),
         (sdc.BCEWithLogitsCriterion(), np.diff(SCORES), [0, 1, 1]),
         (sdc.BCECriterion(), sigmoid(np.diff(SCORES)), [0, 1, 1]),
         (sdc.SoftMarginCriterion(), np.diff(SCORES), [-1, 1, 1]),
@@ -276,6 +279,17 @@ def test_a_metric_sees_what_the_criterion_sees(criterion, x, y):
 def test_auc_ranks_logits_whose_probabilities_round_to_one():
     assert sdc.AUC()([[0, 50], [0, 60]], [1, 2], criterion=CE) == 1
     assert sdc.AUC(positive_label=1)([[50, 0, 0], [60, 0, 0]], [3, 1], criterion=CE) == 1
+
+
+def test_a_metric_sees_the_labels_that_a_criterion_decodes():
+    crf = sdc.CRFCriterion(3, tags=TAGS[:3])
+    x, y = np.array([[[0, 1, 2], [np.nan] * 3, [0, 0, 2], [9, 0, 0]], [[np.nan] * 3] * 4]), [[2, -1, 3, 0], [1] * 4]
+    assert sdc.EntityF1(TAGS[:3])(x, y, criterion=crf, sample_weights=[1, 0]) == 1
+    assert math.isnan(sdc.EntityF1(TAGS[:3])(x, y, criterion=crf))
+    frames, labels = np.eye(3)[[[1, 1, 0, 2], [0, 0, 0, 1]]], sdc.Sequences([2, 2, 3], [3, 0])
+    assert sdc.TokenErrorRate()(frames, labels, criterion=sdc.CTCCriterion(), sample_weights=[1, 4]) == 5 / 3
+    with pytest.raises(ValueError, match="use TokenErrorRate"):
+        sdc.Top1Accuracy()(frames, labels, criterion=sdc.CTCCriterion())
 
 
 def test_skipped_pieces_do_not_cut_an_entity():

@@ -74,7 +74,8 @@ def test_a_resumed_run_has_the_history_and_the_best_weights_of_an_undisturbed_on
         train(plan(tmp_path), listener=Listener(12))
     history = train(resumed := plan(tmp_path)).history
     assert untimed(history) == untimed(train(plan(None)).history)
-    assert (best := resumed.stopping.best_epoch(history)) < Stopping().best_epoch(history)
+    best = resumed.stopping.best_epoch(history)
+    assert best < Stopping().best_epoch(history)
     train(shorter := new_plan(epochs=best))
     assert bits(resumed.model) == bits(shorter.model)
 

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from pyspark.ml.tuning import ParamGridBuilder, TrainValidationSplit
 from sklearn import metrics as sk
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.spark import evaluate, fit
+from sparkdl_criteria.spark import CriterionEvaluator, NetworkEstimator, NetworkModel, evaluate, fit, with_loss
 
 CE = sdc.CrossEntropyCriterion(index_base=0)
 TAGS = ["O", "B-X", "I-X"]
@@ -83,3 +84,56 @@ def test_fit_stops_by_a_metric_and_keeps_its_best_weights(scored):
 def test_bad_arguments(scored, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(scored, sdc.Linear(2, 2), CE, **{"validation": scored} | options)
+
+
+def test_a_criterion_that_compares_rows_is_scored_on_the_batches_of_fit(spark, rng):
+    pairs, weights = rng.standard_normal((2, 41, 3)), rng.integers(0, 3, 41)
+    rows = [
+        (a.tolist(), b.tolist(), int(weight), int(weight) % 2) for a, b, weight in zip(*pairs, weights, strict=True)
+    ]
+    df, criterion = spark.createDataFrame(rows, ["a", "b", "w", "odd"]), sdc.InfoNCECriterion(0.5, symmetric=True)
+    model = sdc.ParallelTable().add(sdc.Linear(3, 3, False, init_weight=np.eye(3))).add(sdc.Identity())
+    options = {"weight_col": "w", "batch_size": 10}
+    (record,) = fit(
+        df, model, criterion, ["a", "b"], None, sdc.SGD(1e-300), epochs=1, num_workers=2, validation=df, **options
+    ).history
+    result = evaluate(df.repartition(5), criterion, ["a", "b"], None, by="odd", model=model, **options)
+    assert [record["loss"], record["validation_loss"]] == pytest.approx([result.loss] * 2, rel=1e-12)
+    assert result.groups[1].rows == np.count_nonzero(weights == 1)
+    whole = evaluate(df, criterion, ["a", "b"], None, "w", batch_size=100).loss
+    assert result.loss < whole == pytest.approx(criterion.totals(list(pairs), None, sample_weights=weights).loss)
+    for call in (evaluate, with_loss):
+        with pytest.raises(ValueError, match="compares the rows of a batch.*batch_size"):
+            call(df, criterion, ["a", "b"], None)
+
+
+def test_the_evaluator_gives_a_metric_and_its_direction(scored, table):
+    x, y, weights, _ = table
+    evaluator = CriterionEvaluator(metric=sdc.AUC(), predictionCol="features", weightCol="weight")
+    assert evaluator.evaluate(scored) == pytest.approx(sk.roc_auc_score(y, np.diff(x), sample_weight=weights))
+    assert (evaluator.isLargerBetter(), CriterionEvaluator(metric=sdc.RMSE()).isLargerBetter()) == (True, False)
+    with pytest.raises(ValueError, match="both classes for AUC"):
+        evaluator.evaluate(scored.where("label = 1"))
+
+
+def test_a_crf_is_tuned_by_entity_f1_and_stays_with_its_model(spark, tmp_path):
+    """The features tell only whether a word is in an entity, so its first word is known from the transitions alone."""
+    labels = [[1, 2, 3, 3], [2, 3, 1], [1, 1, 2], [2, 1, 2, 3, 1]] * 5
+    rows = [([[float(tag > 1)] for tag in tags], tags, k % 5 == 0) for k, tags in enumerate(labels)]
+    df = spark.createDataFrame(rows, "features array<array<double>>, label array<int>, held boolean").coalesce(1)
+    crf, metric = sdc.CRFCriterion(3, tags=TAGS), sdc.EntityF1(TAGS)
+    estimator = NetworkEstimator(sdc.Linear(1, 3).reset(seed=0), crf, metric=metric, batchSize=4, progress=False)
+    grid = ParamGridBuilder().addGrid(estimator.learningRate, [1e-9, 0.3]).build()
+    evaluator = CriterionEvaluator(crf, metric=metric)
+    tuning = TrainValidationSplit(
+        estimator=estimator.setValidationIndicatorCol("held"), estimatorParamMaps=grid, evaluator=evaluator, seed=0
+    )
+    tuned = tuning.fit(df)
+    assert (
+        tuned.validationMetrics[0] < tuned.validationMetrics[1] == tuned.bestModel.history[-1]["validation_entity_f1"]
+    )
+    tuned.bestModel.save(str(tmp_path / "model")), evaluator.save(str(tmp_path / "evaluator"))
+    assert [row.prediction for row in NetworkModel.load(str(tmp_path / "model")).transform(df).collect()] == labels
+    assert CriterionEvaluator.load(str(tmp_path / "evaluator")).getMetric().tags == TAGS
+    with pytest.raises(ValueError, match="pass a metric"):
+        CriterionEvaluator(crf).evaluate(df)

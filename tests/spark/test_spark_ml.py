@@ -140,13 +140,15 @@ def test_sequences_through_a_last_layer_in_the_criterion(spark):
         CriterionEvaluator(criterion).evaluate(df)
 
 
-def test_a_criterion_with_weights_gives_its_last_layer_by_contract(prepared):
+def test_a_criterion_with_weights_but_no_last_layer_decodes_in_the_fitted_model(prepared):
     class NoLayer(sdc.LinearCrossEntropyCriterion):
         def _output_layer(self):
             return None
 
-    with pytest.raises(ValueError, match="the weights of this NoLayer cannot become a layer"):
-        NetworkEstimator(sdc.Identity(), NoLayer(9, 3, index_base=0)).fit(prepared)
+    fitted = NetworkEstimator(sdc.Identity(), NoLayer(9, 3, index_base=0), **QUICK).fit(prepared)
+    rows = fitted.transform(prepared).collect()
+    assert isinstance(fitted.getModel(), sdc.Identity)
+    assert np.mean([row.prediction == row.label for row in rows]) > 0.9
 
 
 def test_readings(rng):

@@ -161,7 +161,7 @@ class Criterion(Trainable, abc.ABC):
         return False
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
-        """The batch as metrics see it. Of `info` only `batched` and `padding` count; callers apply the weights."""
+        """The batch as metrics see it. The caller applies the weights of `info` to the result."""
         return by_shape.read(self._name, input, target, info, getattr(self, "index_base", 1))
 
     def _loss_warning(self, loss: float) -> str | None:

@@ -198,20 +198,12 @@ def of_elements(owner: str, input: Batch, target: Batch, info: BatchInfo, kind: 
     return dataclasses.replace(read, _scalar_targets=isinstance(target, np.ndarray) and target.ndim < 2)
 
 
-def of_sequences(
-    decoded: Sequences, target: Sequences, index_base: int, scores: Sequences, aligned: bool
-) -> Predictions:
-    """From the labels that were decoded from `scores`, and the true ones. Neither has padding."""
-    labels, rows = decoded.values, rows_of(decoded)
-    return Predictions(
-        labels if aligned else None,
-        target.values.astype(np.int64),
-        rows_of(target),
-        index_base,
-        "values",
-        None if aligned else (labels, rows),
-        rows_with_nan(scores.values, np.repeat(np.arange(len(scores)), scores.lengths)),
-    )
+def of_sequences(decoded: Batch, target: Sequences, base: int, nan_rows: np.ndarray, aligned: bool) -> Predictions:
+    """From decoded labels and the true ones, neither with padding. `aligned` says that they have the same lengths."""
+    labels, true = values_of(decoded), (target.values, rows_of(target), base)
+    if aligned:
+        return Predictions(labels, *true, "values", None, nan_rows)
+    return Predictions(None, *true, "values", (labels, rows_of(decoded)), nan_rows)
 
 
 def are_aligned(first: Batch, second: Batch) -> bool:

@@ -13,10 +13,11 @@ from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, describe_shape, values_of
 from sparkdl_criteria.core.tables import Activity, ActivityLike, copy_or_add
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion, Decoder
-from sparkdl_criteria.criteria.engine.batch import WHOLE_BATCH, BatchInfo, is_padding
+from sparkdl_criteria.criteria.engine.batch import BatchInfo, is_padding
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED
 from sparkdl_criteria.criteria.engine.operands import one_array
+from sparkdl_criteria.criteria.engine.predictions import Predictions, of_sequences, rows_of, rows_with_nan
 from sparkdl_criteria.criteria.engine.totals import DIVISOR, SUM, Reduction, Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 
@@ -124,13 +125,14 @@ class SequenceCriterion(BuiltInCriterion, Decoder):
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         return _SequenceLoss(self, *self._read(input, target, info))
 
-    def _unpadded(
-        self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo = WHOLE_BATCH
-    ) -> tuple[Sequences, Sequences]:
-        """The scores and the labels that the loss sees. `decode` of the first is comparable with the second."""
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         scores, steps, classes = self._read(input, target, info)[1]
         kept = scores if len(steps.values) == len(scores) else scores[steps.values]
-        return steps._with(kept), classes._with(classes.values + self.index_base)
+        nan_rows = rows_with_nan(kept, rows_of(steps))
+        if len(nan_rows):  # `decode` refuses NaN. Any number that is no padding will do, since these rows give NaN.
+            kept = np.where(np.isnan(kept), self.input_padding_value == 0, kept)
+        decoded, labels = self.decode(steps._with(kept)), classes._with(classes.values + self.index_base)
+        return of_sequences(decoded, labels, self.index_base, nan_rows, aligned=self._classes() is not None)
 
     def _read(self, input: object, target: object, info: BatchInfo) -> tuple[Batch, LabelledSteps, BatchInfo]:
         """The checked input in the caller's form, the batch, and its checked info."""
