@@ -24,5 +24,12 @@ def parse(owner: str, texts: Sequence[str] | None, tags: Sequence[str] | None = 
             raise ValueError(
                 f"{owner}: --metric has the name {name!r:.60} twice; choose another, as in NAME={call:.60}"
             )
-        metrics[name] = parser.parse(call)
+        try:
+            metrics[name] = parser.parse(call)
+        except TypeError as error:
+            if "required argument: 'tags'" not in str(error):
+                raise
+            raise TypeError(
+                f"{owner}: --metric {call:.60} needs the tag of each class; pass them as --classes"
+            ) from None
     return metrics

@@ -1,15 +1,17 @@
 """The job that scores any model's stored predictions."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import criterion_text, report
+from sparkdl_criteria.apps import criterion_text, metric_text, report
 from sparkdl_criteria.apps.advice import EVALUATE_FLAGS
 from sparkdl_criteria.apps.data import datasets, output, spark_errors, totals_row, values
 from sparkdl_criteria.apps.data.messages import printable
@@ -17,13 +19,15 @@ from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.core import remedies
+from sparkdl_criteria.criteria.engine.base import Decoder
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
 from sparkdl_criteria.spark import evaluate, with_loss
 from sparkdl_criteria.spark.data import columns
-from sparkdl_criteria.spark.predictions import count_classes
 
 _OWNER = "evaluate"
 _PRINTED_ROWS = 10
+# The name of the counts by class. None from the command line starts with a space.
+_CLASSES = " classes"
 _CLASS_NAMES = "for names pass --classes, in the order of the scores, as in --classes no,yes"
 _TWO_NAMES = "for two names pass --classes with the negative one first, as in --classes no,yes"
 
@@ -48,21 +52,35 @@ class Settings(NamedTuple):
     percent: bool = False
     ignore_label: float | None = None
     encoding: str | None = None
+    metric: Sequence[str] = ()
+    batch_size: int | None = None
 
     def make_criterion(self) -> sdc.Criterion:
         """Build the criterion that the flags describe. This needs no Spark."""
         criterion = criterion_text.parse(_OWNER, self.criterion, self.option)
-        if self.ignore_label is not None and not (criterion._score_format() and self.padding_value in (None, -1)):
+        if self.ignore_label is not None and not (_label_format(criterion) and self.padding_value in (None, -1)):
             raise ValueError(
                 f"{_OWNER}: --ignore-label is for a criterion over class labels, without --padding-value; "
                 "pass the value as --padding-value alone"
             )
-        if not self.per_step and self.padding_value is None:
+        if criterion._not_over_time and self.padding_value is not None:
+            raise ValueError(
+                f"{_OWNER}: {criterion._name} takes no --padding-value; leave it out, and pass a label that marks "
+                "padding as --ignore-label"
+            )
+        if self.padding_value is None and (not self.per_step or _decodes_sequences(criterion)):
             return criterion
         # BigDL's default of 0 would silently drop real targets. The label -1 is skipped in any case.
         default_padding = -1 if criterion._score_format() else -math.inf
         padding = default_padding if self.padding_value is None else self.padding_value
         return sdc.TimeDistributedMaskCriterion(criterion, padding)
+
+
+class _UnweightedCounts(sdc.F1):
+    """The accuracy and the table of classes count each label once, whatever the weight of its row."""
+
+    def count(self, predictions: sdc.Predictions) -> np.ndarray:
+        return super().count(dataclasses.replace(predictions, _row_weights=None))
 
 
 def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) -> dict[str, Any]:
@@ -71,7 +89,10 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     named = [*settings.prediction_col, *targets, settings.weight_col or "", settings.by or "", *settings.id_col]
     wanted = [part.strip() for name in filter(None, named) for part in (name, *name.split(","))]
     dataset = datasets.read(spark, _OWNER, settings.input, FileFormat.CSV, wanted, settings.encoding)
-    selected, names = _columns(dataset, settings, criterion._score_format())
+    selected, names = _columns(dataset, settings, _label_format(criterion))
+    asked = metric_text.parse(_OWNER, settings.metric, list(names.values()))
+    by_class = _UnweightedCounts("micro")
+    counted = asked | ({_CLASSES: by_class} if criterion._score_format() else {})
     totals_row.warn(dataset, selected)
     if is_flat := _masks_whole_rows(dataset.rows.select(*selected), settings):
         selected = _as_one_step(dataset.rows.select(*selected).columns, selected, settings.weight_col)
@@ -79,36 +100,51 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     by = settings.by and f"--by {settings.by}"
     key = [columns.key(_OWNER, dataset.rows, "--by", settings.by).alias(by)] if by else []
     with dataset.naming_files(), remedies.worded(EVALUATE_FLAGS):
-        result = evaluate(dataset.rows.select(*selected, *key), criterion, *roles, settings.weight_col, by=by)
+        rows = dataset.rows.select(*selected, *key)
+        result = evaluate(
+            rows, criterion, *roles, settings.weight_col, by=by, metrics=counted, batch_size=settings.batch_size
+        )
     if result.totals._counts_nothing():
         raise ValueError(
             f"{_OWNER}: no label of {settings.input} counts, so there is no loss; "
             "check --label-col, --padding-value and --weight-col"
         )
     with spark_errors.reading(_OWNER, settings.input):
-        counts = {}
-        if all(isinstance(role, str) for role in roles):
-            counts = count_classes(_without_zero_weights(dataset.rows.select(*selected), settings), criterion, *roles)
         worst = _worst(dataset, selected, criterion, roles, settings)
+    counts = by_class.by_class(result.metric_totals[_CLASSES]) if _CLASSES in counted else {}
     if settings.classes and any(label not in names for label in counts):
         raise ValueError(f"{_OWNER}: --classes has {len(names)} names, but the label {max(counts)} occurs; add one")
     metrics = {
         "loss": result.loss,
         "rows": result.rows,
         "per_step": report.step_records([] if is_flat else result.per_step),
-        "groups": [{"group": key, "loss": group.loss, "rows": group.rows} for key, group in result.groups.items()],
-        "classes": [{"class": names.get(label, label), **count.figures()} for label, count in counts.items()],
+        "metrics": report.metric_values(result.metrics, asked, names),
+        "groups": [
+            {"group": key, "loss": group.loss, "rows": group.rows}
+            | ({"metrics": report.metric_values(group.metrics, asked, names)} if asked else {})
+            for key, group in result.groups.items()
+        ],
+        "classes": report.class_records({names.get(label, label): figures for label, figures in counts.items()}),
         "worst_rows": worst,
         "settings": settings._replace(criterion=repr(criterion))._asdict(),
     }
     if counts:
-        metrics["accuracy"] = sum(count.correct for count in counts.values()) / sum(
-            count.true for count in counts.values()
-        )
+        metrics["accuracy"] = result.metrics[_CLASSES]  # Over all classes together, F1 is the accuracy.
     if folder:
         folder.write(lambda _: None, metrics)
     print(_summary(metrics, folder), flush=True)
     return metrics
+
+
+def _decodes_sequences(criterion: sdc.Criterion) -> bool:
+    return isinstance(criterion, Decoder) and bool(criterion._not_over_time)
+
+
+def _label_format(criterion: sdc.Criterion) -> ScoreFormat | None:
+    """How the labels are laid out, if the target has labels."""
+    if _decodes_sequences(criterion):
+        return ScoreFormat("margins", getattr(criterion, "index_base", 1), over_time=True, flat=True)
+    return criterion._score_format()
 
 
 def _masks_whole_rows(df: DataFrame, settings: Settings) -> bool:
@@ -213,7 +249,7 @@ def _worst(
     roles: tuple[Any, Any],
     settings: Settings,
 ) -> list[dict[str, Any]]:
-    if not settings.worst:
+    if not settings.worst or criterion._needs_batches():
         return []
     id_columns = [dataset.field("--id-col", name).column.cast("string").substr(1, 200) for name in settings.id_col]
     rows = _without_zero_weights(
@@ -233,9 +269,14 @@ def _summary(metrics: dict[str, Any], folder: ResultFolder | None) -> str:
         labels = sum(record["count"] for record in metrics["classes"])
         left_out = "weights, " * bool(metrics["settings"]["weight_col"]) + "padding and the label -1"
         lines.append(f"Accuracy  {metrics['accuracy']:.1%} of {labels:,} labels, without {left_out}")
+    lines += report.metric_lines(metrics["metrics"])
     steps = [f"{step['loss']:<10.4g}step {step['step']} ({step['count']:,.0f} targets)" for step in metrics["per_step"]]
     groups = [
-        f"{group['loss']:<10.4g}{printable(group['group'])} ({group['rows']:,} rows)" for group in metrics["groups"]
+        f"{group['loss']:<10.4g}{printable(group['group'])} ({group['rows']:,} rows)"
+        + "".join(
+            f"  {printable(name)} {value:.4g}" for name, value in report.numbers(group.get("metrics", {})).items()
+        )
+        for group in metrics["groups"]
     ]
     worst = [
         f"{row['loss']:<10.4g}" + "  ".join(map(printable, [row["place"], *row["columns"].values()]))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from sparkdl_criteria.apps import flags, scoring, settings_file
+from sparkdl_criteria.apps import flags, metric_text, scoring, settings_file
 from sparkdl_criteria.apps.commands.shared import listed_names, spark_session, values_of
 from sparkdl_criteria.apps.results import ResultFolder
 
@@ -23,6 +23,13 @@ def evaluate(
     option: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="An argument of the criterion, such as index_base=0. May be repeated."),
+    ] = None,
+    metric: flags.Metrics = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="The rows of a batch, for a criterion that compares them, as InfoNCE does."
+        ),
     ] = None,
     per_step: Annotated[
         bool, typer.Option("--per-step", help="Rows are sequences: apply the criterion at each time step.")
@@ -74,17 +81,16 @@ def evaluate(
 ) -> None:
     """Score any model's stored predictions.
 
-    It gives the loss in total, by time step and by group, figures for each class, and the worst rows.
+    It gives the loss and any metrics in total, by time step and by group, figures for each class, and the worst rows.
     """
     given = values_of(context, scoring.Settings._fields)
-    given |= {
-        "option": settings_file.pairs(context, "option"),
-        "classes": listed_names(classes),
-        "id_col": id_col or (),
-    }
+    given |= {"option": settings_file.pairs(context, "option"), "classes": listed_names(classes)}
+    given |= {"id_col": id_col or (), "metric": metric or ()}
     given |= {"prediction_col": prediction_col or ["prediction"], "label_col": label_col or ["label"]}
     settings = scoring.Settings(**given)
-    settings.make_criterion()  # Report a wrong criterion before Spark starts.
+    # Report a wrong criterion or metric before Spark starts. The tags may be in the file.
+    settings.make_criterion()
+    metric_text.parse("evaluate", metric, ["O"])
     folder = None if out is None else ResultFolder("evaluate", out, [], overwrite)
     with spark_session(context) as spark:
         scoring.run(spark, settings, folder)

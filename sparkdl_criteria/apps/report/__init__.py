@@ -1,18 +1,24 @@
 """`report.html`: a job's metrics as one page that needs no other file, no network and no script."""
 
 import base64
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
 import jinja2
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.apps.data.messages import printable
 from sparkdl_criteria.apps.report import charts
+from sparkdl_criteria.metrics.base import as_json
 
 FILE = "report.html"
-_MAX_ROWS = 200
+_MAX_ROWS, _MAX_COLUMNS = 200, 50
 _HEADLINES = {
+    "entity_f1": ("Entity F1", "{:.2%}"),
+    "entity_precision": ("Entity precision", "{:.2%}"),
+    "entity_recall": ("Entity recall", "{:.2%}"),
     "accuracy": ("Accuracy", "{:.1%}"),
     "baseline_accuracy": ("Each word's commonest tag", "{:.1%}"),
     "perplexity": ("Perplexity", "{:,.1f}"),
@@ -25,6 +31,7 @@ _HEADLINES = {
     "fit_seconds": ("Seconds of training", "{:,.1f}"),
 }
 _TABLES = {
+    "entities": "By type of entity",
     "classes": "By class",
     "commonest_words": "The commonest words",
     "groups": "By group, the highest loss first",
@@ -46,12 +53,42 @@ def step_records(per_step: list[sdc.StepLoss]) -> list[dict[str, float]]:
     return [{"step": k, "loss": step.loss, "count": step.count} for k, step in enumerate(per_step, 1) if step.count]
 
 
+def class_records(by_class: Mapping[Any, sdc.Figures]) -> list[dict[str, Any]]:
+    """The `classes` of the metrics, given the unweighted figures of each name or label."""
+    return [{"class": name, **figures._asdict(), "count": int(figures.count)} for name, figures in by_class.items()]
+
+
+def metric_values(values: Mapping[str, Any], wanted: Iterable[str], names: Mapping[int, str]) -> dict[str, Any]:
+    """The `metrics` of the metrics, from those of an `Evaluation`. Labels become the `names` that they have."""
+
+    def named(value: Any) -> Any:
+        return {names.get(key, key): item for key, item in value.items()} if isinstance(value, dict) else value
+
+    return {name: as_json(named(values[name])) for name in wanted}
+
+
+def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """Those of `metric_values` that are one number."""
+    return {name: value for name, value in values.items() if isinstance(value, float)}
+
+
+def metric_lines(values: Mapping[str, Any]) -> list[str]:
+    """A line to print for each of `metric_values`."""
+    texts = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+    texts = {name: text if len(text) <= 200 else "too long to print; --out keeps it" for name, text in texts.items()}
+    texts |= {name: f"{value:.6g}" for name, value in numbers(values).items()}
+    return [f"{printable(name):<9} {printable(text)}" for name, text in texts.items()]
+
+
 def render(title: str, metrics: dict[str, Any], slices: bytes | None) -> bytes:
     """The page for whichever keys the metrics have."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["cell"] = _cell
     page = environment.from_string(resources.files(__name__).joinpath("page.html").read_text("utf-8"))
-    headlines = [(name, form.format(metrics[key])) for key, (name, form) in _HEADLINES.items() if key in metrics]
+    headlines = [
+        (name, form.format(metrics[key])) for key, (name, form) in _HEADLINES.items() if metrics.get(key) is not None
+    ]
+    headlines[:0] = [(name, _cell(value)) for name, value in numbers(metrics.get("metrics", {})).items()]
     # Epochs that came from a checkpoint of the first release do not say how many workers they had.
     if workers := sorted({record["workers"] for record in metrics.get("history", ()) if "workers" in record}):
         headlines.append(("Workers", f"{workers[0]} to {workers[-1]}" if workers[1:] else str(workers[0])))
@@ -70,8 +107,9 @@ def _sections(metrics: dict[str, Any], slices: bytes | None) -> Iterator[_Sectio
         yield _Section("Loss by time step", _uri("svg+xml", charts.steps(steps)), note=note)
     if slices:
         yield _Section("Held-out slices", _uri("png", slices))
-    for key, title in _TABLES.items():
-        if records := metrics.get(key):
+    tables = [(name, _records_of(value)) for name, value in metrics.get("metrics", {}).items()]
+    for title, records in [*tables, *((title, metrics.get(key)) for key, title in _TABLES.items())]:
+        if records:
             note = f"The first {_MAX_ROWS} of {len(records):,}; metrics.json has all." * (len(records) > _MAX_ROWS)
             yield _Section(title, records=list(map(_flat, records[:_MAX_ROWS])), note=note)
     settings = [(name.replace("_", "-"), value) for name, value in metrics.get("settings", {}).items()]
@@ -80,9 +118,23 @@ def _sections(metrics: dict[str, Any], slices: bytes | None) -> Iterator[_Sectio
     yield _Section("Settings", records=records)
 
 
+def _records_of(value: object) -> list[dict[str, Any]]:
+    """The table of a metric whose value is a figure for each class, or a confusion matrix."""
+    if isinstance(value, dict):
+        return [{"class": name, "figure": figure} for name, figure in value.items()]
+    if not (isinstance(value, list) and all(isinstance(row, list) for row in value)):
+        return []
+    return [
+        {"class": f"true class {i}"}
+        | {f"predicted {j}": round(n, 2) if n % 1 else int(n) for j, n in enumerate(row[:_MAX_COLUMNS], 1)}
+        for i, row in enumerate(value, 1)
+    ]
+
+
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
-    ours = {name: value for name, value in record.items() if name != "columns"}
-    # The space keeps a user's column called "loss" apart from ours.
+    ours = {name: value for name, value in record.items() if name not in ("columns", "metrics")}
+    # The spaces keep a user's column or metric called "rows" apart from ours.
+    ours |= {f"{name} ": value for name, value in numbers(record.get("metrics", {})).items()}
     return ours | {f" {name}": value for name, value in record.get("columns", {}).items()}
 
 
