@@ -7,7 +7,9 @@ import numpy as np
 from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.tables import ActivityLike
+from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.domains import OutOfDomain
+from sparkdl_criteria.criteria.engine.predictions import Predictions, of_distributions
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.engine.soft_targets import FEW_CLASSES, one_row, short_rows
 
@@ -52,6 +54,9 @@ class DistillationCriterion(RowCriterion):
             with np.errstate(over="ignore"):
                 y = y.astype(x.dtype)
         return x, y
+
+    def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
+        return of_distributions(self._name, input, target, info, "logits")
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         y = targets[0].reshape(np.atleast_1d(inputs[0]).shape)

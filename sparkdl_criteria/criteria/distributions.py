@@ -21,7 +21,7 @@ from sparkdl_criteria.backend.simd.vector_math import (
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import values_of
-from sparkdl_criteria.core.tables import ActivityLike, shapes_of
+from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves, map_arrays, shapes_of
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.columns import ColumnsLoss, split_columns
@@ -34,6 +34,11 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 _LARGE_EXPONENT = 80.0
 # Within this range a dispersion and its inverse can be multiplied by any count in float32.
 _MAX_LOG_DISPERSION = 40.0
+
+
+def _exp(logs: Activity) -> Activity:
+    with np.errstate(over="ignore"):
+        return map_arrays(np.exp, logs)
 
 
 class _TwoParameters(PointwiseCriterion):
@@ -55,6 +60,10 @@ class _TwoParameters(PointwiseCriterion):
         )
         y = one_array(self._name, "target", target, checks.targets, info.batched)
         raise checks.BadShapes(self._name, shapes_of(x), shapes_of(y), expected, self._for_one_parameter())
+
+    def _predicted(self, input: Activity) -> Activity:
+        is_joined = self._input_names and not isinstance(input, list)
+        return map_arrays(lambda both: both[..., 0], input) if is_joined else leaves(input)[0]
 
     def _for_one_parameter(self) -> str:
         """What to do with a model that predicts only the mean."""
@@ -178,6 +187,9 @@ class PoissonNLLCriterion(PointwiseCriterion):
         with_constant = (rate - y) - y * (log_rate - log_y) + HALF * (log_y + as_type_of(_LOG_TWO_PI, y))
         return nan_if(rate < ZERO, with_constant if full and y > ONE else _poisson(rate, log_rate, y)), grad
 
+    def _predicted(self, input: Activity) -> Activity:
+        return _exp(input) if self.log_input else input
+
     def _formula_name(self, targets: int) -> str:
         return "formula" if self.log_input and not self.full else "_formula_with_options"
 
@@ -244,6 +256,9 @@ class TweedieCriterion(PointwiseCriterion):
     def _mean_formula(x: float, y: float, power: float) -> tuple[float, float]:
         loss, grad = _tweedie(log(x), y, power)
         return nan_if(x <= ZERO, loss), grad / x
+
+    def _predicted(self, input: Activity) -> Activity:
+        return _exp(input) if self.log_input else input
 
     def _formula_name(self, targets: int) -> str:
         return "formula" if self.log_input else "_mean_formula"
@@ -344,6 +359,9 @@ class NegativeBinomialCriterion(_TwoParameters):
     @staticmethod
     def _fixed_formula(log_mean: float, y: float, dispersion: float) -> tuple[float, float]:
         return _negative_binomial(log_mean, log(dispersion), y)[:2]
+
+    def _predicted(self, input: Activity) -> Activity:
+        return _exp(super()._predicted(input))
 
     def _formula_name(self, targets: int) -> str:
         return "formula" if self.dispersion is None else "_fixed_formula"

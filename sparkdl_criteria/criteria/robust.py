@@ -12,7 +12,7 @@ from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip
 from sparkdl_criteria.backend.simd.vectors import splat, store, width
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Sequences
-from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves, shapes_of
+from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves, map_arrays, shapes_of
 from sparkdl_criteria.criteria.engine.advice import for_steps
 from sparkdl_criteria.criteria.engine.base import BuiltInCriterion
 from sparkdl_criteria.criteria.engine.batch import BatchInfo, is_padding
@@ -163,6 +163,13 @@ class QuantileCriterion(BuiltInCriterion):
         repeated_levels = np.array([levels], x.dtype).repeat(BLOCK // len(levels) + 2, axis=0).ravel()
         args = y, repeated_levels, len(levels), masked, padding
         return KernelLoss(input, loop, Reduction(bool(self.size_average)), _quantiles, args, 1)
+
+    def _predicted(self, input: Activity) -> Activity:
+        if not isinstance(levels := self.quantiles, list) or len(levels) == 1:
+            return input
+        if 0.5 not in levels:
+            raise ValueError(f"{self._name}: quantiles is {levels}, but a metric reads the median; add the level 0.5")
+        return map_arrays(lambda by_level: by_level[..., levels.index(0.5)], input)
 
     def _masks_elements(self) -> bool:
         return True

@@ -262,6 +262,7 @@ SCORES = np.array([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]])
         (sdc.BCECriterion(), sigmoid(np.diff(SCORES)), [0, 1, 1]),
         (sdc.SoftMarginCriterion(), np.diff(SCORES), [-1, 1, 1]),
         (sdc.TimeDistributedMaskCriterion(sdc.BCEWithLogitsCriterion(), -1), [[-2, 1, -3, np.nan]], [[0, 1, 1, -1]]),
+        (sdc.DistillationCriterion(3), SCORES, [[1, 0], [0, 1], [-np.inf, 1]]),
         (sdc.CategoricalCrossEntropy(), sigmoid(np.diff(SCORES) * [-1, 1]), [[1, 0], [0, 1], [0, 1]]),
     ],
 )
@@ -274,6 +275,26 @@ def test_a_metric_sees_what_the_criterion_sees(criterion, x, y):
         binary = criterion._predictions(x, y, WHOLE_BATCH).scores.ndim == 1
         expected = abs(p.sum() - 2) / 3 if binary else abs(np.maximum(p, 1 - p).sum() - 2) / 3
         assert sdc.CalibrationError(1)(x, y, criterion=criterion) == pytest.approx(expected)
+
+
+MEANS = np.array([1.0, 4.0])
+
+
+@pytest.mark.parametrize(
+    ("criterion", "x"),
+    [
+        (sdc.HuberCriterion(), MEANS[:, None]),
+        (sdc.GaussianCriterion(), [MEANS, np.ones(2)]),
+        (sdc.GaussianNLLCriterion(), np.column_stack([MEANS, [9, 9]])),
+        (sdc.PoissonNLLCriterion(), np.log(MEANS)),
+        (sdc.TweedieCriterion(log_input=False), MEANS),
+        (sdc.NegativeBinomialCriterion(), [np.log(MEANS), np.ones(2)]),
+        (sdc.NegativeBinomialCriterion(2), np.log(MEANS)),
+        (sdc.QuantileCriterion([0.1, 0.5, 0.9]), MEANS[:, None] + [-1, 0, 1]),
+    ],
+)
+def test_errors_are_those_of_the_predicted_mean(criterion, x):
+    assert sdc.MAE()(x, [2, 2], criterion=criterion) == pytest.approx(1.5)
 
 
 def test_auc_ranks_logits_whose_probabilities_round_to_one():
