@@ -24,6 +24,8 @@ import sparkdl_criteria as sdc
 
 #: Pairs and features. Memory is measured on the first.
 EMBEDDINGS = [(8192, 256), (4096, 32), (1001, 515), (256, 768), (64, 128)]
+#: Large enough to start the threads.
+WARM_UP = 512, 64
 #: Samples, classes and the plane.
 LOGITS = [(8, 21, 256, 256), (8, 2, 256, 256), (2, 4, 64, 64, 64), (2, 150, 61, 67), (4, 3, 32, 32), (256, 8, 7, 7),
           (100_000, 10), (8192, 100)]  # fmt: skip
@@ -85,7 +87,7 @@ def peak_megabytes() -> float:
 
 
 def added_megabytes(side: str, symmetric: bool) -> float:
-    info_nce((300, 8), symmetric)[side]()
+    info_nce(WARM_UP, symmetric)[side]()
     call = info_nce(EMBEDDINGS[0], symmetric)[side]
     Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present size.
     before = peak_megabytes()
@@ -97,7 +99,7 @@ def print_memory() -> None:
     settings = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
     for symmetric in (False, True):
         # Fills the kernel cache, or our side would reuse the memory that the compiler has freed.
-        info_nce((300, 8), symmetric)["ours"]()
+        info_nce(WARM_UP, symmetric)["ours"]()
         ours, theirs = (
             float(subprocess.check_output([sys.executable, __file__, "--peak", side, str(symmetric)], env=settings))
             for side in ("ours", "theirs")
