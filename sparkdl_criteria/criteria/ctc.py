@@ -18,7 +18,7 @@ class CTCCriterion(SequenceCriterion):
     p(target) is the probability, under a softmax in each frame, of all paths that give the target once runs of a label
     are merged and blanks are dropped. Input is [batch, time, classes] and target [batch, labels], each an array or
     `Sequences`. Log-probabilities serve as logits too. The label -1 is left out, and with `index_base=1` so are zeros
-    at the end of a row. A target may be empty; a batch without any label has no divisor, and its mean is 0.
+    at the end of a row. A target may be empty; a batch without any label is divided by 1.
     Not in BigDL.
 
     Parameters

@@ -93,7 +93,8 @@ def test_empty_targets_and_empty_inputs():
         loss, grad = sdc.CTCCriterion(False).forward_backward(x, target)
         assert loss == pytest.approx(6 * np.log(2))
         np.testing.assert_allclose(grad, np.broadcast_to([-0.5, 0.5], x.shape))
-        assert sdc.CTCCriterion().forward(x, target) == 0
+        np.testing.assert_equal(sdc.CTCCriterion().forward_backward(x, target), (loss, grad))
+        np.testing.assert_allclose(sdc.CTCCriterion().sample_losses(x, target), loss / 2)
         for nothing in (empty, np.zeros((2, 0, 0))):
             assert sdc.CTCCriterion(False, blank=7).forward_backward(nothing, target)[0] == 0
             assert sdc.CTCCriterion().decode(nothing).lengths.tolist() == [0, 0]

@@ -78,7 +78,7 @@ class Reduction(NamedTuple):
         """The sums, divided at the very end."""
         if self.over_time:
             return _reduce_steps(sums, bool(self.averages), self.weight, int(self.over_time), np.empty(sums.shape[1]))
-        divisor = sums.item(DIVISOR) if self.averages else 1.0
+        divisor = self._divisor(sums)
         return self.weight * sums.item(SUM) / divisor if divisor else 0.0 * sums.item(SUM)
 
     def grad_scales(self, sums: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ class Reduction(NamedTuple):
             scales = np.empty(sums.shape[1])
             _reduce_steps(sums, bool(self.averages), self.weight, int(self.over_time), scales)
             return scales
-        divisor = sums.item(DIVISOR) if self.averages else 1.0
+        divisor = self._divisor(sums)
         return np.array([self.weight / divisor if divisor else 0.0])
 
     def group_losses(self, sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -104,7 +104,7 @@ class Reduction(NamedTuple):
     def step_scales(self, sums: np.ndarray) -> np.ndarray:
         """What turns each segment's sum into the loss of that segment alone."""
         if self.averages:
-            return ratio(self.weight, sums[DIVISOR])
+            return ratio(self.weight, sums[DIVISOR] + ((sums[DIVISOR] == 0) & (sums[COUNT] == 0)))
         if self.over_time is OverTime.MASKED:
             return ratio(self.weight, sums[COUNT])
         return np.full(sums.shape[1], self.weight)
@@ -121,6 +121,10 @@ class Reduction(NamedTuple):
     def header(self) -> tuple[float | None, ...]:
         """What tells it from any other reduction, as numbers."""
         return self
+
+    def _divisor(self, sums: np.ndarray) -> float:
+        """Without targets it is 1. The sum is then 0, but for CTC, where an empty target has a loss too."""
+        return (sums.item(DIVISOR) or float(not sums.item(COUNT))) if self.averages else 1.0
 
 
 class OverlapReduction(NamedTuple):
