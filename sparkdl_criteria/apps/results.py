@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sparkdl_criteria.apps import report
 from sparkdl_criteria.core.files import local_path, write_atomically
 
@@ -76,8 +74,6 @@ def _json_safe(value: Any) -> Any:
     """JSON has no NaN and no infinity, so they become the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
         return {key: _json_safe(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return _json_safe(value.tolist())
     if isinstance(value, list | tuple):
         return list(map(_json_safe, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

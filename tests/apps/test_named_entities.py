@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,8 @@ def write(path, sentences):
 
 
 def train(command, folder, sentences, held_out, *flags):
-    files = "--train", write(folder / "train.conll", sentences), "--valid", write(folder / "dev.conll", held_out)
+    data = Path(tempfile.mkdtemp(dir=folder))  # The session's cache goes by the path.
+    files = "--train", write(data / "train.conll", sentences), "--valid", write(data / "dev.conll", held_out)
     printed = command("train-tagger", *files, "--out", folder / "out", *flags)
     return printed, json.loads((folder / "out" / "metrics.json").read_text()), Tagger.load(folder / "out")
 

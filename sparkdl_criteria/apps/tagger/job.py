@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import example_text, metric_text
+from sparkdl_criteria.apps import example_text, metric_text, report
 from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.apps.tagger import networks, schemes, scores, training
@@ -196,7 +196,7 @@ def _summary(metrics: dict[str, Any], folder: Path) -> str:
         f"Accuracy  {metrics['accuracy']:.1%} of {metrics['valid_tokens']:,} held-out words "
         f"(each word's commonest tag: {metrics['baseline_accuracy']:.1%})",
         f"Loss      {metrics['loss']:.4f}",
-        *(f"{name:9} {_shown(value)}" for name, value in metrics.get("metrics", {}).items()),
+        *report.metric_lines(metrics.get("metrics", {})),
         *([f"Kept      epoch {metrics['best_epoch']}"] if "best_epoch" in metrics else []),
         f"Speed     {metrics['tokens_per_second']:,.0f} words a second",
         f"Result    {folder}",
@@ -206,12 +206,6 @@ def _summary(metrics: dict[str, Any], folder: Path) -> str:
             f"{metrics['unseen_tag_tokens']:,} held-out words have tags that training lacks, and count as wrong"
         )
     return "\n".join(lines)
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, dict):
-        return f"{', '.join(f'{key} {_shown(figure)}' for key, figure in value.items()):.1000}"
-    return f"{value:.4f}" if isinstance(value, float) else "is in metrics.json"
 
 
 def _entity_lines(metrics: dict[str, Any]) -> list[str]:

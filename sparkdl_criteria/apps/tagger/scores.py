@@ -64,26 +64,14 @@ def score(
         "loss": result.loss,
         "valid_tokens": sum(counts.values()),
         "unseen_tag_tokens": sum(counts[tag] for tag in unseen),
-        "classes": [{"class": known[label - 1], **_record(of_tag)} for label, of_tag in classes.items()],
+        "classes": report.class_records({known[label - 1]: of_tag for label, of_tag in classes.items()}),
         "per_step": [] if isinstance(criterion, sdc.CRFCriterion) else report.step_records(result.per_step),
     }
     if has_spans:
         figures |= _entity_figures(by_type, overall.metric_totals[_ENTITIES])
     if asked:
-        figures["metrics"] = {name: _by_tag(overall.metrics[name], tags) for name in asked}
+        figures["metrics"] = report.metric_values(overall.metrics, asked, dict(enumerate(tags, 1)))
     return figures
-
-
-def _by_tag(value: object, tags: list[str]) -> object:
-    """A metric's value, with tags in place of labels if it has a figure for each."""
-    if not isinstance(value, dict):
-        return value
-    names = dict(enumerate(tags, 1))
-    return {names.get(key, key): figure for key, figure in value.items()}
-
-
-def _record(figures: sdc.Figures) -> dict[str, Any]:
-    return figures._asdict() | {"count": int(figures.count)}
 
 
 def _entity_figures(metric: sdc.EntityF1, totals: sdc.MetricTotals) -> dict[str, Any]:
@@ -93,7 +81,7 @@ def _entity_figures(metric: sdc.EntityF1, totals: sdc.MetricTotals) -> dict[str,
         ENTITY_F1: overall.f1 or 0.0,
         "entity_precision": overall.precision or 0.0,
         "entity_recall": overall.recall or 0.0,
-        "entities": [{"type": name, **_record(by_type[name])} for name in sorted(by_type)],
+        "entities": [{"type": name, **one._asdict(), "count": int(one.count)} for name, one in sorted(by_type.items())],
     }
 
 
