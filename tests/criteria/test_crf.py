@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.criteria.engine.batch import WHOLE_BATCH
 from sparkdl_criteria.io import config
 
 BIO = ["O", "B-A", "I-A", "B-B", "I-B"]
@@ -128,7 +129,7 @@ def test_an_ill_formed_target_keeps_its_spans(rng, tags, given, read_as):
     given, read_as = ([[tags.index(tag) + 1 for tag in text.split()]] * 2 for text in (given, read_as))
     assert np.isfinite(criterion.forward(x, given))
     np.testing.assert_equal(results(criterion, x, given), results(criterion, x, read_as))
-    assert [row.tolist() for row in criterion._unpadded(x, given)[1]] == read_as
+    assert criterion._predictions(x, given, WHOLE_BATCH).targets.tolist() == np.ravel(read_as).tolist()
 
 
 def test_any_target_is_finite_and_any_decoded_path_needs_no_repair_whichever_tags_are_missing(rng):
@@ -138,7 +139,7 @@ def test_any_target_is_finite_and_any_decoded_path_needs_no_repair_whichever_tag
             criterion, (x, y) = with_weights(rng, len(tags), tags=tags), ragged(rng, [1, 2, 3, 9] * 20, len(tags))
             assert np.isfinite(criterion.forward(x, y))
             best = criterion.decode(x)
-            np.testing.assert_equal(criterion._unpadded(x, best)[1].values, best.values)
+            np.testing.assert_equal(criterion._predictions(x, best, WHOLE_BATCH).targets, best.values)
 
 
 @pytest.mark.parametrize(("padding", "options"), [(-1, {}), (0, {}), (-100, {"padding_value": -100})])

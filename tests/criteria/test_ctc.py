@@ -117,7 +117,8 @@ def test_every_form_of_a_batch_gives_the_same_bits(rng, frame, label, options):
         np.testing.assert_equal(criterion.forward_backward(padded, target), (loss, grad.to_padded()))
     assert criterion.forward(x, y.to_padded(label)) == loss
     assert repr(criterion.decode(padded)) == repr(criterion.decode(x))
-    assert repr(criterion._unpadded(padded, y.to_padded(label))) == repr((x, y))
+    edits = sdc.TokenErrorRate()
+    assert edits(padded, y.to_padded(label), criterion=criterion) == edits(criterion.decode(x), y)
 
 
 @pytest.mark.parametrize(("blank", "base"), [(None, 1), (None, 0), (3, 1)])
