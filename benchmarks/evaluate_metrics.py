@@ -63,15 +63,16 @@ def main(rounds: str = "5") -> None:
         for rows in SIZES:
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder), rows)
-                times: dict[object, list[float]] = {side: [] for side in (with_metrics, loss_alone, spark_ml)}
-                ours, _, theirs = (side(spark.read.parquet(folder)) for side in times)
+                ours, theirs = (side(spark.read.parquet(folder)) for side in (with_metrics, spark_ml))
                 np.testing.assert_allclose(ours, theirs, atol=1e-4)
-                for side in [with_metrics, loss_alone] * 2 * int(rounds) + [spark_ml] * int(rounds):
+                times: dict[object, list[float]] = {side: [] for side in (with_metrics, loss_alone, spark_ml)}
+                for side in [*times] * int(rounds):
                     started = time.perf_counter()
                     side(spark.read.parquet(folder))
                     times[side].append(time.perf_counter() - started)
-            both, alone, peer = map(statistics.median, times.values())
-            print(f"| {rows:,} | {both:.2f} s | {both / alone:.2f}× | {peer / both:.1f}× |", flush=True)
+            both, alone, peer = times.values()
+            ratios = f"{race.ratio(both, alone)} | {race.ratio(peer, both)}"
+            print(f"| {rows:,} | {statistics.median(both):.2f} s | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":
