@@ -286,4 +286,5 @@ class TransformerCriterion(BuiltInCriterion):
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         if self.input_transformer is None and self.target_transformer is None:
             return self.criterion._predictions(input, target, info)
-        return by_shape.read(self._name, input, target, info, getattr(self.criterion, "index_base", 1))
+        masks_elements = self.target_transformer is None and self.criterion._masks_elements()
+        return by_shape.read(self._name, input, target, info, getattr(self.criterion, "index_base", 1), masks_elements)

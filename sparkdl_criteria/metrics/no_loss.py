@@ -39,7 +39,8 @@ class NoLoss(BuiltInCriterion):
         return _Nothing()
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
-        return by_shape.read(self._name, input, target, info._replace(padding=self.padding_value), self.index_base)
+        info = info._replace(padding=self.padding_value)
+        return by_shape.read(self._name, input, target, info, self.index_base, masks_elements=True)
 
 
 def criterion_or_shapes(owner: str, criterion: object, index_base: int, padding_value: float | None) -> Criterion:

@@ -313,6 +313,20 @@ def test_a_metric_sees_the_labels_that_a_criterion_decodes():
         sdc.Top1Accuracy()(frames, labels, criterion=sdc.CTCCriterion())
 
 
+class BySample(sdc.Criterion):
+    size_average = True
+    forward = backward = None
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [sdc.DiceCoefficientCriterion(), BySample(), sdc.TransformerCriterion(sdc.MSECriterion(), None, sdc.ReLU())],
+)
+def test_a_mask_that_drops_whole_steps_keeps_the_zeros_of_the_others(inner):
+    x, y = [[[0.75, 0.75], [1, 1]]], [[[1, 0], [0, 0]]]
+    assert sdc.Precision(labels=[1])(x, y, criterion=sdc.TimeDistributedMaskCriterion(inner, 0)) == 0.5
+
+
 def test_skipped_pieces_do_not_cut_an_entity():
     assert sdc.EntityF1(TAGS)([[2, 1, 3]], [[2, -1, 3]]) == 1
 

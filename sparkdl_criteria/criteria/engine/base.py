@@ -162,7 +162,7 @@ class Criterion(Trainable, abc.ABC):
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         """The batch as metrics see it. The caller applies the weights of `info` to the result."""
-        return by_shape.read(self._name, input, target, info, getattr(self, "index_base", 1))
+        return by_shape.read(self._name, input, target, info, getattr(self, "index_base", 1), self._masks_elements())
 
     def _loss_warning(self, loss: float) -> str | None:
         """What a loss of this size shows to be wrong with the input, if anything."""
@@ -228,7 +228,7 @@ class BuiltInCriterion(Criterion):
                 f"{self._name}: a metric needs one predicted array and one target, which this criterion does not "
                 "compare; store the scores in a column, and evaluate that with criterion=None"
             )
-        return of_elements(self._name, leaves(predicted)[0], leaves(y)[0], info, self._score_kind())
+        return of_elements(self._name, leaves(predicted)[0], leaves(y)[0], info, self._score_kind(), self._masks_elements())
 
     def _predicted(self, input: Activity) -> Activity:
         """What the checked input predicts for the target, such as the mean of a distribution."""

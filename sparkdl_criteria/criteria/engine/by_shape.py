@@ -15,7 +15,9 @@ from sparkdl_criteria.criteria.engine.operands import one_array
 from sparkdl_criteria.criteria.engine.predictions import Predictions
 
 
-def read(owner: str, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo, base: int) -> Predictions:
+def read(
+    owner: str, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo, base: int, masks_elements: bool
+) -> Predictions:
     """An input with one axis more than the target has a score for each class. Any other has numbers or labels."""
     x = one_array(owner, "input", input, checks.floats, True)
     y = one_array(owner, "target", target, checks.targets, True)
@@ -27,7 +29,7 @@ def read(owner: str, input: ActivityLike, target: "ActivityLike | None", info: B
     # Sequences of labels, each side with its own padding, may also be compared without being aligned.
     decoded = _without_padding(x, info) if _rank(x) == 2 else None
     if aligned:
-        read = predictions.of_elements(owner, x, y, info, "values")
+        read = predictions.of_elements(owner, x, y, info, "values", masks_elements)
         return dataclasses.replace(read, index_base=base, _decoded=decoded)
     assert decoded is not None
     return Predictions(None, *_without_padding(y, info), base, "values", decoded, predictions.rows_with_nan(*decoded))

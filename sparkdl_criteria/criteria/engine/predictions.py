@@ -187,12 +187,17 @@ def of_distributions(owner: str, input: object, target: object, info: BatchInfo,
     return of_targets(scores, targets.argmax(axis=1) + 1, rows, kept, 1, kind)
 
 
-def of_elements(owner: str, input: Batch, target: Batch, info: BatchInfo, kind: ScoreKind) -> Predictions:
-    """From an input that has a number for each number of the target."""
+def of_elements(
+    owner: str, input: Batch, target: Batch, info: BatchInfo, kind: ScoreKind, masks_elements: bool
+) -> Predictions:
+    """From an input that has a number for each number of the target. A mask drops elements, or else whole samples."""
     if not are_aligned(input, target):
         raise checks.BadShapes(owner, shapes_of(input), shapes_of(target), "a prediction for each target in a metric")
     targets = values_of(target).ravel()
     kept = ~info.is_padding(targets) if info.padding is not None else np.ones(len(targets), bool)
+    if not (masks_elements or kept.all()):
+        by_sample = kept.reshape(len(values_of(target)), -1)
+        kept = by_sample.any(axis=1).repeat(by_sample.shape[1])
     targets = (targets > 0).astype(np.int64) if kind == "margins" else targets
     read = of_targets(values_of(input).ravel(), targets, rows_of(input), kept, 0, kind)
     return dataclasses.replace(read, _scalar_targets=isinstance(target, np.ndarray) and target.ndim < 2)
