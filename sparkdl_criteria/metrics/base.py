@@ -1,6 +1,7 @@
 """The metric contract: counts that add up over any parts of the data, and one value at the end."""
 
 import abc
+import dataclasses
 import json
 import math
 import re
@@ -111,9 +112,12 @@ class Metric(Configurable, abc.ABC):
         has_nan = len(predictions._nan_rows) > 0
         if has_nan or not (len(predictions.targets) or (predictions._decoded and len(predictions._decoded[0]))):
             return MetricTotals._of(self, [], has_nan)
+        is_all_padding = predictions._inputs is not None and not len(predictions.targets)
         try:
-            counted = self.count(predictions)
+            counted = self.count(dataclasses.replace(predictions, _inputs=None) if is_all_padding else predictions)
         except Unaligned:
+            if is_all_padding:  # Only a metric that reads the decoded labels has anything to count.
+                return MetricTotals(self)
             raise ValueError(
                 f"{self._name}: the predicted sequences are not as long as their targets, expected a prediction for "
                 "each target; use TokenErrorRate for such sequences, as a CTCCriterion decodes them"

@@ -85,6 +85,8 @@ class CalibrationError(Metric):
             )
             lowest, confidence = extremes.T
             outcomes = predictions.labels == predictions.targets
+            if np.isnan(confidence).any():  # A row of infinite logits has no softmax.
+                return np.full((2, self.n_bins), np.nan)
         else:
             lowest = confidence = predictions.probabilities
             if (wrong := ~(((outcomes := predictions.targets) >= 0) & (outcomes <= 1))).any():

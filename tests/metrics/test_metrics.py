@@ -166,6 +166,17 @@ def test_nan_in_or_nothing_gives_nan(case, rng):
     assert math.isnan((case.metric.totals(x, y) + case.metric.totals(spoilt, y)).value)
 
 
+def test_rows_of_nothing_but_padding_hold_only_insertions():
+    batch = np.ones((2, 3)), np.full((2, 3), -5)
+    metrics = sdc.AUC(), sdc.AveragePrecision(), sdc.CalibrationError(), sdc.NDCG(), sdc.EntityF1(TAGS), sdc.MAE()
+    assert all(math.isnan(metric(*batch, padding_value=-5)) for metric in metrics)
+    assert sdc.TokenErrorRate().totals(*batch, padding_value=-5).counts.tolist() == [6, 0]
+
+
+def test_infinite_logits_have_no_calibration_error():
+    assert math.isnan(sdc.CalibrationError()([[np.inf, 0], [0, 1]], [1, 1], criterion=CE))
+
+
 def test_it_is_stored_whole(case):
     assert repr(config.from_config(json.loads(json.dumps(config.to_config(case.metric).json)), {})) == repr(case.metric)
 
