@@ -94,7 +94,7 @@ class Metric(Configurable, abc.ABC):
         criterion : Criterion, optional
             The batch is then read as this criterion reads it, with its shapes, mask, label base and decoding.
         index_base : {0, 1}, default 1
-            Without a criterion, the label of the first class. The label -1 is always skipped.
+            Without a criterion, the label of the first class. Metrics of classes skip the label -1.
         padding_value : float, optional
             Without a criterion, a target that does not count.
         """

@@ -4,6 +4,7 @@ import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.warn import warn
+from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED
 from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.metrics import score_histogram
 from sparkdl_criteria.metrics.base import Metric, bad_target
@@ -21,17 +22,29 @@ class _Curve(Metric):
             self.positive_label = checks.whole_number(self._name, "positive_label", positive_label, 0)
 
     def count(self, predictions: Predictions) -> np.ndarray:
-        targets = predictions.targets
         if predictions._has_classes:
             scores, is_positive = self._one_against_the_rest(predictions)
-        elif self.positive_label is not None:
-            scores, is_positive = predictions.scores, targets == self.positive_label
+        elif self.positive_label is not None and predictions._kind == "values":
+            if self.positive_label != 1:  # Only beside 1 is -1 a class.
+                predictions = predictions._take(predictions.targets != SKIPPED)
+            scores, is_positive = predictions.scores, predictions.targets == self.positive_label
         else:
-            if (wrong := ~(((targets >= 0) & (targets <= 1)) | (targets == -1))).any():
-                raise bad_target(self._name, predictions, wrong, "1, and 0 or -1; for other labels pass positive_label")
-            scores, is_positive = predictions.scores, np.maximum(targets, 0)
+            scores, is_positive = self._yes_or_no(predictions)
         positives = predictions.weights * is_positive
         return score_histogram.unsorted(scores, positives, predictions.weights - positives)
+
+    def _yes_or_no(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+        """The scores are those of the label 1, so they rank the label 0 in reverse."""
+        if self.positive_label not in (None, 0, 1):
+            raise ValueError(
+                f"{self._name}: positive_label is {self.positive_label}, expected 1 or 0, the labels of a binary "
+                "criterion"
+            )
+        targets = predictions.targets
+        if (wrong := ~(((targets >= 0) & (targets <= 1)) | (targets == -1))).any():
+            raise bad_target(self._name, predictions, wrong, "1, and 0 or -1; for other labels pass positive_label")
+        scores, is_one = predictions.scores, np.maximum(targets, 0).astype(np.float64)
+        return (-scores, 1 - is_one) if self.positive_label == 0 else (scores, is_one)
 
     def _one_against_the_rest(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """Log-odds take the place of probabilities, which round to 1 long before the logits are equal."""
@@ -50,6 +63,11 @@ class _Curve(Metric):
                 return chosen
             others = scores[:, 1 - k] if classes == 2 else np.delete(scores, k, axis=1).astype(np.float64)
             with np.errstate(invalid="ignore"):
+                if predictions._kind == "values":
+                    # This has the order of the difference, as two logits need. Of two probabilities it is the chosen
+                    # one, even if that is too small to change the other.
+                    odds = (chosen + (1 - others.astype(np.float64))) / 2
+                    return np.where(np.isnan(odds), 0.5, odds)
                 odds = chosen - (others if classes == 2 else np.logaddexp.reduce(others, axis=1))
             return np.where(np.isnan(odds), 0, odds)  # Both were infinite.
 
@@ -69,7 +87,8 @@ class AUC(_Curve):
     Parameters
     ----------
     positive_label : int, optional
-        The label that is scored against all others. By default the second of two classes, or with one score 1.
+        The label that is scored against all others. By default the second of two classes, or with one score 1. Beside
+        one score for the label 1, a target of -1 is a negative. In any other case it is skipped.
 
     Examples
     --------

@@ -313,6 +313,20 @@ def test_auc_ranks_logits_whose_probabilities_round_to_one():
     assert sdc.AUC(positive_label=1)([[50, 0, 0], [60, 0, 0]], [3, 1], criterion=CE) == 1
 
 
+def test_auc_ranks_two_probabilities_of_which_one_rounds_to_one():
+    p = np.array([1e-30, 1e-25, 1e-20, 0.5])
+    assert sdc.AUC()(np.column_stack([1 - p, p]), [1, 1, 2, 2]) == 1
+
+
+def test_the_positive_label_of_one_score():
+    for criterion, y in ((sdc.BCEWithLogitsCriterion(), [0, 0, 1]), (sdc.SoftMarginCriterion(), [-1, -1, 1])):
+        assert sdc.AveragePrecision(positive_label=0)([-2, -1, 3], y, criterion=criterion) == 1
+        with pytest.raises(ValueError, match="positive_label is 2, expected 1 or 0"):
+            sdc.AUC(positive_label=2)([-2, -1, 3], y, criterion=criterion)
+    assert sdc.AUC(positive_label=2)([0.1, 0.5, 0.9], [1, 2, -1]) == 1
+    assert sdc.AUC(positive_label=1)([0.1, 0.5, 0.9], [-1, 1, -1]) == 0.5
+
+
 def test_a_metric_sees_the_labels_that_a_criterion_decodes():
     crf = sdc.CRFCriterion(3, tags=TAGS[:3])
     x, y = np.array([[[0, 1, 2], [np.nan] * 3, [0, 0, 2], [9, 0, 0]], [[np.nan] * 3] * 4]), [[2, -1, 3, 0], [1] * 4]
