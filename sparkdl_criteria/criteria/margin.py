@@ -12,6 +12,7 @@ from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store_
 from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.backend.tuples import rows_of
 from sparkdl_criteria.core import checks
+from sparkdl_criteria.core.tables import Activity
 from sparkdl_criteria.criteria.engine.domains import (
     SIGNS_EXPECTED,
     OutOfDomain,
@@ -311,6 +312,12 @@ class MultiLabelMarginCriterion(RowCriterion):
     def __init__(self, size_average: bool = True, *, index_base: int = 1) -> None:
         super().__init__(size_average)
         self.index_base = checks.whole_number(self._name, "index_base", index_base, 0, 1)
+
+    def _predicted(self, input: Activity) -> Activity:
+        raise ValueError(
+            f"{self._name}: its target lists labels, but a metric needs a 1 or a 0 for each class; "
+            "pass such a target, and no criterion"
+        )
 
     @staticmethod
     def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float, index_base: float) -> float:

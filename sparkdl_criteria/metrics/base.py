@@ -248,6 +248,24 @@ def checked_choice(owner: str, name: str, value: Any, choices: tuple[str | None,
     return value
 
 
+def require_sequences(owner: str, predictions: Predictions) -> None:
+    """Flattened sequences would count as sequences of one step each, and give another figure without a word."""
+    if predictions._scalar_targets:
+        raise ValueError(
+            f"{owner}: each row has one label, expected a sequence in each row, as in [batch, time] or Sequences; "
+            "do not flatten them, or gather them into arrays"
+        )
+
+
+def require_scores(owner: str, predictions: Predictions) -> None:
+    """For a metric that ranks the predictions, or reads them as probabilities."""
+    if predictions._are_labels:
+        raise ValueError(
+            f"{owner}: the criterion decodes labels, expected scores; use a metric of labels, such as Top1Accuracy, F1 "
+            "or EntityF1"
+        )
+
+
 def bad_target(owner: str, predictions: Predictions, wrong: np.ndarray, expected: str) -> checks.BadElement:
     """The error about the first target that the mask `wrong` marks. It names the row."""
     first = wrong.argmax()

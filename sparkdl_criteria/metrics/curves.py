@@ -7,7 +7,7 @@ from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED
 from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.metrics import score_histogram
-from sparkdl_criteria.metrics.base import Metric, bad_target
+from sparkdl_criteria.metrics.base import Metric, bad_target, require_scores
 from sparkdl_criteria.metrics.score_histogram import DROPPED, MAX_BINS, NEGATIVES, POSITIVES
 
 _TOLERANCE = 1e-4
@@ -22,6 +22,7 @@ class _Curve(Metric):
             self.positive_label = checks.whole_number(self._name, "positive_label", positive_label, 0)
 
     def count(self, predictions: Predictions) -> np.ndarray:
+        require_scores(self._name, predictions)
         if predictions._has_classes:
             scores, is_positive = self._one_against_the_rest(predictions)
         elif self.positive_label is not None and predictions._kind == "values":

@@ -5,7 +5,7 @@ import numpy as np
 from sparkdl_criteria.backend.jit import kernel
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED
 from sparkdl_criteria.criteria.engine.predictions import Predictions
-from sparkdl_criteria.metrics.base import Metric
+from sparkdl_criteria.metrics.base import Metric, require_sequences
 
 
 @kernel
@@ -42,6 +42,7 @@ class TokenErrorRate(Metric):
     higher_is_better = False
 
     def count(self, predictions: Predictions) -> np.ndarray:
+        require_sequences(self._name, predictions)
         sides = predictions._decoded or (predictions.labels, predictions.rows), (predictions.targets, predictions.rows)
         (predicted, predicted_rows), (true, true_rows) = (
             (labels[labels != SKIPPED].astype(np.float64), rows[labels != SKIPPED]) for labels, rows in sides

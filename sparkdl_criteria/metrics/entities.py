@@ -8,7 +8,7 @@ import numpy as np
 from sparkdl_criteria.core.tags import split_tag
 from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.metrics import labels as by_label
-from sparkdl_criteria.metrics.base import Metric, MetricTotals, checked_choice
+from sparkdl_criteria.metrics.base import Metric, MetricTotals, checked_choice, require_sequences
 from sparkdl_criteria.metrics.labels import AVERAGES, Average, Figures, labelled
 
 
@@ -71,6 +71,7 @@ class EntityF1(Metric):
         self.tags = list(map(str, tags))
 
     def count(self, predictions: Predictions) -> np.ndarray:
+        require_sequences(self._name, predictions)
         base = predictions.index_base
         if predictions._has_classes and (classes := predictions._n_classes) > len(self.tags):
             raise ValueError(

@@ -9,7 +9,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.sequences import Sequences
 from sparkdl_criteria.core.tables import ActivityLike, is_table
 from sparkdl_criteria.criteria.engine.predictions import Predictions
-from sparkdl_criteria.metrics.base import Metric, MetricTotals, bad_target
+from sparkdl_criteria.metrics.base import Metric, MetricTotals, bad_target, require_scores
 
 
 class _Ties(NamedTuple):
@@ -55,7 +55,8 @@ class _Ranking(Metric):
         return counts[0] / counts[1]
 
     def count(self, predictions: Predictions) -> np.ndarray:
-        if predictions._scalar_targets:
+        require_scores(self._name, predictions)
+        if predictions._scalar_targets and not predictions._has_classes:
             raise ValueError(
                 f"{self._name}: each row has one score, expected the candidates of a list in each row; gather them "
                 "into arrays, as with groupBy and collect_list"

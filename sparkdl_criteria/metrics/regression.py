@@ -5,7 +5,7 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.criteria.engine.predictions import Predictions
 from sparkdl_criteria.criteria.engine.scores import to_probabilities
-from sparkdl_criteria.metrics.base import Metric, bad_target
+from sparkdl_criteria.metrics.base import Metric, bad_target, require_scores
 
 
 def _errors(owner: str, predictions: Predictions) -> np.ndarray:
@@ -79,6 +79,7 @@ class CalibrationError(Metric):
         self.n_bins = checks.whole_number(self._name, "n_bins", n_bins, 1, 10_000)
 
     def count(self, predictions: Predictions) -> np.ndarray:
+        require_scores(self._name, predictions)
         if predictions._has_classes:
             extremes = predictions._from_scores(
                 lambda scores, _: _extremes(to_probabilities(scores, predictions._kind))

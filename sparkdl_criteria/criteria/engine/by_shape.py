@@ -38,6 +38,9 @@ def read(
 def _class_scores(owner: str, x: Batch, y: Batch, info: BatchInfo, base: int) -> Predictions:
     """The classes of sequences are on the last axis, and those of images on the second."""
     scores, labels, rows = values_of(x), values_of(y), None
+    if isinstance(x, Sequences) and _rank(y) == 1:
+        advice = "pad the scores with -inf, or for HitRatio and NDCG pass a relevance for each score"
+        raise checks.BadShapes(owner, shapes_of(x), shapes_of(y), "equally many scores for each label", advice)
     if _rank(x) == 3 or isinstance(x, Sequences):
         steps, targets = as_sequences(x), as_sequences(y)
         if not np.array_equal(steps.lengths, targets.lengths):
@@ -54,7 +57,7 @@ def _class_scores(owner: str, x: Batch, y: Batch, info: BatchInfo, base: int) ->
         raise y._reindex_error(error) if isinstance(y, Sequences) else error
     by_class = scores.reshape(len(scores), classes, math.prod(scores.shape[2:]))
     read = predictions.of_class_scores(by_class, flat, skipped, base, "values")
-    return read if rows is None else read._in_rows(rows)
+    return dataclasses.replace(read, _scalar_targets=_rank(y) < 2) if rows is None else read._in_rows(rows)
 
 
 def _without_padding(batch: Batch, info: BatchInfo) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,9 @@
 """The base of criteria whose targets are class labels: shapes, label checks, class weights and divisors."""
 
 import abc
+import dataclasses
 import math
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -139,7 +140,8 @@ class LabelReader(BuiltInCriterion):
         if info.padding is not None:
             skipped |= info.is_padding(labels.target)
         scores = x.reshape(loop.samples, x.size // max(len(labels.target), 1), loop.per_sample)
-        return of_class_scores(scores, labels.target, skipped, self.index_base, self._score_kind())
+        read = of_class_scores(scores, labels.target, skipped, self.index_base, self._score_kind())
+        return dataclasses.replace(read, _scalar_targets=np.ndim(cast(ArrayLike, target)) < 2)
 
     def _masks_elements(self) -> bool:
         return True

@@ -63,6 +63,8 @@ class Predictions:
     _output_layer: Callable[[np.ndarray], np.ndarray] | None = None
     #: Whether each row's target is a single number and no array.
     _scalar_targets: bool = False
+    #: Whether the inputs are the labels that a criterion has decoded, which rank nothing.
+    _are_labels: bool = False
 
     @functools.cached_property
     def scores(self) -> np.ndarray:
@@ -184,7 +186,8 @@ def of_distributions(owner: str, input: object, target: object, info: BatchInfo,
     classes = values_of(x).shape[-1] or 1
     scores, targets = (values_of(side).reshape(-1, classes) for side in (x, y))
     rows, kept = rows_of(x)[::classes], info.unpadded(targets, len(targets))
-    return of_targets(scores, targets.argmax(axis=1) + 1, rows, kept, 1, kind)
+    read = of_targets(scores, targets.argmax(axis=1) + 1, rows, kept, 1, kind)
+    return dataclasses.replace(read, _scalar_targets=isinstance(x, np.ndarray) and x.ndim < 3)
 
 
 def of_elements(
@@ -207,7 +210,7 @@ def of_sequences(decoded: Batch, target: Sequences, base: int, nan_rows: np.ndar
     """From decoded labels and the true ones, neither with padding. `aligned` says that they have the same lengths."""
     labels, true = values_of(decoded), (target.values, rows_of(target), base)
     if aligned:
-        return Predictions(labels, *true, "values", None, nan_rows)
+        return Predictions(labels, *true, "values", None, nan_rows, _are_labels=True)
     return Predictions(None, *true, "values", (labels, rows_of(decoded)), nan_rows)
 
 
