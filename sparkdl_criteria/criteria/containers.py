@@ -140,9 +140,10 @@ class MultiCriterion(WeightedSum):
         return self._bind_parts(inputs, self._part_targets(target), info, True)
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
-        """Those of the first part that reads class scores, or else of the first."""
+        """Those of the first part that predicts with its own weights, else that reads class scores, else of any."""
         parts = [part for part, _ in self._parts[: self._part_count()]]
-        return next((part for part in parts if part._score_format()), parts[0])._predictions(input, target, info)
+        chosen = min(parts, key=lambda part: (not part._parameters(), not part._score_format()))
+        return chosen._predictions(input, target, info)
 
     def _score_format(self) -> ScoreFormat | None:
         formats = [format for part, _ in self._parts if (format := part._score_format())]

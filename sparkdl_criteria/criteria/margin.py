@@ -12,7 +12,7 @@ from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store_
 from sparkdl_criteria.backend.thread_pool import ParallelKernel
 from sparkdl_criteria.backend.tuples import rows_of
 from sparkdl_criteria.core import checks
-from sparkdl_criteria.core.tables import Activity
+from sparkdl_criteria.core.tables import Activity, map_arrays
 from sparkdl_criteria.criteria.engine.domains import (
     SIGNS_EXPECTED,
     OutOfDomain,
@@ -139,6 +139,12 @@ class HingeEmbeddingCriterion(_WithMargin):
     @staticmethod
     def formula(x: float, y: float, margin: float) -> tuple[float, float]:
         return _hinge_embedding(x, y, margin)
+
+    def _predicted(self, input: Activity) -> Activity:
+        return map_arrays(lambda distances: self.margin / 2 - distances.astype(np.float64), input)
+
+    def _score_kind(self) -> ScoreKind:
+        return "margins"
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_a_sign(targets[0])]

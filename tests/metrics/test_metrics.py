@@ -272,6 +272,7 @@ SCORES = np.array([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]])
         (sdc.BCEWithLogitsCriterion(), np.diff(SCORES), [0, 1, 1]),
         (sdc.BCECriterion(), sigmoid(np.diff(SCORES)), [0, 1, 1]),
         (sdc.SoftMarginCriterion(), np.diff(SCORES), [-1, 1, 1]),
+        (sdc.HingeEmbeddingCriterion(4), 2 - np.diff(SCORES), [-1, 1, 1]),
         (sdc.TimeDistributedMaskCriterion(sdc.BCEWithLogitsCriterion(), -1), [[-2, 1, -3, np.nan]], [[0, 1, 1, -1]]),
         (sdc.DistillationCriterion(3), SCORES, [[1, 0], [0, 1], [-np.inf, 1]]),
         (sdc.CategoricalCrossEntropy(), sigmoid(np.diff(SCORES) * [-1, 1]), [[1, 0], [0, 1], [0, 1]]),
@@ -336,6 +337,11 @@ def test_a_metric_sees_the_labels_that_a_criterion_decodes():
     assert sdc.TokenErrorRate()(frames, labels, criterion=sdc.CTCCriterion(), sample_weights=[1, 4]) == 5 / 3
     with pytest.raises(ValueError, match="use TokenErrorRate"):
         sdc.Top1Accuracy()(frames, labels, criterion=sdc.CTCCriterion())
+
+
+def test_in_a_sum_a_metric_sees_the_path_of_the_crf():
+    both = sdc.MultiCriterion().add(sdc.TimeDistributedMaskCriterion(CE)).add(sdc.CRFCriterion(3, tags=TAGS[:3]))
+    assert sdc.Top1Accuracy()([[[0, 1, 2], [0, 0, 2]]], [[2, 3]], criterion=both) == 1
 
 
 class BySample(sdc.Criterion):
