@@ -238,7 +238,13 @@ def default_name(metric: Metric) -> str:
 
 def as_json(value: object) -> Any:
     """A metric's value as it comes back from a JSON file: arrays are lists, and keys are texts."""
-    return json.loads(json.dumps(value, default=lambda array: np.asarray(array, float).tolist()))
+
+    def with_plain_keys(part: object) -> object:
+        if isinstance(part, Mapping):
+            return {k.item() if isinstance(k, np.generic) else k: with_plain_keys(item) for k, item in part.items()}
+        return list(map(with_plain_keys, part)) if isinstance(part, list | tuple) else part
+
+    return json.loads(json.dumps(with_plain_keys(value), default=lambda array: np.asarray(array, float).tolist()))
 
 
 def checked_choice(owner: str, name: str, value: Any, choices: tuple[str | None, ...]) -> Any:

@@ -43,7 +43,7 @@ class TokenErrorRate(Metric):
 
     def count(self, predictions: Predictions) -> np.ndarray:
         require_sequences(self._name, predictions)
-        sides = predictions._decoded or (predictions.labels, predictions.rows), (predictions.targets, predictions.rows)
+        sides = predictions.decoded, (predictions.targets, predictions.rows)
         (predicted, predicted_rows), (true, true_rows) = (
             (labels[labels != SKIPPED].astype(np.float64), rows[labels != SKIPPED]) for labels, rows in sides
         )
@@ -51,7 +51,7 @@ class TokenErrorRate(Metric):
         bounds = np.array([side.searchsorted(rows + end) for side in (predicted_rows, true_rows) for end in (0, 1)])
         lengths, distances = bounds[3] - bounds[2], np.empty(len(rows))
         _edit_distances(predicted, true, bounds, np.empty(lengths.max(initial=0) + 1, np.int64), distances)
-        return np.array([distances, lengths]) @ predictions._weights_of(rows)
+        return np.array([distances, lengths]) @ predictions.weights_of(rows)
 
     def value(self, counts: np.ndarray) -> float:
         return counts[0] / counts[1]

@@ -38,6 +38,13 @@ class NoLoss(BuiltInCriterion):
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         return _Nothing()
 
+    def _nan_is_padding(self) -> bool:
+        return self.padding_value is not None and math.isnan(self.padding_value)
+
+    def _masks_elements(self) -> bool:
+        """Only then, or the error about a null would advise a criterion that masks it."""
+        return self._nan_is_padding()
+
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         info = info._replace(padding=self.padding_value)
         return by_shape.read(self._name, input, target, info, self.index_base, masks_elements=True)
@@ -48,5 +55,8 @@ def criterion_or_shapes(owner: str, criterion: object, index_base: int, padding_
     if criterion is None:
         return NoLoss(owner, index_base, padding_value)
     if (index_base, padding_value) != (1, None):
-        raise ValueError(f"{owner}: index_base and padding_value come from the criterion; pass them to it")
+        raise ValueError(
+            f"{owner}: index_base and padding_value come from the criterion; pass them to it, or give one of your own "
+            "the attribute index_base"
+        )
     return checked_criterion(owner, criterion)

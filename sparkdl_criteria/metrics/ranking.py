@@ -74,7 +74,7 @@ class _Ranking(Metric):
             if (wrong := ~(np.isfinite(predictions.targets) & (predictions.targets >= 0))).any():
                 raise bad_target(self._name, predictions, wrong, "a relevance of at least 0")
             ties, best = _ties(predictions), _ties(dataclasses.replace(predictions, _inputs=predictions.targets))
-            weights = predictions._weights_of(np.unique(predictions.rows))
+            weights = predictions.weights_of(np.unique(predictions.rows))
         return np.array([weights @ self._of_lists(ties, best, len(weights)), weights.sum()])
 
     def _of_lists(self, ties: _Ties, best: _Ties, n_lists: int) -> np.ndarray:

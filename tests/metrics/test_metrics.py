@@ -15,6 +15,7 @@ from sklearn import metrics as sk
 import sparkdl_criteria as sdc
 from sparkdl_criteria.criteria.engine.batch import WHOLE_BATCH
 from sparkdl_criteria.io import config
+from sparkdl_criteria.metrics.base import as_json
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "E-LOC", "S-PER"]
 
@@ -337,6 +338,20 @@ def test_a_metric_sees_the_labels_that_a_criterion_decodes():
     assert sdc.TokenErrorRate()(frames, labels, criterion=sdc.CTCCriterion(), sample_weights=[1, 4]) == 5 / 3
     with pytest.raises(ValueError, match="use TokenErrorRate"):
         sdc.Top1Accuracy()(frames, labels, criterion=sdc.CTCCriterion())
+
+
+def test_a_users_metric_reads_the_labels_of_ctc_and_may_give_numpy_keys():
+    class Labels(sdc.Metric):
+        def count(self, predictions):
+            labels, rows = predictions.decoded
+            return np.bincount(labels, predictions.weights_of(rows))
+
+        def value(self, counts):
+            return {label: counts[label] for label in np.flatnonzero(counts)}
+
+    frames = np.eye(3)[[[1, 1, 0, 2], [0, 0, 0, 1]]]
+    value = Labels()(frames, [[2], [3]], criterion=sdc.CTCCriterion(), sample_weights=[1, 4])
+    assert as_json(value) == {"2": 5, "3": 1}
 
 
 def test_in_a_sum_a_metric_sees_the_path_of_the_crf():

@@ -61,6 +61,11 @@ def test_evaluate_without_a_criterion_and_on_ragged_rows(spark):
         evaluate(df, None, metrics=sdc.EntityF1(TAGS[:2]))
 
 
+def test_without_a_criterion_a_null_is_nan_padding_too(spark):
+    df = spark.createDataFrame([([1.0, 9.0], [3.0, None])], "prediction array<double>, label array<double>")
+    assert evaluate(df, None, metrics=sdc.MAE(), padding_value=math.nan).metrics == {"mae": 2}
+
+
 def test_fit_stops_by_a_metric_and_keeps_its_best_weights(scored):
     model, metrics = sdc.Linear(2, 2, init_weight=[[0, 0], [0, 1]]).reset(seed=0), {"auc": sdc.AUC()}
     options = {"validation": scored, "metrics": metrics, "monitor": "auc", "patience": 2, "progress": False}

@@ -90,9 +90,24 @@ class Predictions:
         return self._from_scores(lambda scores, _: to_probabilities(scores, self._kind))
 
     @functools.cached_property
+    def decoded(self) -> tuple[np.ndarray, np.ndarray]:
+        """The predicted labels and the row of each. They need not align with the targets, as those of CTC do not."""
+        return self._decoded or (self.labels, self.rows)
+
+    @functools.cached_property
     def weights(self) -> np.ndarray:
         """For each target, the weight of its row, [n]."""
-        return self._weights_of(self.rows)
+        return self.weights_of(self.rows)
+
+    def weights_of(self, rows: np.ndarray) -> np.ndarray:
+        """The weights of some rows of the batch.
+
+        Parameters
+        ----------
+        rows : int array
+            As in `rows` and `decoded`.
+        """
+        return np.ones(len(rows)) if self._row_weights is None else self._row_weights[rows]
 
     @property
     def _has_classes(self) -> bool:
@@ -101,9 +116,6 @@ class Predictions:
     @property
     def _n_classes(self) -> int:
         return self._take(np.arange(1)).scores.shape[1]
-
-    def _weights_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.ones(len(rows)) if self._row_weights is None else self._row_weights[rows]
 
     def _from_scores(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """`function(scores, targets)`, without the scores of all targets at once if they must be computed."""
