@@ -87,6 +87,11 @@ def test_zero_infinity_keeps_the_labels_in_the_divisor(rng):
     assert absent.loss == pytest.approx(expected / 2)
 
 
+def test_zeros_before_other_padding_are_still_at_the_end():
+    criterion = sdc.CTCCriterion(padding_value=-100)
+    assert criterion.forward(np.zeros((1, 2, 2)), [[2, 0, -100, 0, -1]]) == pytest.approx(-np.log(3 / 4))
+
+
 def test_empty_targets_and_empty_inputs():
     empty, x = sdc.Sequences.from_list([[], []]), np.zeros((2, 3, 2))
     for target in (empty, np.zeros((2, 0)), [[-1], [0]]):

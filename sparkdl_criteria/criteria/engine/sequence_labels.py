@@ -46,7 +46,10 @@ def _mark_labels(
         if len(weights) and weights[row] == 0:
             continue
         stop = offsets[row + 1]
-        while stop > offsets[row] and (labels[stop - 1] == SKIPPED or (first == 1 and labels[stop - 1] == 0)):
+        while stop > offsets[row]:
+            label = labels[stop - 1]
+            if not (label == SKIPPED or is_padding(label, padding) or (first == 1 and label == 0)):
+                break
             stop -= 1
         for k in range(offsets[row], stop):
             label = labels[k]
