@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pyspark.ml import Estimator, Model
 from pyspark.ml.evaluation import Evaluator
 from pyspark.ml.functions import array_to_vector
+from pyspark.ml.param import TypeConverters
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
@@ -106,7 +107,8 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             optimizer.learning_rate = optimizer._checked("learning_rate", rate)
         if criterion._parameters():
             criterion._only_decoder("NetworkEstimator")  # If this raises, it should do so before the training.
-        metrics = named("NetworkEstimator", self.getMetric())
+        if (metrics := named("NetworkEstimator", self.getMetric())) and not self.getValidationIndicatorCol():
+            raise ValueError("NetworkEstimator: metric is counted on held-out rows; set validationIndicatorCol")
         training, validation = self._split(columns.checked_frame("NetworkEstimator", "dataset", dataset))
         run = fit(
             training,
@@ -308,6 +310,8 @@ class CriterionEvaluator(Evaluator, LossParams):
         The target, or "" for a criterion without one.
     weightCol : str, optional
         A weight for each row.
+    batchSize : int, optional
+        For a criterion that compares the rows of a batch, as `InfoNCECriterion` does.
 
     Examples
     --------
@@ -320,7 +324,9 @@ class CriterionEvaluator(Evaluator, LossParams):
     """
 
     predictionCol = param("predictionCol", "the criterion's input column, or a list of them for a table", names)
+    batchSize = param("batchSize", "rows of a batch, for a criterion that compares them", TypeConverters.toInt)
     getPredictionCol, setPredictionCol = getter("predictionCol"), setter("predictionCol")
+    getBatchSize, setBatchSize = getter("batchSize"), setter("batchSize")
 
     def __init__(self, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
@@ -336,8 +342,9 @@ class CriterionEvaluator(Evaluator, LossParams):
         if any(metric.higher_is_better is None for metric in metrics.values()):
             raise ValueError(f"CriterionEvaluator: {self.getMetric()!r:.60} is not one number; use evaluate for it")
         roles = scores, self.getLabelCol() or None, self._value("weightCol") or None
-        with remedies.worded({Remedy.INDEX_BASE: "set a criterion with index_base={}"}):
-            result = evaluate(dataset, criterion, *roles, metrics=metrics)
+        wording = {Remedy.INDEX_BASE: "set a criterion with index_base={}", Remedy.BATCH_SIZE: "set batchSize"}
+        with remedies.worded(wording):
+            result = evaluate(dataset, criterion, *roles, metrics=metrics, batch_size=self.getBatchSize())
         # A CrossValidator would take a loss of 0 for the best, and NaN too.
         if not result.rows:
             raise ValueError("CriterionEvaluator: the DataFrame has no rows; check its filters, or use fewer folds")

@@ -121,6 +121,16 @@ def test_the_evaluator_gives_a_metric_and_its_direction(scored, table):
         evaluator.evaluate(scored.where("label = 1"))
 
 
+def test_the_stages_name_their_own_params(spark, scored):
+    df = spark.createDataFrame([([1.0, 0.0],), ([0.0, 1.0],)], ["a"])
+    evaluator = CriterionEvaluator(sdc.InfoNCECriterion(1), predictionCol=["a", "a"], labelCol="")
+    with pytest.raises(ValueError, match="set batchSize"):
+        evaluator.evaluate(df)
+    assert evaluator.setBatchSize(2).evaluate(df) == pytest.approx(np.log1p(1 / np.e))
+    with pytest.raises(ValueError, match="set validationIndicatorCol"):
+        NetworkEstimator(sdc.Linear(2, 2), metric=sdc.AUC()).fit(scored)
+
+
 def test_a_crf_is_tuned_by_entity_f1_and_stays_with_its_model(spark, tmp_path):
     """The features tell only whether a word is in an entity, so its first word is known from the transitions alone."""
     labels = [[1, 2, 3, 3], [2, 3, 1], [1, 1, 2], [2, 1, 2, 3, 1]] * 5
