@@ -26,8 +26,8 @@ from sparkdl_criteria.spark.data import columns
 
 _OWNER = "evaluate"
 _PRINTED_ROWS = 10
-# The name of the counts by class. None from the command line starts with a space.
-_CLASSES = " classes"
+# The names of the job's own metrics. None from the command line starts with a space.
+_CLASSES, _FIRST_LABEL = " classes", " first label"
 _CLASS_NAMES = "for names pass --classes, in the order of the scores, as in --classes no,yes"
 _TWO_NAMES = "for two names pass --classes with the negative one first, as in --classes no,yes"
 
@@ -83,6 +83,16 @@ class _UnweightedCounts(sdc.F1):
         return super().count(dataclasses.replace(predictions, _row_weights=None))
 
 
+class _FirstLabel(sdc.Metric):
+    """The label with which a confusion matrix starts. Only the criterion's reading of a batch tells it."""
+
+    def count(self, predictions: sdc.Predictions) -> np.ndarray:
+        return np.array([predictions.index_base, 1])
+
+    def value(self, counts: np.ndarray) -> float:
+        return counts[0] / counts[1]
+
+
 def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) -> dict[str, Any]:
     """Read, score, print, and write if there is a folder. Returns the metrics."""
     criterion, targets = settings.make_criterion(), list(filter(None, settings.label_col))
@@ -93,6 +103,8 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     asked = metric_text.parse(_OWNER, settings.metric, list(names.values()))
     by_class = _UnweightedCounts("micro")
     counted = asked | ({_CLASSES: by_class} if criterion._score_format() else {})
+    if any(isinstance(metric, sdc.ConfusionMatrix) for metric in asked.values()):
+        counted[_FIRST_LABEL] = _FirstLabel()
     totals_row.warn(dataset, selected)
     if is_flat := _masks_whole_rows(dataset.rows.select(*selected), settings):
         selected = _as_one_step(dataset.rows.select(*selected).columns, selected, settings.weight_col)
@@ -128,6 +140,8 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
         "worst_rows": worst,
         "settings": settings._replace(criterion=repr(criterion))._asdict(),
     }
+    if _FIRST_LABEL in counted and not math.isnan(first := result.metrics[_FIRST_LABEL]):
+        metrics |= report.matrix_classes(report.metric_values(result.metrics, asked, names), names, int(first))
     if counts:
         metrics["accuracy"] = result.metrics[_CLASSES]  # Over all classes together, F1 is the accuracy.
     if folder:

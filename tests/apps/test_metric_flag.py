@@ -40,7 +40,13 @@ def test_metrics_reach_the_summary_the_file_and_the_report(command, tmp_path, rn
     assert by_shop[1] == pytest.approx(sk.accuracy_score(y[1::2], best[1::2], sample_weight=weights[1::2]))
     page = (tmp_path / "out" / "report.html").read_text()
     assert f"AUC       {found['AUC']:.6g}" in printed
-    assert all(text in page for text in (f"{found['AUC']:.4f}", "predicted 2", "&lt;no&gt;", f"{by_shop[1]:.4f}"))
+    assert all(text in page for text in (f"{found['AUC']:.4f}", "predicted yes", "&lt;no&gt;", f"{by_shop[1]:.4f}"))
+
+
+def test_the_confusion_matrix_of_a_binary_criterion_starts_at_0(command, tmp_path):
+    path = write(tmp_path / "a.jsonl", prediction=[0.2, 0.9, 0.7], label=[0, 1, 0])
+    metrics, _ = scored(command, tmp_path, path, "--criterion=bce", "--metric=m=confusion-matrix")
+    assert (metrics["metrics"], metrics["matrix_classes"]) == ({"m": [[1, 1], [0, 1]]}, [0, 1])
 
 
 def test_criteria_over_sequences_and_batches(command, tmp_path, rng):

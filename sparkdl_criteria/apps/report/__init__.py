@@ -67,6 +67,12 @@ def metric_values(values: Mapping[str, Any], wanted: Iterable[str], names: Mappi
     return {name: as_json(named(values[name])) for name in wanted}
 
 
+def matrix_classes(values: Mapping[str, Any], names: Mapping[int, str], first: int) -> dict[str, list[int | str]]:
+    """If `metric_values` has a confusion matrix, the entry that names its rows. `first` is the label of the first."""
+    size = max((len(value) for value in values.values() if isinstance(value, list)), default=0)
+    return {"matrix_classes": [names.get(label, label) for label in range(first, first + size)]} if size else {}
+
+
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:
     """Those of `metric_values` that are one number."""
     return {name: value for name, value in values.items() if isinstance(value, float)}
@@ -107,7 +113,8 @@ def _sections(metrics: dict[str, Any], slices: bytes | None) -> Iterator[_Sectio
         yield _Section("Loss by time step", _uri("svg+xml", charts.steps(steps)), note=note)
     if slices:
         yield _Section("Held-out slices", _uri("png", slices))
-    tables = [(name, _records_of(value)) for name, value in metrics.get("metrics", {}).items()]
+    classes = metrics.get("matrix_classes", [])
+    tables = [(name, _records_of(value, classes)) for name, value in metrics.get("metrics", {}).items()]
     for title, records in [*tables, *((title, metrics.get(key)) for key, title in _TABLES.items())]:
         if records:
             note = f"The first {_MAX_ROWS} of {len(records):,}; metrics.json has all." * (len(records) > _MAX_ROWS)
@@ -118,16 +125,19 @@ def _sections(metrics: dict[str, Any], slices: bytes | None) -> Iterator[_Sectio
     yield _Section("Settings", records=records)
 
 
-def _records_of(value: object) -> list[dict[str, Any]]:
+def _records_of(value: object, classes: list[int | str]) -> list[dict[str, Any]]:
     """The table of a metric whose value is a figure for each class, or a confusion matrix."""
     if isinstance(value, dict):
         return [{"class": name, "figure": figure} for name, figure in value.items()]
     if not (isinstance(value, list) and all(isinstance(row, list) for row in value)):
         return []
     return [
-        {"class": f"true class {i}"}
-        | {f"predicted {j}": round(n, 2) if n % 1 else int(n) for j, n in enumerate(row[:_MAX_COLUMNS], 1)}
-        for i, row in enumerate(value, 1)
+        {"class": f"true {true}"}
+        | {
+            f"predicted {name}": round(n, 2) if n % 1 else int(n)
+            for name, n in zip(classes, row[:_MAX_COLUMNS], strict=False)
+        }
+        for true, row in zip(classes, value, strict=False)
     ]
 
 

@@ -70,7 +70,8 @@ def score(
     if has_spans:
         figures |= _entity_figures(by_type, overall.metric_totals[_ENTITIES])
     if asked:
-        figures["metrics"] = report.metric_values(overall.metrics, asked, dict(enumerate(tags, 1)))
+        figures["metrics"] = report.metric_values(overall.metrics, asked, names := dict(enumerate(tags, 1)))
+        figures |= report.matrix_classes(figures["metrics"], names, 1)
     return figures
 
 
