@@ -228,7 +228,9 @@ class BuiltInCriterion(Criterion):
                 f"{self._name}: a metric needs one predicted array and one target, which this criterion does not "
                 "compare; store the scores in a column, and evaluate that with criterion=None"
             )
-        return of_elements(self._name, leaves(predicted)[0], leaves(y)[0], info, self._score_kind(), self._masks_elements())
+        return of_elements(
+            self._name, leaves(predicted)[0], leaves(y)[0], info, self._score_kind(), self._masks_elements()
+        )
 
     def _predicted(self, input: Activity) -> Activity:
         """What the checked input predicts for the target, such as the mean of a distribution."""
