@@ -79,7 +79,7 @@ from sparkdl_criteria.interop.module.layer import TorchModule
 from sparkdl_criteria.io.config import register as _register
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
 from sparkdl_criteria.layers.base import Layer, load
-from sparkdl_criteria.layers.branches import ConcatTable, Identity, ParallelTable
+from sparkdl_criteria.layers.branches import ConcatTable, Identity, ParallelTable, SelectTable
 from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.layers.convolution.spatial import SpatialConvolution, VolumetricConvolution
 from sparkdl_criteria.layers.convolution.temporal import TemporalConvolution
@@ -87,7 +87,7 @@ from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.layers.mean import Mean
-from sparkdl_criteria.layers.merge import CAddTable, JoinTable
+from sparkdl_criteria.layers.merge import CAddTable, CSubTable, JoinTable
 from sparkdl_criteria.layers.normalization.batch import (
     BatchNormalization,
     SpatialBatchNormalization,
@@ -109,6 +109,7 @@ from sparkdl_criteria.layers.pooling.maximum import (
     VolumetricMaxPooling,
 )
 from sparkdl_criteria.layers.pooling.unpooling import SpatialMaxUnpooling, VolumetricMaxUnpooling
+from sparkdl_criteria.layers.products import CMulTable, CosineDistance, DotProduct
 from sparkdl_criteria.layers.recurrent.cells import GRU, LSTM
 from sparkdl_criteria.layers.recurrent.containers import BiRecurrent, Recurrent
 from sparkdl_criteria.layers.reshape import Reshape
@@ -157,7 +158,9 @@ __all__ = [
     "BiRecurrent",
     "Buffer",
     "CAddTable",
+    "CMulTable",
     "CRFCriterion",
+    "CSubTable",
     "CTCCriterion",
     "CalibrationError",
     "CategoricalCrossEntropy",
@@ -166,6 +169,7 @@ __all__ = [
     "ConcatTable",
     "ConfusionMatrix",
     "Cosine",
+    "CosineDistance",
     "CosineDistanceCriterion",
     "CosineEmbeddingCriterion",
     "CosineProximityCriterion",
@@ -175,6 +179,7 @@ __all__ = [
     "DiceCoefficientCriterion",
     "DistKLDivCriterion",
     "DistillationCriterion",
+    "DotProduct",
     "DotProductCriterion",
     "Dropout",
     "EntityF1",
@@ -232,6 +237,7 @@ __all__ = [
     "Recurrent",
     "Reshape",
     "RowGradient",
+    "SelectTable",
     "Sequences",
     "Sequential",
     "SequentialSchedule",

@@ -1,10 +1,9 @@
 """Criteria on the angle or the overlap of two rows."""
 
-import math
-
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.cosine import row_cosine, row_cosine_grad
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, to_bits
 from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO
 from sparkdl_criteria.core import checks
@@ -18,31 +17,6 @@ from sparkdl_criteria.criteria.engine.domains import (
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
 from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.margin import hinge
-
-# Added to each squared length, so that a row of zeros has a cosine of 0.
-_EPSILON = 1e-12
-
-
-@helper
-def _cosine(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
-    """The cosine, and the inverse of each row's length."""
-    dot, square_a, square_b = 0.0, 0.0, 0.0
-    for c in range(len(a)):
-        left, right = np.float64(a[c]), np.float64(b[c])
-        dot = accumulate(dot, left * right)
-        square_a, square_b = accumulate(square_a, left * left), accumulate(square_b, right * right)
-    inverse_a, inverse_b = 1 / math.sqrt(square_a + _EPSILON), 1 / math.sqrt(square_b + _EPSILON)
-    return dot * inverse_a * inverse_b, inverse_a, inverse_b
-
-
-@helper
-def _cosine_grad(
-    a: np.ndarray, b: np.ndarray, cosine: float, inverse_a: float, inverse_b: float, scale: float, grad: np.ndarray
-) -> None:
-    """Fill `grad` with the derivative of the cosine in `a`, times `scale`."""
-    along_b, along_a = scale * inverse_a * inverse_b, scale * cosine * inverse_a * inverse_a
-    for c in range(len(grad)):
-        grad[c] = along_b * b[c] - along_a * a[c]
 
 
 class CosineDistanceCriterion(RowCriterion):
@@ -64,8 +38,8 @@ class CosineDistanceCriterion(RowCriterion):
 
     @staticmethod
     def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float) -> float:
-        cosine, inverse_x, inverse_y = _cosine(x, y)
-        _cosine_grad(x, y, cosine, inverse_x, inverse_y, -scale, grad)
+        cosine, inverse_x, inverse_y = row_cosine(x, y)
+        row_cosine_grad(x, y, cosine, inverse_x, inverse_y, -scale, grad)
         return 1 - cosine
 
 
@@ -88,8 +62,8 @@ class CosineProximityCriterion(RowCriterion):
 
     @staticmethod
     def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float) -> float:
-        cosine, inverse_x, inverse_y = _cosine(x, y)
-        _cosine_grad(x, y, cosine, inverse_x, inverse_y, -scale / len(x), grad)
+        cosine, inverse_x, inverse_y = row_cosine(x, y)
+        row_cosine_grad(x, y, cosine, inverse_x, inverse_y, -scale / len(x), grad)
         return -cosine / len(x)
 
 
@@ -125,10 +99,10 @@ class CosineEmbeddingCriterion(RowCriterion):
     def formula(
         a: np.ndarray, b: np.ndarray, y: np.ndarray, grad_a: np.ndarray, grad_b: np.ndarray, scale: float, margin: float
     ) -> float:
-        cosine, inverse_a, inverse_b = _cosine(a, b)
+        cosine, inverse_a, inverse_b = row_cosine(a, b)
         loss, derivative = (1 - cosine, -1.0) if y[0] == 1 else hinge(cosine - margin, False)
-        _cosine_grad(a, b, cosine, inverse_a, inverse_b, scale * derivative, grad_a)
-        _cosine_grad(b, a, cosine, inverse_b, inverse_a, scale * derivative, grad_b)
+        row_cosine_grad(a, b, cosine, inverse_a, inverse_b, scale * derivative, grad_a)
+        row_cosine_grad(b, a, cosine, inverse_b, inverse_a, scale * derivative, grad_b)
         return loss if y[0] == 1 or y[0] == -1 else np.nan
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:

@@ -11,7 +11,7 @@ from sparkdl_criteria.layers.arithmetic import add_activities
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.containers import Container
 from sparkdl_criteria.layers.merge import TableInputLayer
-from sparkdl_criteria.layers.shapes import Spec
+from sparkdl_criteria.layers.shapes import Spec, checked_position
 
 #: An input, or the spec of one.
 _Input = TypeVar("_Input")
@@ -41,6 +41,48 @@ class Identity(Layer):
 
     def _backward(self, x: Activity, saved: None, grad_output: Activity, needs_input_grad: bool) -> Activity:
         return grad_output
+
+
+class SelectTable(TableInputLayer):
+    """One member of a table, which may be a table itself. The others get a gradient of 0.
+
+    Parameters
+    ----------
+    index : int
+        The member, counted from 1, or from the end if negative.
+
+    Examples
+    --------
+    >>> sdc.SelectTable(-1).forward([np.array([1.0]), np.array([2.0, 3.0])])
+    array([2., 3.])
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index = checked_position(self._name, "index", index)
+
+    @property
+    def _list_index(self) -> int:
+        return self.index - 1 if self.index > 0 else self.index
+
+    def _check_nesting(self, x: "Activity | Spec") -> None:
+        if not isinstance(x, list) or len(x) < abs(self.index):
+            raise TypeError(
+                f"{self._name}: input is {f'a table of {len(x)}' if isinstance(x, list) else 'one array'}, expected "
+                f"a list with a member {self.index}; on Spark, pass a list as input_col"
+            )
+
+    def _infer_output(self, spec: list[Spec]) -> Spec:
+        return spec[self._list_index]
+
+    def _forward(self, x: list[Activity], context: Context) -> tuple[Activity, None]:
+        return x[self._list_index], None
+
+    def _backward(
+        self, x: list[Activity], saved: None, grad_output: Activity, needs_input_grad: bool
+    ) -> "list[Activity | None]":
+        grads: list[Activity | None] = [None] * len(x)
+        grads[self._list_index] = grad_output
+        return grads
 
 
 class _Branches(Container):

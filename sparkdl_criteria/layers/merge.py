@@ -9,7 +9,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.tables import Activity, converted, shapes_of
-from sparkdl_criteria.layers.arithmetic import add_activities
+from sparkdl_criteria.layers.arithmetic import add_activities, allow_nonfinite
 from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form
 from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
@@ -26,13 +26,18 @@ class TableInputLayer(Layer):
         return super()._checked(name, value, may_be_table)
 
 
-class _Merge(TableInputLayer):
+class Merge(TableInputLayer):
     """The output has the widest float type among the members."""
+
+    #: Whether the table must have exactly two members.
+    _takes_pair = False
 
     def _check_nesting(self, x: "Activity | Spec") -> None:
         if not isinstance(x, list) or not x or any(isinstance(member, list) for member in x):
             given = "one array" if not isinstance(x, list) else "a nested table" if x else "an empty table"
             raise TypeError(f"{self._name}: input is {given}, expected a list of arrays, as from a ConcatTable")
+        if self._takes_pair and len(x) != 2:
+            raise TypeError(f"{self._name}: input is a table of {len(x)}, expected 2 members; SelectTable picks some")
 
     def _infer_output(self, spec: list[ArraySpec]) -> ArraySpec:
         return ArraySpec(spec[0].rank, _widest_float([member.dtype for member in spec]))
@@ -46,8 +51,15 @@ class _Merge(TableInputLayer):
         members = map(as_sequences, x) if ragged else x
         return [like(member, values_of(member).astype(dtype, copy=False)) for member in members]
 
+    def _of_one_shape(self, x: list[Batch]) -> list[Batch]:
+        """The `_unified` members, if their shapes and lengths agree."""
+        members = self._unified(x)
+        if not all(same_form(member, members[0]) for member in members[1:]):
+            raise checks.BadShape(self._name, shapes_of(x), "members of one shape; nothing is broadcast")
+        return members
 
-class CAddTable(_Merge):
+
+class CAddTable(Merge):
     """The sum of a table of arrays that all have one shape.
 
     Parameters
@@ -65,13 +77,34 @@ class CAddTable(_Merge):
         self.inplace = checks.flag(self._name, "inplace", inplace)
 
     def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, None]:
-        members = self._unified(x)
-        if not all(same_form(member, members[0]) for member in members):
-            raise checks.BadShape(self._name, shapes_of(x), "members of one shape; nothing is broadcast")
-        return functools.reduce(add_activities, members), None
+        return functools.reduce(add_activities, self._of_one_shape(x)), None
 
     def _backward(self, x: list[Batch], saved: None, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
-        return [_as_grad_of(member, values_of(grad_output)) for member in x] if needs_input_grad else None
+        return [as_grad_of(member, values_of(grad_output)) for member in x] if needs_input_grad else None
+
+
+class CSubTable(Merge):
+    """The first of a table of two arrays minus the second. They have one shape.
+
+    Examples
+    --------
+    >>> sdc.CSubTable().forward([np.array([10.0, 20.0]), np.array([1.0, 2.0])])
+    array([ 9., 18.])
+    """
+
+    _takes_pair = True
+
+    def __init__(self) -> None:
+        pass
+
+    def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, None]:
+        first, second = self._of_one_shape(x)
+        with allow_nonfinite():
+            return like(first, np.asarray(values_of(first) - values_of(second))), None
+
+    def _backward(self, x: list[Batch], saved: None, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
+        grad = values_of(grad_output)
+        return [as_grad_of(x[0], grad), as_grad_of(x[1], np.asarray(-grad))] if needs_input_grad else None
 
 
 class _Join(NamedTuple):
@@ -84,7 +117,7 @@ class _Join(NamedTuple):
     order: np.ndarray | None = None
 
 
-class JoinTable(_Merge):
+class JoinTable(Merge):
     """Concatenates a table of arrays along one axis. Along time, `Sequences` are joined sequence by sequence.
 
     Parameters
@@ -128,7 +161,7 @@ class JoinTable(_Merge):
             return None
         grad = values_of(grad_output)
         parts = np.split(grad if saved.order is None else grad[np.argsort(saved.order)], saved.splits, saved.axis)
-        return [_as_grad_of(member, np.ascontiguousarray(part)) for member, part in zip(x, parts, strict=True)]
+        return [as_grad_of(member, np.ascontiguousarray(part)) for member, part in zip(x, parts, strict=True)]
 
     def _checked_axis(self, x: list[Batch], context: Context) -> int:
         rank = rank_of(x[0])
@@ -145,6 +178,6 @@ def _widest_float(dtypes: list[np.dtype]) -> np.dtype:
     return np.result_type(*(float_type(dtype, checks.FLOAT32) for dtype in dtypes))
 
 
-def _as_grad_of(x: Batch, grad: np.ndarray) -> Batch:
+def as_grad_of(x: Batch, grad: np.ndarray) -> Batch:
     """`grad` in the shape and the float type of `x`."""
     return in_type_of(like(x, grad.reshape(values_of(x).shape)), x)

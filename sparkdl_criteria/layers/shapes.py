@@ -13,7 +13,7 @@ from sparkdl_criteria.layers.base import ArraySpec
 #: The spec of an `Activity`: that of one array, or a table of them.
 Spec: TypeAlias = "ArraySpec | Sequence[Spec]"
 
-_MAX_RANK = 64
+_MAX_RANK, _MAX_POSITION = 64, 1 << 40
 _AXIS_NAMES = ("depth", "height", "width")
 
 
@@ -24,6 +24,13 @@ def checked_dimension(owner: str, dimension: int, n_input_dims: int) -> tuple[in
     if dimension == 0:
         raise ValueError(f"{owner}: dimension is 0, expected an axis counted from 1, or -1 for the last")
     return dimension, n_input_dims
+
+
+def checked_position(owner: str, name: str, value: int) -> int:
+    """An argument that counts from 1, or from the end if it is negative."""
+    if (position := checks.whole_number(owner, name, value, -_MAX_POSITION, _MAX_POSITION)) == 0:
+        raise ValueError(f"{owner}: {name} is 0, expected a position counted from 1, or -1 for the last")
+    return position
 
 
 def axis_of(dimension: int, n_input_dims: int, rank: int) -> int:

@@ -18,6 +18,11 @@ def twice():
     return chain(block, block)
 
 
+def merged(merge, *others):
+    """`merge` of a linear layer's output, the input's tanh, and the outputs of `others`."""
+    return lambda: chain(branches(sdc.ConcatTable, sdc.Linear(19, 19), sdc.Tanh(), *others), merge)
+
+
 def unpooled(pool, unpooling):
     return chain(pool, sdc.Tanh(), unpooling(pool))
 
@@ -89,6 +94,15 @@ RECORDS = {
         ),
         (2, 5, 4),
         lambda x, *weights: torch.cat([F.linear(x, *weights), x.tanh()], 2),
+    ),
+    "selected": (merged(sdc.SelectTable(-2)), (2, 5, 19), F.linear),
+    "difference": (merged(sdc.CSubTable()), (2, 5, 19), lambda x, *w: F.linear(x, *w) - x.tanh()),
+    "product": (merged(sdc.CMulTable(), sdc.Identity()), (40, 50, 19), lambda x, *w: F.linear(x, *w) * x.tanh() * x),
+    "dot": (merged(sdc.DotProduct()), (40, 50, 19), lambda x, *w: (F.linear(x, *w) * x.tanh()).sum(-1)),
+    "cosine": (
+        merged(sdc.CosineDistance()),
+        (2, 5, 19),
+        lambda x, *w: F.cosine_similarity(F.linear(x, *w), x.tanh(), -1),
     ),
     "image-convolution": (
         lambda: sdc.SpatialConvolution(3, 4, 2, 3, 2, 1, 1, 0),

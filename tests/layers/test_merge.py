@@ -40,3 +40,32 @@ def test_sequences_are_joined_one_by_one():
     assert [sequence.tolist() for sequence in y] == [[1, 2, 4], [5], [3, 6]]
     first, second = layer.backward(x, y)
     assert (first.values.tolist(), second.tolist()) == ([1, 2, 3], [[4], [5], [6]])
+
+
+@pytest.mark.parametrize("kind", [sdc.CMulTable, sdc.CSubTable, sdc.DotProduct, sdc.CosineDistance])
+def test_sequences_are_merged_step_by_step_also_with_an_array(kind, rng):
+    layer, (a, b) = kind(), rng.standard_normal((2, 6, 3))
+    expected = layer.forward([a, b])
+    grads = layer.backward([a, b], expected)
+    for x in ([sdc.Sequences(each, [4, 0, 2]) for each in (a, b)], [sdc.Sequences(a, [3, 3]), b.reshape(2, 3, 3)]):
+        y = layer.forward(x)
+        np.testing.assert_equal([y.values, y.lengths], [expected, x[0].lengths])
+        first, second = layer.backward(x, y)
+        assert type(second) is type(x[1])
+        np.testing.assert_equal([first.values, np.concatenate(list(second))], grads)
+
+
+def test_products_of_vectors_and_of_zeros():
+    assert sdc.DotProduct().forward([[1, 2], [3, 4]]).tolist() == [11]
+    layer, x = sdc.CosineDistance(), [np.zeros((1, 2)), np.ones((1, 2))]
+    assert layer.forward(x).tolist() == [0]
+    assert np.isfinite(layer.backward(x, [1.0])).all()
+    layer, x = sdc.CMulTable(), [np.array([0.0, 0.0]), np.array([3.0, np.nan])]
+    np.testing.assert_equal(layer.forward(x), [0, np.nan])
+    np.testing.assert_equal(layer.backward(x, [1.0, 0.0]), [[3, 0], [0, 0]])
+
+
+def test_a_selected_member_may_be_a_table_and_the_others_get_zeros():
+    layer, x = sdc.SelectTable(2), [np.array([7, 8]), [np.ones(1), sdc.Sequences([2.0], [1, 0])]]
+    ids, (first, second) = layer.backward(x, layer.forward(x))
+    assert (ids.tolist(), first.tolist(), second.values.tolist()) == ([0, 0], [1], [2])
