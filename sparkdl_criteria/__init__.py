@@ -78,13 +78,14 @@ from sparkdl_criteria.interop.api import as_torch_loss
 from sparkdl_criteria.interop.module.layer import TorchModule
 from sparkdl_criteria.io.config import register as _register
 from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
+from sparkdl_criteria.layers.bags import LookupTableSparse
 from sparkdl_criteria.layers.base import Layer, load
 from sparkdl_criteria.layers.branches import ConcatTable, Identity, ParallelTable, SelectTable
 from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.layers.convolution.spatial import SpatialConvolution, VolumetricConvolution
 from sparkdl_criteria.layers.convolution.temporal import TemporalConvolution
 from sparkdl_criteria.layers.dropout import Dropout
-from sparkdl_criteria.layers.linear import Linear
+from sparkdl_criteria.layers.linear import Linear, SparseLinear
 from sparkdl_criteria.layers.lookup import LookupTable
 from sparkdl_criteria.layers.mean import Mean
 from sparkdl_criteria.layers.merge import CAddTable, CSubTable, JoinTable
@@ -133,6 +134,7 @@ from sparkdl_criteria.metrics.entities import EntityF1
 from sparkdl_criteria.metrics.labels import Figures
 from sparkdl_criteria.metrics.ranking import NDCG, HitRatio
 from sparkdl_criteria.metrics.regression import MAE, RMSE, CalibrationError
+from sparkdl_criteria.training.adaptive import Adagrad, Ftrl, RMSprop
 from sparkdl_criteria.training.optimizers import SGD, Adam, AdamW, Optimizer, clip_gradient_norm
 from sparkdl_criteria.training.schedules import Cosine, LearningRateSchedule, SequentialSchedule, Step, Warmup
 
@@ -148,6 +150,7 @@ __all__ = [
     "RMSE",
     "SGD",
     "AbsCriterion",
+    "Adagrad",
     "Adam",
     "AdamW",
     "AveragePrecision",
@@ -185,6 +188,7 @@ __all__ = [
     "EntityF1",
     "Figures",
     "FocalCriterion",
+    "Ftrl",
     "GaussianCriterion",
     "GaussianNLLCriterion",
     "HingeEmbeddingCriterion",
@@ -207,6 +211,7 @@ __all__ = [
     "LinearCrossEntropyCriterion",
     "LogSoftMax",
     "LookupTable",
+    "LookupTableSparse",
     "MSECriterion",
     "MarginCriterion",
     "MarginRankingCriterion",
@@ -232,6 +237,7 @@ __all__ = [
     "PrecisionRecallAUC",
     "Predictions",
     "QuantileCriterion",
+    "RMSprop",
     "ReLU",
     "Recall",
     "Recurrent",
@@ -247,6 +253,7 @@ __all__ = [
     "SoftDiceCriterion",
     "SoftMarginCriterion",
     "SoftmaxWithCriterion",
+    "SparseLinear",
     "SpatialAdaptiveAveragePooling",
     "SpatialAdaptiveMaxPooling",
     "SpatialAveragePooling",

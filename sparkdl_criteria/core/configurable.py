@@ -53,7 +53,10 @@ def is_built_in(definition: object) -> bool:
 def settings_of(configurable: Configurable) -> dict[str, object]:
     """The arguments of its constructor, as they stand now."""
     names = inspect.signature(type(configurable)).parameters
-    return {name: getattr(configurable, name) for name in names if hasattr(configurable, name)}
+    settings = {name: getattr(configurable, name) for name in names if hasattr(configurable, name)}
+    if inspect.ismethod(settings.get("name")):  # That is `Layer.name`, and not the argument of a user's layer.
+        del settings["name"]
+    return settings
 
 
 def config_repr(configurable: Configurable) -> str:

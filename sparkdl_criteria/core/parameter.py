@@ -153,6 +153,13 @@ class Parameter(Buffer):
         )
         return parameter
 
+    @classmethod
+    def _from(cls: type[AnyParameter], other: "Parameter") -> AnyParameter:
+        """A parameter of this class, with the memory and the settings of `other` and no gradient."""
+        parameter = cls.__new__(cls)
+        vars(parameter).update(vars(other), _grad=None)
+        return parameter
+
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_grad": self._grad if self._grad is not None and self._grad_values.any() else None}
 
@@ -182,6 +189,15 @@ class Parameter(Buffer):
         """In the form `ROWS`, the rows of `value` that `_grad_values` belong to, each once."""
         raise NotImplementedError
 
+    @property
+    def _grad_shape(self) -> tuple[int, ...]:
+        """The shape of the matrix whose rows `_grad_rows` counts."""
+        return self.shape
+
+    def _grad_slices(self) -> tuple[np.ndarray, int]:
+        """In the form `ROWS`, which equal slices of the flat value `_grad_values` belong to, and their size."""
+        return self._grad_rows, self.shape[1]
+
     def _take_rows(self) -> Message:
         """In the form `ROWS`, remove the gradient and return its "rows", "values" and whatever `_add_rows` needs."""
         raise NotImplementedError
@@ -205,6 +221,10 @@ class Parameter(Buffer):
         dense = np.zeros(self.shape, self.value.dtype)
         dense[self._grad_rows] = self._grad_values
         return dense
+
+    def _add_dense(self, grad: np.ndarray) -> None:
+        """Add to the gradient an array in the shape of the value."""
+        self._grad_values[...] += grad
 
     def _zero_grad(self) -> None:
         if self._grad is not None:

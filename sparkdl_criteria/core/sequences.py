@@ -129,6 +129,11 @@ class Sequences(Holder):
         sequences._values, sequences._offsets = values, offsets
         return sequences
 
+    @property
+    def _shape(self) -> tuple[object, ...]:
+        """For messages."""
+        return len(self), "time", *self._values.shape[1:]
+
     def _with(self, values: np.ndarray) -> "Sequences":
         """The same lengths around other values."""
         return self._trusted(values, self._offsets)
@@ -174,7 +179,7 @@ def like(batch: Batch, values: np.ndarray) -> Batch:
 def describe_shape(batch: Batch) -> str:
     """The shape for messages, with "time" for an axis of varying length."""
     if isinstance(batch, Sequences):
-        return f"({', '.join(map(str, (len(batch), 'time', *batch._values.shape[1:])))})"
+        return f"({', '.join(map(str, batch._shape))})"
     return str(batch.shape)
 
 

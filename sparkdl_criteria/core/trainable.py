@@ -16,6 +16,9 @@ AnyTrainable = TypeVar("AnyTrainable", bound="Trainable")
 class Trainable(Configurable):
     """Something that may have weights."""
 
+    #: From `Layer.set_name`.
+    _given_name = ""
+
     def get_weights(self) -> list[np.ndarray]:
         """Copies of all weights, layer by layer, a weight before its bias."""
         return [parameter.value.copy() for parameter in self._parameters()]

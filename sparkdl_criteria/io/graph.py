@@ -80,16 +80,19 @@ def assign(array: Buffer, tensor: Tensor) -> None:
 
 
 def training_entries(layer: Trainable) -> Record:
-    """Which parameters of a layer are frozen or have their own learning rate, if any."""
+    """Which parameters of a layer are frozen or have their own learning rate, and its name, if any."""
     parameters = {name: array for name, array in layer._local_state().items() if isinstance(array, Parameter)}
     frozen = [name for name, parameter in parameters.items() if parameter.frozen]
     scales = {name: parameter._rate_scale for name, parameter in parameters.items() if parameter._rate_scale != 1}
-    return {key: value for key, value in (("frozen", frozen), ("rate_scales", scales)) if value}
+    entries = {"frozen": frozen, "rate_scales": scales, "name": layer._given_name}
+    return {key: value for key, value in entries.items() if value}
 
 
 def restore_training(layer: Trainable, record: Record) -> None:
     """The inverse of `training_entries`."""
     frozen, scales = set(record.get("frozen", ())), record.get("rate_scales", {})
+    if "name" in record:
+        layer._given_name = str(record["name"])
     for name, array in layer._local_state().items():
         if isinstance(array, Parameter):
             array.frozen, array._rate_scale = name in frozen, real_number("load", name, scales.get(name, 1), "[0, inf)")

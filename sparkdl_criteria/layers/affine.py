@@ -26,6 +26,8 @@ class InitialValues(NamedTuple):
 class Affine(Layer):
     """Holds a weight and perhaps a bias, both drawn uniformly from ±1 / sqrt(fan-in)."""
 
+    _weight_class = Parameter
+
     def __init__(
         self,
         weight_shape: tuple[int, ...],
@@ -37,7 +39,7 @@ class Affine(Layer):
         """`regularizers` are that of the weight and that of the bias, under the names that the subclass gives them."""
         owner, fan_in = self._name, math.prod(weight_shape) // outputs
         initialiser = functools.partial(uniform, 1 / math.sqrt(fan_in))
-        self._weight = Parameter._drawn(owner, "weight", weight_shape, initialiser, initial.weight)
+        self._weight = self._weight_class._drawn(owner, "weight", weight_shape, initialiser, initial.weight)
         self._bias = Parameter._drawn(owner, "bias", (outputs,), initialiser, initial.bias) if with_bias else None
         if not with_bias and (initial.bias is not None or initial.grad_bias is not None):
             raise ValueError(f"{owner}: an initial bias is given but with_bias is false; drop one of them")
@@ -47,7 +49,7 @@ class Affine(Layer):
             if parameter:
                 parameter._regularizer = regularizer
                 if grad is not None:
-                    parameter._grad_values[...] = parameter._checked(grad)
+                    parameter._add_dense(parameter._checked(grad))
 
     @property
     def weight(self) -> np.ndarray:
@@ -83,7 +85,13 @@ class Affine(Layer):
         """Add to the gradients of weight and bias, and return that of `rows` if it is needed."""
         with allow_nonfinite():
             if not self._weight.frozen:
-                self._weight._grad_values[...] += weight_grad(grad_output.T, rows)
-            if self._bias and not self._bias.frozen:
-                self._bias._grad_values[...] += np.ones(len(grad_output), grad_output.dtype) @ grad_output
+                self._add_weight_grad(rows, grad_output)
+            self._add_bias_grad(grad_output)
             return grad_output @ self.weight.astype(grad_output.dtype, copy=False) if needs_input_grad else None
+
+    def _add_weight_grad(self, rows: np.ndarray, grad_output: np.ndarray) -> None:
+        self._weight._add_dense(weight_grad(grad_output.T, rows))
+
+    def _add_bias_grad(self, grad_output: np.ndarray) -> None:
+        if self._bias and not self._bias.frozen:
+            self._bias._add_dense(np.ones(len(grad_output), grad_output.dtype) @ grad_output)

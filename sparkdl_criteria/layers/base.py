@@ -14,6 +14,7 @@ from sparkdl_criteria.core.configurable import config_repr, is_built_in
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.parameter import Buffer, Parameter
 from sparkdl_criteria.core.sequences import Sequences, values_of
+from sparkdl_criteria.core.sparse import SparseRows, from_scipy
 from sparkdl_criteria.core.tables import (
     Activity,
     ActivityLike,
@@ -91,6 +92,8 @@ class Layer(Trainable, abc.ABC):
     _mixes_steps: bool = False
     #: Whether training draws random numbers.
     _random: bool = False
+    #: Whether the input may hold `SparseRows`.
+    _takes_sparse: bool = False
     _by_reference = True
     _training = True
     _latest: _Pass | None = None
@@ -103,7 +106,7 @@ class Layer(Trainable, abc.ABC):
         Parameters
         ----------
         input : array-like, Sequences, or a list of them
-            In the shape that the class states.
+            In the shape that the class states. `Linear` and the sparse layers also take a SciPy sparse matrix.
         """
         x, context = self._checked("input", input, self._takes_tables), Context(notes={})
         self._latest = None
@@ -152,7 +155,7 @@ class Layer(Trainable, abc.ABC):
             Anything that `compute_gradient` needs, or None.
         """
         x = self._checked("input", input, self._takes_tables)
-        self._check_nesting(x)
+        self._check_form(x)
         y, saved = self._forward(
             x, context if context.inner_calls is None else context.branch(next(context.inner_calls))
         )
@@ -192,8 +195,8 @@ class Layer(Trainable, abc.ABC):
         Parameters
         ----------
         *names : str
-            Only the weights with one of these names, such as "bias". For a `TorchModule` they are the names of
-            `named_parameters`, of submodules, or patterns such as "*.LayerNorm.*".
+            Only the weights with one of these names, such as "bias", or in a layer named so by `set_name`. For a
+            `TorchModule` they are the names of `named_parameters`, of submodules, or patterns such as "*.LayerNorm.*".
         """
         for parameter in self._named(names):
             parameter.frozen = True
@@ -225,6 +228,23 @@ class Layer(Trainable, abc.ABC):
         for parameter in self._named(names):
             parameter._rate_scale = factor
         return self
+
+    def set_name(self: AnyLayer, name: str) -> AnyLayer:
+        """Name this layer, and return it. Model files keep the name.
+
+        Parameters
+        ----------
+        name : str
+            With it, `freeze`, `unfreeze` and `scale_learning_rate` of a model around this layer select its weights.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"{self._name}: name is {name!r:.60}, expected a string")
+        self._given_name = name
+        return self
+
+    def name(self) -> str:
+        """The name from `set_name`, or else that of the class."""
+        return self._given_name or self._name
 
     def training(self: AnyLayer, is_training: bool = True) -> AnyLayer:
         """Switch training mode on or off, and return this layer. A new layer is in training mode.
@@ -312,6 +332,14 @@ class Layer(Trainable, abc.ABC):
         known = [
             entry for member in members for entry in member._local_state().items() if isinstance(entry[1], Parameter)
         ]
+        known += [
+            (f"{member._given_name}.{name}", array)
+            for member in members
+            if member._given_name
+            for inner in member._members()
+            for name, array in inner._local_state().items()
+            if isinstance(array, Parameter)
+        ]
         for name in names:
             if not isinstance(name, str):
                 raise TypeError(f"{self._name}: a name is {name!r:.60}, expected a string; pass several one by one")
@@ -325,7 +353,7 @@ class Layer(Trainable, abc.ABC):
 
     def _call(self, x: Activity, context: Context) -> tuple[Any, Any]:
         """Check the input and run the forward pass. Containers and the training step call this."""
-        self._check_nesting(x)
+        self._check_form(x)
         context = context._replace(notes={}) if context.notes is None else context
         return custom.forward(self, x, context) if self._is_custom else self._forward(x, context)
 
@@ -377,6 +405,19 @@ class Layer(Trainable, abc.ABC):
     def _infer_output(self, spec: Any) -> Any:
         return ArraySpec(spec.rank, float_type(spec.dtype, checks.FLOAT32))
 
+    def _check_form(self, x: Activity) -> None:
+        """Refuse a table or sparse vectors that this layer cannot take."""
+        self._check_nesting(x)
+        if (
+            type(x) is not np.ndarray
+            and SparseRows in map(type, leaves(x))
+            and (self._is_custom or not self._takes_sparse)
+        ):
+            raise TypeError(
+                f"{self._name}: input is a sparse matrix, expected an array; start with SparseLinear or "
+                "LookupTableSparse, or pass its toarray()"
+            )
+
     def _check_nesting(self, x: Any) -> None:
         """Refuse an input, or its `ArraySpec`, that has the wrong nesting."""
         if isinstance(x, list) and not self._takes_tables:
@@ -387,6 +428,8 @@ class Layer(Trainable, abc.ABC):
 
     def _checked(self, name: str, value: object, may_be_table: bool) -> Any:
         """A user's argument. Where no table can be meant, a list of arrays is the rows of one."""
+        if type(value) is not np.ndarray and name == "input":
+            value = from_scipy(self._name, name, value)
         if isinstance(value, Sequences) or (may_be_table and is_table(value)):
             return converted(self._name, name, value, checks.numeric)
         return checks.numeric(self._name, name, value)

@@ -7,6 +7,7 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, same_layout, values_of
+from sparkdl_criteria.core.sparse import SparseRows
 from sparkdl_criteria.core.tables import Activity, leaves, map_arrays
 
 _ZERO_BYTES = bytes(16)
@@ -28,6 +29,11 @@ def has_features(x: Batch, context: Context) -> bool:
     return values_of(x).ndim > (context.batched or isinstance(x, Sequences))
 
 
+def with_feature_axis(x: Batch, context: Context) -> Batch:
+    """[batch, 1] in place of one number for each sample, as a scalar column gives. Anything else stays."""
+    return x[:, None] if context.batched and isinstance(x, np.ndarray) and x.ndim == 1 else x
+
+
 def in_type_of(grad: Batch, x: Batch) -> Batch:
     """`grad` in the float type of `x`."""
     values = values_of(grad)
@@ -43,7 +49,11 @@ def same_form(first: Any, second: Activity) -> bool:
 
 
 def with_zeros(grad: object, x: Any, for_integers: np.dtype) -> Any:
-    """The gradient of `x` from `_backward`, with zeros in place of each None."""
+    """The gradient of `x` from `_backward`, with zeros in place of each None. A sparse matrix has no gradient."""
+    if isinstance(x, SparseRows):
+        return None
+    if grad is None and isinstance(x, list):
+        grad = [None] * len(x)
     if grad is None:
         return map_arrays(lambda array: np.zeros(array.shape, float_type(array.dtype, for_integers)), x)
     if isinstance(grad, list):

@@ -28,7 +28,7 @@ class Identity(Layer):
     array([1., 2.])
     """
 
-    _takes_tables = True
+    _takes_tables = _takes_sparse = True
 
     def __init__(self) -> None:
         pass
@@ -56,6 +56,8 @@ class SelectTable(TableInputLayer):
     >>> sdc.SelectTable(-1).forward([np.array([1.0]), np.array([2.0, 3.0])])
     array([2., 3.])
     """
+
+    _takes_sparse = True
 
     def __init__(self, index: int) -> None:
         self.index = checked_position(self._name, "index", index)

@@ -20,6 +20,8 @@ AnyContainer = TypeVar("AnyContainer", bound="Container")
 class Container(Layer):
     """A list of layers."""
 
+    _takes_sparse = True
+
     def __init__(self) -> None:
         self._layers: list[Layer] = []
 

@@ -240,7 +240,7 @@ def _inputs(name: str, x: Any, grad: Any) -> Iterator[_Variable]:
     if isinstance(x, list):
         for number, pair in enumerate(zip(x, grad, strict=True)):
             yield from _inputs(f"{name}[{number}]", *pair)
-    elif values_of(x).dtype.kind == "f":
+    elif values_of(x).dtype.kind == "f" and grad is not None:
         yield _Variable(name if x is values_of(x) else f"{name}.values", values_of(x), values_of(grad).copy())
 
 

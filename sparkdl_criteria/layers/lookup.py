@@ -54,6 +54,18 @@ def _gather_rows(_: int, start: int, stop: int, weight: np.ndarray, rows: np.nda
     finish_streams()
 
 
+def checked_rows(owner: str, name: str, x: Batch, base: int, size: int, padding_value: int, masks: bool) -> np.ndarray:
+    """The row of a table for each id, as a new flat array. If it `masks`, the padding may lie outside the table."""
+    ids = checks.targets(owner, name, values_of(x))
+    rows = np.empty(ids.size, np.int64)
+    if (bad := _ids_to_rows(ids.reshape(-1), base, size, float(padding_value if masks else base), rows)) >= 0:
+        error = checks.bad_index(owner, name, ids, bad, "an id", base, size)
+        if error.value == padding_value:
+            error.expected += "; if it is padding, pass mask_zero=True"
+        raise x._reindex_error(error) if isinstance(x, Sequences) else error
+    return rows
+
+
 def _id_weights(ids: Batch, weights: np.ndarray | None) -> np.ndarray | None:
     """The weight of each id's sample, as a flat array."""
     if weights is None:
@@ -159,7 +171,7 @@ class LookupTable(Layer):
         return self.padding_value - self.index_base
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, _Saved]:
-        rows = self._checked_rows(x)
+        rows = checked_rows(self._name, "input", x, self.index_base, self.n_index, self.padding_value, self.mask_zero)
         # A replica changes its weight only in `_finalize_grad`, and a frozen layer never. Both renormalise copies.
         in_place = not (context.replicated or self._weight.frozen)
         if in_place:
@@ -212,17 +224,6 @@ class LookupTable(Layer):
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_pending_grad": None}
-
-    def _checked_rows(self, x: Batch) -> np.ndarray:
-        """The row of the weight for each id, as a new flat array."""
-        ids, base = checks.targets(self._name, "input", values_of(x)), self.index_base
-        rows, padding = np.empty(ids.size, np.int64), float(self.padding_value if self.mask_zero else base)
-        if (bad := _ids_to_rows(ids.reshape(-1), base, self.n_index, padding, rows)) >= 0:
-            error = checks.bad_index(self._name, "input", ids, bad, "an id", base, self.n_index)
-            if error.value == self.padding_value:
-                error.expected += "; if it is padding, pass mask_zero=True"
-            raise x._reindex_error(error) if isinstance(x, Sequences) else error
-        return rows
 
     def _constrain(self, rows: np.ndarray) -> None:
         """Enforce `mask_zero` and, for these rows, `max_norm` in the weight."""

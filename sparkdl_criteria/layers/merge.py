@@ -8,10 +8,11 @@ import numpy as np
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
+from sparkdl_criteria.core.sparse import from_scipy
 from sparkdl_criteria.core.tables import Activity, converted, shapes_of
 from sparkdl_criteria.layers.arithmetic import add_activities, allow_nonfinite
 from sparkdl_criteria.layers.base import ArraySpec, Layer
-from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form
+from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form, with_feature_axis
 from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
 
 
@@ -22,7 +23,8 @@ class TableInputLayer(Layer):
 
     def _checked(self, name: str, value: object, may_be_table: bool) -> Activity:
         if name == "input" and isinstance(value, list | tuple):
-            return [converted(self._name, name, member, checks.numeric) for member in value]
+            members = (from_scipy(self._name, name, member) for member in value)
+            return [converted(self._name, name, member, checks.numeric) for member in members]
         return super()._checked(name, value, may_be_table)
 
 
@@ -120,6 +122,8 @@ class _Join(NamedTuple):
 class JoinTable(Merge):
     """Concatenates a table of arrays along one axis. Along time, `Sequences` are joined sequence by sequence.
 
+    On Spark, a member with one number for each row counts as [batch, 1].
+
     Parameters
     ----------
     dimension : int
@@ -138,7 +142,12 @@ class JoinTable(Merge):
         self.dimension, self.n_input_dims = checked_dimension(self._name, dimension, n_input_dims)
         self._keeps_steps = self.dimension == -1 or self.dimension > 2 or self.dimension == self.n_input_dims == 2
 
+    def _infer_output(self, spec: list[ArraySpec]) -> ArraySpec:
+        member = super()._infer_output(spec)
+        return ArraySpec(max(member.rank, 2), member.dtype)
+
     def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, _Join]:
+        x = [with_feature_axis(member, context) for member in x]
         members = self._unified(x)
         arrays = [values_of(member) for member in members]
         lengths = [member.lengths for member in members if isinstance(member, Sequences)]
@@ -170,7 +179,7 @@ class JoinTable(Merge):
             raise checks.BadShape(self._name, shapes_of(x), f"members that have a dimension {self.dimension}")
         if axis == 0 and (context.batched or any(isinstance(member, Sequences) for member in x)):
             expected = f"a dimension other than that of the samples; pass n_input_dims={rank - 1} to count after it"
-            raise checks.BadShape(self._name, shapes_of(x), expected if rank > 1 else "members that are arrays")
+            raise checks.BadShape(self._name, shapes_of(x), expected)
         return axis
 
 

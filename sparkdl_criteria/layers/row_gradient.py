@@ -119,6 +119,13 @@ class RowGradient:
 
     def _add(self, rows: np.ndarray, addends: np.ndarray, counts: np.ndarray | None = None) -> None:
         """Add `addends[k]` to row `rows[k]`. The caller has checked the rows, which may repeat."""
+        slots = self._slots(rows, counts)
+        chunks = parallel.chunk_count(parallel.get_num_threads(), addends.size // parallel.get_num_threads())
+        addends = addends.astype(self.dtype, copy=False)
+        parallel.parallel_for(_add_rows, chunks, chunks, chunks, slots, addends, self._sum_of_slot)
+
+    def _slots(self, rows: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
+        """The slot of each of these checked rows. A new slot is given once as ~slot, and its sum is not yet set."""
         needed, capacity = min(self._used + len(rows), self.shape[0]), len(self._row_of_slot)
         if needed > capacity:
             contents = self.rows, self.values, self._counts
@@ -127,9 +134,7 @@ class RowGradient:
         slots = np.empty(len(rows), np.int64)
         index = _SlotIndex(self._slot_of_row, self._row_of_slot, self._count_of_slot)
         self._used = _assign_slots(rows, _NO_COUNTS if counts is None else counts, index, self._used, slots)
-        chunks = parallel.chunk_count(parallel.get_num_threads(), addends.size // parallel.get_num_threads())
-        addends = addends.astype(self.dtype, copy=False)
-        parallel.parallel_for(_add_rows, chunks, chunks, chunks, slots, addends, self._sum_of_slot)
+        return slots
 
     def _zero_row(self, row: int) -> None:
         if self._slot_of_row[row]:
@@ -176,4 +181,26 @@ class EmbeddingParameter(Parameter):
             self._grad._clear()
 
     def _new_grad(self) -> RowGradient:
-        return RowGradient(self.shape, self.value.dtype)
+        return RowGradient(self._grad_shape, self.value.dtype)
+
+
+class ColumnParameter(EmbeddingParameter):
+    """A weight of (outputs, inputs) with a gradient for only some inputs: a `RowGradient` of its transpose."""
+
+    @property
+    def _grad_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1]
+
+    def _grad_slices(self) -> tuple[np.ndarray, int]:
+        outputs, inputs = self.shape
+        return np.add.outer(self._grad_rows, np.arange(outputs) * inputs).ravel(), 1
+
+    def _dense_grad(self) -> np.ndarray:
+        return np.ascontiguousarray(np.asarray(self.grad).T)
+
+    def _add_dense(self, grad: np.ndarray) -> None:
+        self.grad._add(np.arange(self.shape[1]), np.ascontiguousarray(grad.T))
+
+    def _finish_grad(self) -> None:
+        if self._regularizer is not None and not self.frozen:
+            self._add_dense(self._regularizer._grad(self.value))

@@ -2,9 +2,10 @@
 
 import abc
 import copy
+import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -27,21 +28,45 @@ _NEGLIGIBLE = {np.dtype(real): float(np.finfo(real).smallest_normal) for real in
 
 #: The scalars of one update in the weight's dtype. The last is the threshold from `_NEGLIGIBLE`.
 Settings = tuple[float, ...]
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+_BIGDL_KEYWORDS = {
+    "learningrate": "learning_rate",
+    "learningrate_decay": "learning_rate_decay",
+    "learningrate_power": "learning_rate_power",
+    "leaningrate_schedule": "learning_rate_schedule",  # The misspelling is BigDL's.
+    "weightdecay": "weight_decay",
+    "decayrate": "decay_rate",
+}
 
 
 class ParameterState(NamedTuple):
     """What an optimizer keeps for one parameter. The arrays are flat, and empty if the optimizer does not use them."""
 
     steps: int
-    #: The velocity of SGD, or the first moment of Adam.
+    #: The velocity of SGD, the first moment of Adam, the squares of Adagrad and RMSprop, or the linear term of Ftrl.
     first: np.ndarray
-    #: The second moment of Adam.
+    #: The second moment of Adam, or the squares of Ftrl.
     second: np.ndarray
     #: In how many of the steps it was frozen or had no gradient. They count for the schedule, but not for the moments.
     skipped: int = 0
 
 
-def _update_kernel(rule: Callable[..., None]) -> ParallelKernel:
+def with_bigdl_keywords(constructor: Constructor) -> Constructor:
+    """Let an optimizer's constructor also take BigDL's spelling of its keywords, such as `learningrate`."""
+
+    @functools.wraps(constructor)
+    def construct(self: "Optimizer", *arguments: object, **keywords: object) -> None:
+        for spelling in sorted(keywords.keys() & _BIGDL_KEYWORDS):
+            if (name := _BIGDL_KEYWORDS[spelling]) in keywords:
+                raise TypeError(f"{self._name}: {spelling} is another name for {name}; pass one of them")
+            keywords[name] = keywords.pop(spelling)
+        constructor(self, *arguments, **keywords)
+
+    return cast(Constructor, construct)
+
+
+def update_kernel(rule: Callable[..., None]) -> ParallelKernel:
     """The kernel around `rule(weight, grad, first state, second state, settings)`, which works on flat arrays.
 
     A sparse gradient has `size` numbers for each of `rows`. For a dense one `rows` is empty.
@@ -71,42 +96,44 @@ def _update_kernel(rule: Callable[..., None]) -> ParallelKernel:
 
 
 @helper
-def _flush_to_zero(state: float, negligible: float) -> float | np.float32:
+def flush_to_zero(state: float, negligible: float) -> float | np.float32:
+    """A decaying state, or 0 before it becomes subnormal."""
     return ZERO if abs(state) < negligible else state
 
 
-@_update_kernel
+@update_kernel
 @helper
 def _sgd(weight: np.ndarray, grad: np.ndarray, velocity: np.ndarray, _: np.ndarray, settings: Settings) -> None:
     rate, weight_decay, momentum, one_minus_dampening, nesterov, negligible = settings
     for c in range(len(grad)):
         g = grad[c] + weight_decay * weight[c] if weight_decay else grad[c]
         if momentum:
-            velocity[c] = v = _flush_to_zero(momentum * velocity[c] + one_minus_dampening * g, negligible)
+            velocity[c] = v = flush_to_zero(momentum * velocity[c] + one_minus_dampening * g, negligible)
             g = g + momentum * v if nesterov else v
         weight[c] -= rate * g
 
 
-@_update_kernel
+@update_kernel
 @helper
 def _adam(weight: np.ndarray, grad: np.ndarray, first: np.ndarray, second: np.ndarray, settings: Settings) -> None:
     rate, one_minus_beta1, one_minus_beta2, correction, epsilon, kept, negligible = settings
     for c in range(len(grad)):
         g = grad[c]
-        first[c] = m = _flush_to_zero(first[c] + one_minus_beta1 * (g - first[c]), negligible)
-        second[c] = v = _flush_to_zero(second[c] + one_minus_beta2 * (g * g - second[c]), negligible)
+        first[c] = m = flush_to_zero(first[c] + one_minus_beta1 * (g - first[c]), negligible)
+        second[c] = v = flush_to_zero(second[c] + one_minus_beta2 * (g * g - second[c]), negligible)
         weight[c] = kept * weight[c] - rate * m / (as_type_of(np.sqrt(v), weight) * correction + epsilon)
 
 
 class Optimizer(Configurable, abc.ABC):
-    """The base class of `SGD`, `Adam` and `AdamW`, which turn gradients into a change of the weights.
+    """The base class of `SGD`, `Adam` and the others, which turn gradients into a change of the weights.
 
     Step t, counted from 0, has the learning rate::
 
         learning_rate / (1 + t * learning_rate_decay)
 
     Of a `LookupTable`, only the rows that have a gradient move and update their state, unless there is weight decay.
-    Frozen weights do not move, and `Layer.scale_learning_rate` gives a layer its own rate.
+    The same goes for the columns of a `SparseLinear`. Frozen weights do not move, and `Layer.scale_learning_rate`
+    gives a layer its own rate. BigDL's spellings of the keywords, such as `learningrate`, work in all subclasses.
 
     Parameters
     ----------
@@ -141,6 +168,16 @@ class Optimizer(Configurable, abc.ABC):
             None if schedule is None else checked_schedule(type(self).__name__, "learning_rate_schedule", schedule)
         )
         self._states: dict[Parameter, ParameterState] = {}
+
+    @functools.wraps(__init__, assigned=())  # For the signature that `help` shows.
+    def __new__(cls, *arguments: object, **keywords: object) -> Any:
+        if cls is not Optimizer:
+            return super().__new__(cls)
+        raise TypeError(
+            "Optimizer: this is the base class of SGD and Adam, and not BigDL's training loop; in place of "
+            "Optimizer(model, training_rdd, criterion, end_trigger, batch_size, optim_method).optimize(), call "
+            "sparkdl_criteria.spark.fit(df, model, criterion, optimizer=..., batch_size=..., epochs=...).model"
+        )
 
     def step(self, model: Trainables) -> None:
         """Update the weights once. The gradients stay until `zero_grad_parameters`.
@@ -198,7 +235,7 @@ class Optimizer(Configurable, abc.ABC):
         if form is GradForm.DENSE:
             rows, grad, size = _ALL_ROWS, parameter._grad_values.reshape(-1), 1
         elif parameter._has_sparse_updates and not self._moves_every_row():
-            rows, grad, size = parameter._grad_rows, parameter._grad_values.reshape(-1), parameter.shape[1]
+            (rows, size), grad = parameter._grad_slices(), parameter._grad_values.reshape(-1)
         else:
             rows, grad, size = _ALL_ROWS, parameter._dense_grad().reshape(-1), 1
         with np.errstate(over="ignore"):
@@ -246,6 +283,7 @@ class SGD(Optimizer):
 
     _kernel = _sgd
 
+    @with_bigdl_keywords
     def __init__(
         self,
         learning_rate: float = 1e-3,
@@ -309,6 +347,7 @@ class Adam(Optimizer):
 
     _kernel = _adam
 
+    @with_bigdl_keywords
     def __init__(
         self,
         learning_rate: float = 1e-3,
@@ -353,6 +392,7 @@ class AdamW(Adam):
     [[0.875]]
     """
 
+    @with_bigdl_keywords
     def __init__(
         self,
         learning_rate: float = 1e-3,

@@ -117,7 +117,7 @@ def _add_rows(sparse: list[Parameter], messages: list[Message]) -> None:
     for k, table in enumerate(sparse):
         for message in messages:
             part = {name.split()[1]: message[name] for name in message if name.startswith(f"{k} ")}
-            rows, (size, width) = part["rows"], table.shape
+            rows, (size, width) = part["rows"], table._grad_shape
             if part["values"].shape != (len(rows), width) or ((rows < 0) | (rows >= size)).any():
                 raise RuntimeError("fit: a worker sent rows that do not fit the table; give all executors one version")
             table._add_rows(part)

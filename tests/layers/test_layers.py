@@ -56,6 +56,12 @@ IMAGES, VOLUMES = (2, 3, 7, 9), (2, 2, 5, 6, 7)
 RECORDS = {
     "linear": (lambda: sdc.Linear(4, 3), (2, 5, 4), F.linear),
     "linear-vector": (lambda: sdc.Linear(4, 3, False), (4,), F.linear),
+    "sparse-linear": (lambda: sdc.SparseLinear(4, 3), (2, 5, 4), F.linear),
+    "table-bag": (
+        lambda: sdc.LookupTableSparse(9, 40, "mean", index_base=0),
+        (99, 101),
+        lambda ids, weight: F.embedding_bag(ids, weight),
+    ),
     "convolution": (lambda: sdc.TemporalConvolution(4, 3, 3, 2), (2, 8, 4), lambda *a: convolve(*a, stride=2)),
     "convolution-unbatched": (lambda: sdc.TemporalConvolution(4, 3, 2), (5, 4), convolve),
     "convolution-blocks": (
@@ -180,7 +186,7 @@ def test_agrees_with_pytorch(name, dtype, rtol, rng, tmp_path):
     layer = make()
     layer.set_weights([weight.astype(dtype) for weight in layer.get_weights()])
     layer.save(tmp_path / "model")
-    layer, is_table = pickle.loads(pickle.dumps(sdc.load(tmp_path / "model"))), name == "table"
+    layer, is_table = pickle.loads(pickle.dumps(sdc.load(tmp_path / "model"))), name.startswith("table")
     x = rng.integers(9, size=shape) if is_table else rng.standard_normal(shape).astype(dtype)
     x = np.asfortranarray(x)
     x.flags.writeable = False
@@ -205,7 +211,7 @@ def test_agrees_with_pytorch(name, dtype, rtol, rng, tmp_path):
 def test_nan_whose_gradient_is_0_reaches_no_weight(name):
     """Padding may hold NaN. Ids cannot, so an embedding gets ordinary ones."""
     make, shape, _ = RECORDS[name]
-    layer, x = make(), np.ones(shape) if name == "table" else np.full(shape, np.nan)
+    layer, x = make(), np.ones(shape) if name.startswith("table") else np.full(shape, np.nan)
     layer.backward(x, np.zeros_like(layer.forward(x)))
     assert not any(gradient.any() for gradient in layer.get_gradients())
 

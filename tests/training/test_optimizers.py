@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import minimize_scalar
 from torch.optim import lr_scheduler
 
 import sparkdl_criteria as sdc
@@ -11,6 +12,9 @@ PEERS = [
     (sdc.SGD(0.1, momentum=0.8, nesterov=True), torch.optim.SGD, {"momentum": 0.8, "nesterov": True}),
     (sdc.Adam(0.1), torch.optim.Adam, {}),
     (sdc.Adam(0.1, 0.5, 0.5, 0.9, 1e-3), torch.optim.Adam, {"betas": (0.5, 0.9), "eps": 1e-3}),
+    (sdc.Adagrad(0.1, 0.5, 0.01), torch.optim.Adagrad, {"weight_decay": 0.01}),
+    (sdc.Adagrad(0.1), torch.optim.Adagrad, {}),
+    (sdc.RMSprop(0.1, 0.5, 0.9, 1e-3), torch.optim.RMSprop, {"alpha": 0.9, "eps": 1e-3}),
 ]
 
 
@@ -37,7 +41,9 @@ def test_steps_equal_pytorchs(optimizer, kind, options, dtype, atol, rng):
         np.testing.assert_allclose(mine, theirs, rtol=0, atol=atol * theirs.abs().max().item())
 
 
-@pytest.mark.parametrize("optimizer", [sdc.Adam(0.1), sdc.SGD(0.1, momentum=0.9)], ids=repr)
+@pytest.mark.parametrize(
+    "optimizer", [sdc.Adam(0.1), sdc.SGD(0.1, momentum=0.9), sdc.Adagrad(0.1), sdc.RMSprop(), sdc.Ftrl(0.1)], ids=repr
+)
 def test_only_touched_rows_of_a_table_move(optimizer, rng):
     table = sdc.LookupTable(4, 2)
     for ids, moved in (([1, 2], [1, 1, 0, 0]), ([2, 4], [0, 1, 0, 1]), ([], [0, 0, 0, 0])):
@@ -45,6 +51,57 @@ def test_only_touched_rows_of_a_table_move(optimizer, rng):
         differentiate(table, ids, rng)
         optimizer.step(table)
         assert (table.weight != before).any(axis=1).tolist() == moved
+
+
+@pytest.mark.parametrize(
+    ("power", "l1", "l2", "shrinkage"), [(-0.5, 0, 0, 0), (-0.5, 1.5, 0.3, 0.1), (-0.3, 0.5, 2, 0)]
+)
+def test_ftrl_minimises_its_objective(power, l1, l2, shrinkage, rng):
+    """Each weight is the minimum of the past gradients' linear losses, the proximal terms and the penalties."""
+    layer, optimizer = (
+        sdc.Linear(6, 1, False, init_weight=rng.normal(size=6)),
+        sdc.Ftrl(0.5, power, 0.1, l1, l2, shrinkage),
+    )
+    weights, grads = [], rng.normal(size=(5, 6))
+    for grad in grads:
+        weights.append(layer.weight[0].copy())
+        layer.grad_weight[...] = grad
+        optimizer.step(layer)
+    strengths = np.diff((0.1 + np.cumsum([np.zeros(6), *grads**2], axis=0)) ** -power / 0.5, axis=0, prepend=0)
+    centres, slopes = np.array([np.zeros(6), *weights]), (grads + 2 * shrinkage * np.array(weights)).sum(axis=0)
+    for k, weight in enumerate(layer.weight[0]):
+
+        def objective(w, k=k):
+            return slopes[k] * w + strengths[:, k] @ (w - centres[:, k]) ** 2 / 2 + l1 * abs(w) + l2 * w * w
+
+        assert weight == pytest.approx(minimize_scalar(objective, tol=1e-10).x, abs=1e-6)
+    assert (layer.weight == 0).any() == (l1 > 0)
+
+
+def test_ftrl_without_a_rate_or_any_gradient_stays_finite():
+    layer = sdc.Linear(2, 1, False, init_weight=[1.0, 2.0], init_grad_weight=[0.0, 1.0])
+    sdc.Ftrl(0).step(layer)
+    assert layer.weight.tolist() == [[1, 2]]
+    sdc.Ftrl(1, initial_accumulator_value=0).step(layer)
+    assert layer.weight.tolist() == [[0, 1]]
+
+
+def test_bigdls_spellings():
+    assert repr(sdc.SGD(learningrate=0.1, learningrate_decay=0.2, weightdecay=0.3)) == repr(sdc.SGD(0.1, 0.2, 0.3))
+    assert sdc.SGD(leaningrate_schedule=(step := sdc.Step(2, 0.5))).learning_rate_schedule is step
+    assert (sdc.RMSprop(decayrate=0.5).decay_rate, sdc.Ftrl(learningrate_power=-1).learning_rate_power) == (0.5, -1)
+    with pytest.raises(TypeError, match=r"^Adam: learningrate is another name for learning_rate"):
+        sdc.Adam(learningrate=0.1, learning_rate=0.2)
+    with pytest.raises(TypeError, match=r"not BigDL's training loop; .* call sparkdl_criteria.spark.fit\(df, model"):
+        sdc.Optimizer(model=sdc.Linear(1, 1), training_rdd=[], criterion=sdc.MSECriterion())
+
+
+def test_a_named_layer_can_be_frozen_after_loading(tmp_path):
+    block = sdc.Sequential().add(sdc.Linear(2, 2)).set_name("encoder")
+    sdc.Sequential().add(block).add(sdc.Linear(2, 1).set_name("head")).save(tmp_path / "model")
+    model = sdc.load(tmp_path / "model").freeze("encoder", "head.bias")
+    assert [layer.name() for layer in (model, *model.layers)] == ["Sequential", "encoder", "head"]
+    assert [parameter.frozen for parameter in model._parameters()] == [True, True, False, True]
 
 
 @pytest.mark.parametrize("limit", [0.5, 1e6])

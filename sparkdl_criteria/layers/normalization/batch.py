@@ -14,7 +14,7 @@ from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, li
 from sparkdl_criteria.core.warn import WarnOnce
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite
 from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer
-from sparkdl_criteria.layers.batches import float_type, float_values, has_features
+from sparkdl_criteria.layers.batches import float_type, float_values, has_features, with_feature_axis
 from sparkdl_criteria.layers.normalization import statistics
 from sparkdl_criteria.layers.shapes import checked_format, checked_planes, rank_of
 
@@ -143,7 +143,7 @@ class BatchNormalization(Layer):
         return ArraySpec(spec.rank, float_type(spec.dtype, self._type_for_integers))
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, _TrainingPass | _EvaluationPass]:
-        self._check_shape(x, context)
+        self._check_shape(with_feature_axis(x, context), context)
         values = self._by_channel(float_values(x, self._type_for_integers))
         saved: _TrainingPass | _EvaluationPass
         if self._training:
@@ -188,8 +188,6 @@ class BatchNormalization(Layer):
             expected = f"[batch, {self.n_output}] or [batch, time, {self.n_output}]"
             if rank_of(x) > 3:
                 expected += "; images need SpatialBatchNormalization, and volumes VolumetricBatchNormalization"
-            elif context.batched and rank_of(x) == 1:
-                expected += "; put a column of single numbers into array()"
             raise checks.BadShape(self._name, describe_shape(x), expected)
 
     def _by_channel(self, values: np.ndarray) -> np.ndarray:
