@@ -16,7 +16,7 @@ from sparkdl_criteria.criteria.engine.domains import (
     outside_unit_interval,
 )
 from sparkdl_criteria.criteria.engine.pointwise import PointwiseCriterion
-from sparkdl_criteria.criteria.engine.scores import ScoreKind
+from sparkdl_criteria.criteria.engine.scores import BinaryKind, ScoreKind
 
 _EPSILON = 1e-12
 
@@ -70,6 +70,9 @@ class BCECriterion(_Weighted):
     def _score_kind(self) -> ScoreKind:
         return "probabilities"
 
+    def _binary_kind(self) -> BinaryKind:
+        return "probabilities"
+
 
 @helper
 def _logistic(x: float, y: float) -> tuple[float, float]:
@@ -109,6 +112,9 @@ class BCEWithLogitsCriterion(_Weighted):
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         return [not_binary(targets[0])]
+
+    def _binary_kind(self) -> BinaryKind:
+        return "logits"
 
     def _reads_binary_logits(self) -> bool:
         return True

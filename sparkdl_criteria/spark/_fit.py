@@ -18,12 +18,12 @@ from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.io import fingerprint
 from sparkdl_criteria.layers.base import Layer, checked_layer, untrained_attributes
 from sparkdl_criteria.metrics.base import Metrics, named
-from sparkdl_criteria.spark import sharding
+from sparkdl_criteria.spark import sharding, sparse_training
 from sparkdl_criteria.spark.attempts import Attempts, Sizes
 from sparkdl_criteria.spark.cluster.sessions import is_connect
 from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.cluster.slots import check_slots
-from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data import columns, selection
 from sparkdl_criteria.spark.data.batch_size import by_bytes
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.tensorboard import TensorBoardWriter
@@ -120,7 +120,8 @@ def fit(
     criterion : Criterion
         The loss. If it has weights, as `LinearCrossEntropyCriterion` does, a copy of it is trained too.
     input_col, target_col : str or list of str
-        Columns of numbers or arrays. A list of names gives a table. `target_col` is None for a loss without a target.
+        Columns of numbers, arrays or vectors. A list of names gives a table, or one array if they are single numbers
+        and their layer takes no table. `target_col` is None for a loss without a target.
     optimizer : Optimizer, optional
         By default `Adam()`. Only its settings are used, not its state.
     batch_size : int
@@ -178,7 +179,7 @@ def fit(
 
     Examples
     --------
-    >>> df = spark.range(-8, 9).selectExpr("array(id / 8) as features", "2 * id / 8 + 1 as label")
+    >>> df = spark.range(-8, 9).selectExpr("id / 8 as features", "2 * id / 8 + 1 as label")
     >>> model, criterion = sdc.Linear(1, 1), sdc.MSECriterion()
     >>> run = sdc.spark.fit(df, model, criterion, optimizer=sdc.SGD(0.5), epochs=30, progress=False)
     >>> run.model.weight.round(2).tolist(), run.model.bias.round(2).tolist()
@@ -227,19 +228,25 @@ def fit(
     seconds = checks.real_number("fit", "checkpoint_seconds", checkpoint_seconds, "[0, inf]")
     spark, progress = df.sparkSession, checks.flag("fit", "progress", progress)
 
-    roles, selected = columns.select_roles("fit", df, input_col, target_col, weight_col)
-    model._check_input(columns.input_specs(roles, selected))
+    location = None if checkpoint_dir is None else checked_location(checkpoint_dir)
+    names = input_col, target_col, weight_col
+    chosen = selection.select("fit", df, plan.model, *names)
+    model._check_input(chosen.input_specs)
+    optional = sparse_training.optional_columns(plan.model, chosen)
+    if dense := _dense_columns(df, chosen, optional, location):
+        chosen = selection.select("fit", df, plan.model, *names, dense)
+    (roles, selected), changed = chosen, sparse_training.use_sparse_gradients(plan, chosen)
     # Rows of weight 0 must not take up places in the batches.
     rows, sources = sharding.with_hashes(df, selected, "training", 0, weight_col is not None), [(df, selected)]
     if validation is not None:
         columns.checked_frame("fit", "validation", validation)
-        _, selected = columns.select_roles("fit, in validation", validation, input_col, target_col, weight_col)
+        selected = selection.select_like("fit, in validation", validation, plan.model, roles, *names).sources
         skips_absent = weight_col is not None and criterion._needs_batches()
         held_out = sharding.with_hashes(validation, selected, "validation", SHARDS, skips_absent)
         rows = rows.unionByName(held_out, allowMissingColumns=True)
         sources.append((validation, selected))
-    if checkpoint_dir is not None:
-        plan = plan._replace(checkpointing=_checkpointing(spark, plan, checked_location(checkpoint_dir), seconds))
+    if location is not None:
+        plan = plan._replace(checkpointing=_checkpointing(spark, plan, location, seconds, len(optional) - len(dense)))
     sizes = Sizes(workers, fewest, check_slots(spark, workers, fewest), start_timeout)
 
     job = Job(ship(df, plan, lazy=False), roles, validation is not None, Network.of(spark), timeouts)
@@ -250,6 +257,7 @@ def fit(
             if weight_col is not None and not df.isEmpty():
                 raise ValueError(f"fit: nothing is left to train on, since {diagnosis.all_weights_zero(weight_col)}")
             raise ValueError("fit: the DataFrame has no rows; check the filters that made it")
+        sparse_training.use_dense_gradients(changed)
         run = _finished(plan, *result)
         if display.tensorboard:
             display.tensorboard.add_epochs(run.history)
@@ -270,13 +278,26 @@ def _check_trainable(model: Layer, criterion: Criterion) -> None:
         warn(f"fit: {problem}")
 
 
-def _checkpointing(spark: SparkSession, plan: Plan, location: str, seconds: float) -> checkpoints.Checkpointing:
+def _dense_columns(df: DataFrame, chosen: selection.Selection, optional: list[int], location: str | None) -> list[int]:
+    """Those of the `optional` columns that hold no sparse vector, or all if the run was begun with them dense."""
+    if optional and location is not None and not is_connect(df.sparkSession):
+        stored = checkpoints.stored_fingerprint(location)
+        if stored and sparse_training.FINGERPRINT_ENTRY not in stored:
+            return optional
+    return [k for k in optional if not sparse_training.has_sparse_row(df, chosen, k)]
+
+
+def _checkpointing(
+    spark: SparkSession, plan: Plan, location: str, seconds: float, sparse_columns: int
+) -> checkpoints.Checkpointing:
     """An unusable folder is refused before any Spark job. A client of Spark Connect leaves that to the workers."""
     arguments = ("model", "criterion", "optimizer", "batch_size", "seed", "max_grad_norm")
     described = fingerprint.describe(**{name: getattr(plan, name) for name in arguments})
     described |= fingerprint.describe(keep_best=True) if plan.stopping.keep_best else {}
     if (monitor := plan.stopping.monitor) in plan.metrics:  # The stored history and best weights go by it.
         described |= fingerprint.describe(monitor=monitor, metric=plan.metrics[monitor])
+    if sparse_columns:
+        described[sparse_training.FINGERPRINT_ENTRY] = str(sparse_columns)
     settings = checkpoints.Checkpointing(location, seconds, described, prepared=not is_connect(spark))
     if settings.prepared:
         checkpoints.prepare(settings, plan.epochs)

@@ -15,7 +15,7 @@ from sparkdl_criteria.layers.branches import Identity
 from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import worker_warnings
 from sparkdl_criteria.spark.cluster.shipping import ship
-from sparkdl_criteria.spark.data import columns, outputs
+from sparkdl_criteria.spark.data import columns, outputs, selection
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
 from sparkdl_criteria.spark.scorer import Scorer
@@ -73,8 +73,8 @@ def predict(
     """
     columns.checked_frame("predict", "df", df)
     model = checked_layer("predict", "model", model)
-    roles, sources = columns.select_roles("predict", df, input_col, None, None)
-    form, shipped = outputs.form_of("predict", df, model, roles, sources), ship(df, model)
+    chosen = selection.select("predict", df, model, input_col)
+    form, shipped = outputs.form_of("predict", df, model, chosen), ship(df, model)
     output = NewColumns(
         output_col, form.specs, lambda samples, chunks: chunks.output(shipped, samples), keeps_empty=form.keeps_empty
     )
@@ -84,7 +84,7 @@ def predict(
         raise ValueError(
             "predict: top_k and score_col need a LinearCrossEntropyCriterion; pass criterion=run.criterion"
         )
-    return append("predict", df, roles, sources, output)
+    return append("predict", df, *chosen, output)
 
 
 def _decoded(

@@ -1,6 +1,7 @@
 """Spark ML stages around `fit`, `predict` and `evaluate`. Saved pipelines name this module."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from pyspark.ml import Estimator, Model
 from pyspark.ml.evaluation import Evaluator
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import TypeConverters
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import remedies
@@ -18,8 +19,8 @@ from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Batch, values_of
 from sparkdl_criteria.core.tables import leaves, map_arrays
 from sparkdl_criteria.criteria.engine.base import Criterion, Decoder, checked_criterion
-from sparkdl_criteria.criteria.engine.scores import ScoreFormat
-from sparkdl_criteria.layers.activations import ReLU, Sigmoid, Tanh
+from sparkdl_criteria.criteria.engine.scores import BinaryKind, ScoreFormat
+from sparkdl_criteria.layers.activations import _Activation
 from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.branches import Identity
 from sparkdl_criteria.layers.containers import Sequential
@@ -27,6 +28,7 @@ from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.metrics.base import named
 from sparkdl_criteria.metrics.no_loss import NoLoss
+from sparkdl_criteria.spark import binary_scores
 from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import fit
 from sparkdl_criteria.spark.cluster.shipping import ship
@@ -34,12 +36,17 @@ from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
 from sparkdl_criteria.spark.data.outputs import OutputForm, form_of
+from sparkdl_criteria.spark.data.selection import Selection, select
 from sparkdl_criteria.spark.ml_files import Held, loading_like
+from sparkdl_criteria.spark.ml_invalid import Invalid, SeenIds
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
 
 __all__ = ["CriterionEvaluator", "NetworkEstimator", "NetworkModel", "loading_like"]
+
+_SEEN = "seen_ids_"  # Fixed by the file format.
+_KEPT = "an unknown or null id gets the mean vector, and any other null or NaN gives null outputs"
 
 
 class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
@@ -73,6 +80,11 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         Counted on those rows after each epoch. `patience` and `keepBest` then go by it, and not by the loss.
     rawPredictionCol, probabilityCol, predictionCol : str
         Passed on to the `NetworkModel`.
+    threshold : float, optional
+        Passed on too.
+    handleInvalid : {"error", "skip", "keep"}, default "error"
+        Passed on too. With "skip" or "keep", training leaves out the rows that have a null, NaN or an id outside its
+        table, and a warning counts them.
     optimizer : Optimizer, default Adam()
         How the weights are updated.
     learningRate : float, optional
@@ -109,7 +121,8 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             criterion._only_decoder("NetworkEstimator")  # If this raises, it should do so before the training.
         if (metrics := named("NetworkEstimator", self.getMetric())) and not self.getValidationIndicatorCol():
             raise ValueError("NetworkEstimator: metric is counted on held-out rows; set validationIndicatorCol")
-        training, validation = self._split(columns.checked_frame("NetworkEstimator", "dataset", dataset))
+        df = self._without_invalid(columns.checked_frame("NetworkEstimator", "dataset", dataset), model, criterion)
+        training, validation = self._split(df)
         run = fit(
             training,
             model,
@@ -140,7 +153,10 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         if criterion._parameters() and (layer := run.criterion._only_decoder("NetworkEstimator")._output_layer()):
             trained = Sequential().add(trained).add(layer).evaluate()
         fitted = self._copyValues(NetworkModel(criterion=run.criterion)).setModel(trained)
-        fitted.history = run.history
+        fitted.history, chosen = run.history, self._selection(training, model)
+        fitted._seen_ids = trained, Invalid(trained, chosen, {}).seen_in(_with_weight(training, chosen))
+        if isinstance(chosen.roles.target, str) and not chosen.sources[len(leaves(chosen.roles.input))].depth:
+            fitted._has_one_output = True
         if (
             fitted._score_format
             and fitted._score_format.index_base == 0
@@ -149,6 +165,17 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             attribute = columns.find("NetworkEstimator", dataset, "labelCol", label)[1].metadata.get("ml_attr", {})
             fitted._label_names = attribute.get("vals")
         return fitted
+
+    def _selection(self, df: DataFrame, model: Layer) -> Selection:
+        names = self.getFeaturesCol(), self.getLabelCol() or None, self._value("weightCol") or None
+        return select("NetworkEstimator", df, model, *names)
+
+    def _without_invalid(self, df: DataFrame, model: Layer, criterion: Criterion) -> DataFrame:
+        if (mode := self.getHandleInvalid()) == "error":  # `fit` finds such a row, and names it.
+            return df
+        invalid = Invalid(model, self._selection(df, model), {}, criterion._nan_is_padding())
+        invalid.report("NetworkEstimator", df, mode, "training leaves them out")
+        return df.where(~invalid.rows)
 
     def _split(self, df: DataFrame) -> tuple[DataFrame, DataFrame | None]:
         if not (name := self.getValidationIndicatorCol()):
@@ -183,12 +210,21 @@ class NetworkModel(Model, NetworkParams):
         The network's input. A network that takes a table takes a list of columns.
     rawPredictionCol : str or list of str, default "rawPrediction"
         The network's output, as a Spark ML vector if it is flat. Two logits are shifted to -m and m, as
-        `BinaryClassificationEvaluator` needs. A network with several outputs needs a list, and adds only those.
+        `BinaryClassificationEvaluator` needs. For the same reason, the one score of a binary cross entropy becomes
+        [-z, z] or [1 - p, p]. A network with several outputs needs a list, and adds only those.
     probabilityCol : str, default "probability"
         The probability of each class, if the criterion defines one.
     predictionCol : str, default "prediction"
         The likeliest label, or the labels that the criterion decodes. Without classes it is the output as an array, or
         as one number if the network ends in one output.
+    threshold : float, optional
+        For one output and a binary cross entropy: the prediction is then the label, 1 where the probability exceeds
+        this and else 0.
+    handleInvalid : {"error", "skip", "keep"}, default "error"
+        What to do with a row that has a null, NaN, or an id unseen in training. "skip" drops it. "keep" gives a null
+        or unseen id the mean of the seen ids' vectors, and a row with another null or NaN null outputs. If this is set,
+        `transform` counts such rows at once, and warns or raises. Unset, it is lazy, and refuses only nulls and ids
+        outside their table.
 
     Attributes
     ----------
@@ -210,14 +246,17 @@ class NetworkModel(Model, NetworkParams):
         self._score_format = None if criterion is None else checked_criterion("NetworkModel", criterion)._score_format()
         self._decoder = None if criterion is None else copy.deepcopy(_sequence_decoder(criterion))
         self._label_names: list[str] | None = None
+        self._binary, self._has_one_output = None if criterion is None else criterion._binary_kind(), False
+        #: With the network that they belong to, since `setModel` may replace it.
+        self._seen_ids: tuple[Layer | None, SeenIds] = None, {}
         self.history: list[dict[str, float]] = []
         self.setParams(model=model, **params)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         df, model = columns.checked_frame("NetworkModel", "dataset", dataset), _network(self)
-        roles, sources = columns.select_roles("NetworkModel", df, self.getFeaturesCol(), None, None)
-        form = form_of("NetworkModel", df, model, roles, sources)
-        outputs = [output for output in self._outputs(form) if output.name]
+        df, model, chosen, where = self._handle_invalid(df, model)
+        form = form_of("NetworkModel", df if where is None else df.where(where), model, chosen)
+        outputs = [output for output in self._outputs(form, df) if output.name]
         new_names = [output.name for output in outputs]
         if taken := [name for name in new_names if name.lower() in map(str.lower, df.columns)]:
             raise ValueError(
@@ -232,14 +271,34 @@ class NetworkModel(Model, NetworkParams):
             return [output.compute(y) for output in outputs]
 
         new = NewColumns(new_names, [output.spec for output in outputs], compute, keeps_empty=form.keeps_empty)
-        vectors = [output.name for output in outputs if output.spec.rank == 2 and output.is_vector]
-        scored = append("NetworkModel", df, roles, sources, new)
+        scored = append("NetworkModel", df, *chosen, new, where)
         if self._label_names and (name := self.getPredictionCol()):  # For IndexToString.
             nominal = {"ml_attr": {"type": "nominal", "vals": self._label_names}}
             scored = scored.withColumn(name, sql.col(columns.quoted(name)).alias(name, metadata=nominal))
-        return scored.withColumns({name: array_to_vector(sql.col(columns.quoted(name))) for name in vectors})
+        for output in (output for output in outputs if output.spec.rank == 2 and output.is_vector):
+            vector = sql.when((array := sql.col(columns.quoted(output.name))).isNotNull(), array_to_vector(array))
+            metadata = {binary_scores.METADATA_KEY: output.binary} if output.binary else {}
+            scored = scored.withColumn(output.name, vector.alias(output.name, metadata=metadata))
+        return scored
 
-    def _outputs(self, form: OutputForm) -> list["_Output"]:
+    def _handle_invalid(self, df: DataFrame, model: Layer) -> tuple[DataFrame, Layer, Selection, Column | None]:
+        """The rows to keep, the network and its input, and the rows to score if those are not all."""
+        chosen = select("NetworkModel", df, model, self.getFeaturesCol())
+        if not self.isSet("handleInvalid"):
+            return df, model, chosen, None
+        invalid, mode = Invalid(model, chosen, self._current_seen_ids()), self.getHandleInvalid()
+        if not df.isStreaming:
+            invalid.report("NetworkModel", df, mode, "they are dropped" if mode == "skip" else _KEPT)
+        elif mode == "error":
+            df = invalid.refused("NetworkModel", df)
+        if mode == "keep":
+            return df, *invalid.with_stand_ins()
+        return df.where(~invalid.rows) if mode == "skip" else df, model, chosen, None
+
+    def _current_seen_ids(self) -> SeenIds:
+        return self._seen_ids[1] if self._seen_ids[0] is self.getModel() else {}
+
+    def _outputs(self, form: OutputForm, df: DataFrame) -> list["_Output"]:
         specs, raw, score_format = form.specs, self.getRawPredictionCol(), self._score_format
         if len(leaves(raw)) != len(leaves(specs)):
             raise ValueError(
@@ -250,6 +309,11 @@ class NetworkModel(Model, NetworkParams):
             _Output(name, spec, lambda y, k=k: leaves(y)[k], True)
             for k, (name, spec) in enumerate(zip(leaves(raw), leaves(specs), strict=True))
         ]
+        if self.isSet("threshold") and not self._is_binary(form):
+            raise ValueError(
+                "NetworkModel: threshold needs a network with one output, and BCEWithLogitsCriterion or BCECriterion; "
+                "leave it out"
+            )
         if isinstance(specs, list):
             return outputs
         if (decoder := self._decoder) is not None:
@@ -262,9 +326,10 @@ class NetworkModel(Model, NetworkParams):
                 _Output(self.getPredictionCol(), ArraySpec(max(specs.rank - 1, 1), FLOAT64), decode, False),
             ]
         if score_format is None:
-            if specs.rank == 2 and (form.width or _last_size(_network(self))) == 1:
-                return [*outputs, _Output(self.getPredictionCol(), ArraySpec(1, FLOAT64), _only_number, False)]
-            return [*outputs, _Output(self.getPredictionCol(), ArraySpec(specs.rank, FLOAT64), lambda y: y, False)]
+            is_number = specs.rank == 2 and (form.width or _last_size(_network(self))) == 1
+            spec = ArraySpec(1 if is_number else specs.rank, FLOAT64)
+            plain = _Output(self.getPredictionCol(), spec, _only_number if is_number else lambda y: y, False)
+            return self._binary_outputs(plain, df) if self._is_binary(form) else [*outputs, plain]
         outputs[0] = outputs[0]._replace(compute=score_format.centred)
         if score_format.scores != "margins":
             outputs.append(
@@ -273,17 +338,49 @@ class NetworkModel(Model, NetworkParams):
         labels = ArraySpec(score_format.label_rank(specs.rank), FLOAT64)
         return [*outputs, _Output(self.getPredictionCol(), labels, score_format.labels, False)]
 
+    def _is_binary(self, form: OutputForm) -> bool:
+        if self._binary is None or isinstance(form.specs, list):
+            return False
+        width = form.width or _last_size(_network(self))
+        return form.specs.rank == 1 or (form.specs.rank == 2 and (width or self._has_one_output) == 1)
+
+    def _binary_outputs(self, prediction: "_Output", df: DataFrame) -> list["_Output"]:
+        kind = self._binary
+        assert kind is not None
+        pairs, name = ArraySpec(2, FLOAT64), self.getProbabilityCol()
+        if not self.isSet("probabilityCol") and name in map(str.lower, df.columns):  # As after another classifier.
+            name = ""
+        if (threshold := self.getThreshold()) is not None:
+            labels = functools.partial(binary_scores.labels, kind, threshold)
+            prediction = prediction._replace(spec=ArraySpec(1, FLOAT64), compute=labels)
+        return [
+            _Output(
+                leaves(self.getRawPredictionCol())[0], pairs, functools.partial(binary_scores.raw, kind), True, kind
+            ),
+            _Output(name, pairs, functools.partial(binary_scores.probabilities, kind), True, "probabilities"),
+            prediction,
+        ]
+
     def _state(self) -> dict[str, Any]:
-        return {
+        state = {
             "reading": self._score_format and self._score_format._asdict(),
             "history": self.history,
             "labels": self._label_names,
-        } | ({} if self._decoder is None else {"decoder": Held(self._decoder)})
+        }
+        return (
+            state
+            | ({} if self._decoder is None else {"decoder": Held(self._decoder)})
+            | ({} if self._binary is None else {"binary": self._binary, "one_output": self._has_one_output})
+            | {f"{_SEEN}{number}": Held(bits) for number, bits in self._current_seen_ids().items()}
+        )
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._score_format, self.history = state["reading"] and ScoreFormat(**state["reading"]), state["history"]
         self._label_names = state.get("labels")
         self._decoder = state["decoder"].value if "decoder" in state else None
+        self._binary, self._has_one_output = state.get("binary"), state.get("one_output", False)
+        seen = {int(name.removeprefix(_SEEN)): held.value for name, held in state.items() if name.startswith(_SEEN)}
+        self._seen_ids = self.getModel(), seen
         if self.isSet("model"):
             self.getModel().evaluate()
 
@@ -338,7 +435,8 @@ class CriterionEvaluator(Evaluator, LossParams):
         return bool((metric := self.getMetric()) and metric.higher_is_better)
 
     def _evaluate(self, dataset: DataFrame) -> float:
-        metrics, (criterion, scores) = named("CriterionEvaluator", self.getMetric()), self._reading()
+        columns.checked_frame("CriterionEvaluator", "dataset", dataset)
+        metrics, (criterion, scores) = named("CriterionEvaluator", self.getMetric()), self._reading(dataset)
         if any(metric.higher_is_better is None for metric in metrics.values()):
             raise ValueError(f"CriterionEvaluator: {self.getMetric()!r:.60} is not one number; use evaluate for it")
         roles = scores, self.getLabelCol() or None, self._value("weightCol") or None
@@ -359,9 +457,11 @@ class CriterionEvaluator(Evaluator, LossParams):
             raise ValueError(f"CriterionEvaluator: no target counts, so there is no loss; {NOTHING_COUNTS}")
         return result.loss
 
-    def _reading(self) -> tuple[Criterion, Any]:
+    def _reading(self, df: DataFrame) -> tuple[Criterion, Any]:
         """The criterion to evaluate, and the column of its input."""
         criterion, scores, has_metric = self.getCriterion(), self.getPredictionCol(), self.getMetric() is not None
+        if not self.isSet("criterion") and (kind := binary_scores.kind_of(df, scores)):
+            return binary_scores.CRITERIA[kind](), scores
         if has_metric and not self.isSet("criterion"):
             return NoLoss("CriterionEvaluator", index_base=0), scores
         if not criterion._parameters():
@@ -395,6 +495,13 @@ class _Output(NamedTuple):
     compute: Callable[..., Batch]
     #: Whether a flat array becomes a Spark ML vector.
     is_vector: bool
+    #: What its second number is, if it holds the two scores of a binary network.
+    binary: BinaryKind | None = None
+
+
+def _with_weight(df: DataFrame, chosen: Selection) -> DataFrame:
+    """The rows that training does not leave out for their weight of 0."""
+    return df if chosen.roles.weight is None else df.where(chosen.sources[-1].column.cast("double") != 0)
 
 
 def _network(stage: NetworkParams) -> Layer:
@@ -408,7 +515,7 @@ def _last_size(model: Layer) -> int | None:
     for layer in reversed(model.layers if isinstance(model, Sequential) else [model]):
         if isinstance(layer, Sequential):
             return _last_size(layer)
-        if not isinstance(layer, Sigmoid | Tanh | ReLU | Dropout | Identity):
+        if not isinstance(layer, _Activation | Dropout | Identity):
             return layer.output_size if isinstance(layer, Linear) else None
     return None
 

@@ -12,6 +12,7 @@ from sparkdl_criteria.layers.base import Layer, as_layer
 from sparkdl_criteria.metrics.base import Metric
 from sparkdl_criteria.spark.data.columns import Names
 from sparkdl_criteria.spark.ml_files import Held, Storable
+from sparkdl_criteria.spark.ml_invalid import MODES
 from sparkdl_criteria.training.optimizers import Adam, Optimizer
 
 AnyStage = TypeVar("AnyStage", bound="Stage")
@@ -37,6 +38,18 @@ def holding(cls: type, example: str) -> Callable[[object], Held]:
 def names(value: object) -> Names:
     """The type converter for a column's name, or a list of them that stands for a table."""
     return list(map(names, value)) if isinstance(value, list | tuple) else TypeConverters.toString(value)
+
+
+def _invalid_mode(value: object) -> str:
+    if not (isinstance(value, str) and value.lower() in MODES):
+        raise TypeError(f"it is {value!r:.60}, expected 'error', 'skip' or 'keep'")
+    return value.lower()
+
+
+def _probability(value: object) -> float:
+    if not 0 <= (number := TypeConverters.toFloat(value)) <= 1:
+        raise TypeError(f"it is {value!r:.60}, expected a probability in [0, 1]")
+    return number
 
 
 class Stage(Storable):
@@ -114,7 +127,15 @@ class NetworkParams(Stage):
         "column for the likeliest label, or without classes the output as numbers, or '' for none",
         TypeConverters.toString,
     )
+    threshold = param(
+        "threshold", "makes the prediction of a binary network 1 above this probability, and else 0", _probability
+    )
+    handleInvalid = param(
+        "handleInvalid", "what to do with nulls and with ids unseen in training: error, skip or keep", _invalid_mode
+    )
 
+    getThreshold, setThreshold = getter("threshold"), setter("threshold")
+    getHandleInvalid, setHandleInvalid = getter("handleInvalid"), setter("handleInvalid")
     getModel, setModel = getter("model"), setter("model")
     getFeaturesCol, setFeaturesCol = getter("featuresCol"), setter("featuresCol")
     getRawPredictionCol, setRawPredictionCol = getter("rawPredictionCol"), setter("rawPredictionCol")
@@ -128,6 +149,7 @@ class NetworkParams(Stage):
             rawPredictionCol="rawPrediction",
             probabilityCol="probability",
             predictionCol="prediction",
+            handleInvalid="error",
         )
 
 

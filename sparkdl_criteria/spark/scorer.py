@@ -9,8 +9,9 @@ from sparkdl_criteria.core.tables import Activity
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.layers.base import Layer, checked_layer
+from sparkdl_criteria.spark import binary_scores
 from sparkdl_criteria.spark.cluster.shipping import Shipped, ship
-from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data import columns, selection
 from sparkdl_criteria.spark.data.chunks import Chunks
 from sparkdl_criteria.training.samples import Roles, Samples
 
@@ -37,10 +38,12 @@ class Scorer(NamedTuple):
         """On the driver: the scorer for a user's arguments, and the columns that it reads. `lazy` is as in `ship`."""
         if input_col is None:
             input_col = "prediction" if model is None else "features"
-        roles, sources = columns.select_roles(owner, df, input_col, target_col, weight_col)
+        model = None if model is None else checked_layer(owner, "model", model)
+        roles, sources = chosen = selection.select(owner, df, model, input_col, target_col, weight_col)
         if model is not None:
-            model = checked_layer(owner, "model", model)
-            model._check_input(columns.input_specs(roles, sources))
+            model._check_input(chosen.input_specs)
+        elif binary_scores.kind_of(df, input_col) and binary_scores.reads_one_score(criterion):
+            sources[0] = binary_scores.of_positive_class(sources[0])
         return cls(roles, ship(df, criterion, lazy), None if model is None else ship(df, model, lazy)), sources
 
     def bind(self, samples: Samples) -> BoundLoss:

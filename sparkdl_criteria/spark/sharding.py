@@ -21,7 +21,7 @@ def with_hashes(
     """
     data = [numeric.column for numeric in selected]
     # Spark's hash does not see where one array ends and the next begins, so the lengths are hashed too.
-    content = sql.xxhash64(*data, *(sql.size(numeric.column) for numeric in selected if numeric.depth))
+    content = sql.xxhash64(*data, *(sql.size(numeric.numbers) for numeric in selected if numeric.depth))
     rows = df.select(
         (sql.shiftrightunsigned(content, 64 - SHARD_BITS) + first_shard).alias("shard"),
         sql.monotonically_increasing_id().alias("origin"),

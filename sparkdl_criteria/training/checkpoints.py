@@ -77,6 +77,16 @@ class _Header(TypedDict):
     history: History
 
 
+def stored_fingerprint(location: str) -> Fingerprint | None:
+    """That of the newest readable checkpoint in a folder, if there is one."""
+    (folder := Folder(location, False)).create()
+    for name in _checkpoint_files(folder).values():
+        with contextlib.suppress(FileNotFoundError):
+            if header := _read_header(folder, name):
+                return header.get("identity")
+    return None
+
+
 def prepare(settings: Checkpointing, epochs: int) -> Folder:
     """Make the folder. Refuse one that cannot be written or belongs to another run, as far as the fingerprint tells."""
     folder = Folder(settings.location, settings.private)

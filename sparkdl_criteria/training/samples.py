@@ -1,6 +1,7 @@
 """Rows of a DataFrame as arrays: what `evaluate`, `predict` and `fit` hand to models and criteria."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +10,8 @@ import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective, Message
-from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
+from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, values_of
+from sparkdl_criteria.core.sparse import SparseRows
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, bind
 from sparkdl_criteria.criteria.engine.batch import rows_info, weighted
@@ -33,11 +35,18 @@ class Roles(NamedTuple):
     input: str | list[Any]
     target: str | list[Any] | None = None
     weight: str | None = None
+    #: For each input column, the size of its vectors if they are kept sparse, else 0. It may be empty if none is. Such
+    #: a column holds a sequence of [index, value] for each row, and its indices have been checked.
+    sparse_sizes: tuple[int, ...] = ()
 
     @property
     def names(self) -> list[str]:
         """All columns in order: inputs, targets, weight."""
-        return leaves(self)
+        return leaves(self[:3])
+
+    def sparse_size(self, column: int) -> int:
+        """The entry of `sparse_sizes` for any of `names`."""
+        return self.sparse_sizes[column] if column < len(self.sparse_sizes) else 0
 
 
 class Samples(NamedTuple):
@@ -49,7 +58,7 @@ class Samples(NamedTuple):
 
     @property
     def input(self) -> Any:
-        """Rectangular if the rows are equally long, else `Sequences`."""
+        """`SparseRows` for sparse vectors. Otherwise rectangular if the rows are equally long, else `Sequences`."""
         return self._role(0)
 
     @property
@@ -65,6 +74,8 @@ class Samples(NamedTuple):
     @property
     def is_blank(self) -> bool:
         """Whether there are no rows, or only empty sequences, whose unknown step shape would fail the checks."""
+        if any(self.roles.sparse_sizes):  # A vector of zeros has no entries, but is a sample.
+            return not len(self.origins)
         data = [values_of(column) for column in self.columns[: len(self.columns) - (self.roles.weight is not None)]]
         return not len(self.origins) or (
             not any(array.size for array in data) and any(array.ndim > 1 for array in data)
@@ -124,7 +135,7 @@ class Samples(NamedTuple):
             yield
         except checks.BadElement as error:
             name, roles = error.name, self.roles._replace(input=MODEL_OUTPUT) if after_model else self.roles
-            for argument, role in zip(("input", "target", "sample_weights"), roles, strict=True):
+            for argument, role in zip(("input", "target", "sample_weights"), roles[:3], strict=True):
                 for suffix, column in _columns_by_argument(argument, role).items():
                     # The attribute ends with the argument that was wrong, as in "target[1]" or "the length of input".
                     if error.name.endswith(suffix):
@@ -146,7 +157,9 @@ class Samples(NamedTuple):
     def _describe_lengths(self, names: list[str]) -> str:
         """Where a shape error comes from: two rows whose lengths differ in one of these columns, or else all rows."""
         first = describe_origin(self.origins[0])
-        for name, column in zip(self.roles.names, self.columns, strict=True):
+        for k, (name, column) in enumerate(zip(self.roles.names, self.columns, strict=True)):
+            if self.roles.sparse_size(k):
+                continue
             if name in names and isinstance(column, Sequences) and np.ptp(lengths := column.lengths):
                 row = np.argmax(lengths != lengths[0])
                 other = describe_origin(self.origins[row])
@@ -154,8 +167,15 @@ class Samples(NamedTuple):
         return f"columns {', '.join(names)}, " * (len(names) == len(self.columns)) + f"from {first}"
 
     def _role(self, number: int) -> Any:
-        columns = iter(self.columns[len(leaves(self.roles[:number])) :])
-        return map_leaves(lambda _: rectangular_if_even(next(columns)), self.roles[number])
+        numbers = itertools.count(len(leaves(self.roles[:number])))
+        return map_leaves(lambda _: self._batch(next(numbers)), self.roles[number])
+
+    def _batch(self, number: int) -> Batch:
+        if not (size := self.roles.sparse_size(number)):
+            return rectangular_if_even(self.columns[number])
+        entries = as_sequences(self.columns[number])
+        values = entries._with(entries.values[:, 1].copy())
+        return SparseRows.of(values, entries.values[:, 0].astype(np.int64), size)
 
 
 def describe_origin(origin: int) -> str:

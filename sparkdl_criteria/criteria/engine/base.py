@@ -18,7 +18,7 @@ from sparkdl_criteria.criteria.engine.batch import PER_SAMPLE, WHOLE_BATCH, Batc
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.numpy_loss import NumPyLoss
 from sparkdl_criteria.criteria.engine.predictions import Predictions, of_elements
-from sparkdl_criteria.criteria.engine.scores import ScoreFormat, ScoreKind
+from sparkdl_criteria.criteria.engine.scores import BinaryKind, ScoreFormat, ScoreKind
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.criteria.engine.zero_padding import RealTarget
 from sparkdl_criteria.layers.base import Layer
@@ -154,6 +154,10 @@ class Criterion(Trainable, abc.ABC):
 
     def _score_format(self) -> ScoreFormat | None:
         """How the input scores the classes, or None unless the highest score is the criterion's best guess."""
+        return None
+
+    def _binary_kind(self) -> BinaryKind | None:
+        """What the input holds, if this is a binary cross entropy with labels of 0 and 1."""
         return None
 
     def _reads_binary_logits(self) -> bool:

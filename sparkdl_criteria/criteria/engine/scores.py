@@ -9,6 +9,7 @@ from sparkdl_criteria.core.sequences import Batch, as_sequences, values_of
 
 #: What an input holds. "values" are plain numbers, which may be labels, probabilities or scores of an unknown sort.
 ScoreKind = Literal["logits", "log_probabilities", "probabilities", "margins", "values"]
+BinaryKind = Literal["logits", "probabilities"]
 
 
 class ScoreFormat(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 
@@ -47,9 +48,14 @@ class NewColumns(NamedTuple):
             for name, spec in zip(names, specs, strict=True)
         ]
 
+    @property
+    def arrow_types(self) -> list[pa.DataType]:
+        """Those of the new columns."""
+        return [arrow.type_of(spec.dtype, spec.rank - 1) for spec in leaves(self.specs)]
+
     def of(self, samples: Samples, chunks: Chunks) -> list[pa.Array]:
         """The values for some rows. Rows without any number get an empty array, or 0."""
-        arrow_types = [arrow.type_of(spec.dtype, spec.rank - 1) for spec in leaves(self.specs)]
+        arrow_types = self.arrow_types
         if samples.is_blank and self.keeps_empty:
             blanks = (pa.scalar([] if arrow_type.num_fields else 0, arrow_type) for arrow_type in arrow_types)
             return [pa.repeat(blank, len(samples.origins)) for blank in blanks]
@@ -58,19 +64,40 @@ class NewColumns(NamedTuple):
             return [arrow.to_arrow(output).cast(arrow_type) for output, arrow_type in outputs]
 
 
-def append(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Numeric], new: NewColumns) -> DataFrame:
-    """`df` with more columns, computed from `sources`."""
-    chunks = Chunks()
+def append(
+    owner: str,
+    df: DataFrame,
+    roles: Roles,
+    sources: list[columns.Numeric],
+    new: NewColumns,
+    where: Column | None = None,
+) -> DataFrame:
+    """`df` with more columns, computed from `sources`. They are null in rows for which `where` is false."""
+    chunks, width = Chunks(), len(sources)
 
-    def compute(first_row: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
-        origins = arrow.origins(tasks.context().partitionId(), first_row, len(given[0]))
+    def computed(given: list[pa.Array], origins: np.ndarray) -> Iterator[list[pa.Array]]:
         criterion = None if new.criterion is None else new.criterion.value
         samples = arrow.to_samples(owner, roles, given, origins, lambda row: new.compute(row, chunks), criterion)
         for chunk in chunks.of(samples):
             yield (added := new.of(chunk, chunks))
             chunks.made(sum(array.nbytes for array in added))
 
-    return with_columns(owner, df, [source.column for source in sources], new.fields(owner, df.columns), compute)
+    def compute(first_row: int, given: list[pa.Array]) -> Iterator[list[pa.Array]]:
+        origins = arrow.origins(tasks.context().partitionId(), first_row, len(given[0]))
+        if len(given) == width:
+            yield from computed(given, origins)
+            return
+        kept, start = np.flatnonzero(given[width].to_numpy(zero_copy_only=False)), 0
+        for added in computed([column.take(kept) for column in given[:width]], origins[kept]) if len(kept) else ():
+            rows, kept = np.split(kept, [len(added[0])])
+            places = np.full(rows[-1] + 1 - start, -1)
+            places[rows - start], start = np.arange(len(rows)), rows[-1] + 1
+            yield [array.take(pa.array(places, mask=places < 0)) for array in added]
+        if start < len(origins):
+            yield [pa.nulls(len(origins) - start, arrow_type) for arrow_type in new.arrow_types]
+
+    read = [source.column for source in sources] + ([] if where is None else [where])
+    return with_columns(owner, df, read, new.fields(owner, df.columns), compute)
 
 
 def with_columns(

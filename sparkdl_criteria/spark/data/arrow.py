@@ -1,6 +1,7 @@
 """On a worker: Arrow columns as arrays and back, without copying numbers or looping over rows."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +10,13 @@ import pyarrow.compute as pc
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, offsets_of
+from sparkdl_criteria.core.sparse import SparseRows
 from sparkdl_criteria.core.tables import leaves, map_arrays
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.training.samples import ROW_BITS, Roles, Samples, describe_origin
+
+#: A Spark ML vector as Spark stores it. A dense one has only values.
+VECTOR_FIELDS = pa.struct({"size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())})
 
 
 def origins(partition: int, first_row: int, rows: int) -> np.ndarray:
@@ -38,8 +43,11 @@ def to_samples(
     masks_nan = criterion is not None and criterion._nan_is_padding()
 
     def convert(rows: slice, expected: Callable[[int], str] | None) -> Samples:
-        arrays = []
+        arrays: list[Batch] = []
         for k, (name, column) in enumerate(zip(roles.names, columns, strict=True)):
+            if size := roles.sparse_size(k):
+                arrays.append(_to_entries(owner, name, column[rows], row_origins[rows], size))
+                continue
             has_steps = maskable and k in targets and pa.types.is_nested(column.type)
             padded = has_steps and masks_nan
             batch = _to_batch(owner, name, column[rows], row_origins[rows], None if padded else expected, has_steps)
@@ -101,6 +109,32 @@ def _to_batch(
         array = array.cast(pa.float64())
     values = checks.numeric(owner, name, array.to_numpy(zero_copy_only=False))
     return Sequences._trusted(values.reshape(levels[0][-1], *inner), levels[0]) if levels else values
+
+
+def _to_entries(owner: str, name: str, vectors: pa.Array, row_origins: np.ndarray, size: int) -> Sequences:
+    """The [index, value] of each number other than 0, from a column of `VECTOR_FIELDS`."""
+    sizes, indices, values = vectors.flatten()
+    numbers = cast(Sequences, _to_batch(owner, name, values, row_origins, lambda _: "a number", False))
+    lengths, is_sparse = numbers.lengths, sizes.is_valid().to_numpy(zero_copy_only=False)
+    found = np.where(is_sparse, sizes.fill_null(0).to_numpy(), lengths)
+    stored = pc.list_value_length(indices).fill_null(0).to_numpy()
+    for row in np.flatnonzero((found != size) | (stored != lengths * is_sparse))[:1]:
+        problem = f"has size {found[row]:,}, expected {size:,} as in the model's first layer; make the two agree"
+        if found[row] == size:
+            problem = f"has {stored[row]} indices for {lengths[row]} values; make the vector again"
+        raise ValueError(f"{owner}: {name} {problem} ({describe_origin(row_origins[row])})")
+    places = with_offsets(indices.flatten()).fill_null(-1).to_numpy()
+    if not is_sparse.all():
+        places, given = numbers._steps(), places
+        places[np.repeat(is_sparse, lengths)] = given
+    try:
+        SparseRows.checked(owner, name, numbers, places, size)
+    except checks.BadElement as error:
+        raise ValueError(f"{error.at()} ({describe_origin(row_origins[error.position[0]])})") from None
+    entries, offsets = np.column_stack([places, numbers.values]), numbers._offsets
+    if not (kept := numbers.values != 0).all():
+        entries, offsets = entries[kept], offsets_of(kept)[offsets]
+    return Sequences._trusted(entries, offsets)
 
 
 def with_offsets(array: pa.Array) -> pa.Array:

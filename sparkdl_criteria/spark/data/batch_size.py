@@ -33,7 +33,7 @@ def by_bytes(spark: SparkSession, *sources: tuple[DataFrame, list[Numeric]]) -> 
 def _widest_row(df: DataFrame, selected: list[Numeric]) -> int:
     if not any(source.depth for source in selected):
         return 1
-    size = sum((_count(column, depth) * dtype.itemsize for column, depth, dtype in selected), sql.lit(1))
+    size = sum((_count(source.numbers, source.depth) * source.dtype.itemsize for source in selected), sql.lit(1))
     return max((row[0] for row in df.select(size).limit(_SAMPLED_ROWS).collect()), default=1)
 
 

@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.core.tables import map_leaves
-from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.spark.cluster import java
-from sparkdl_criteria.training.samples import Roles
 
 #: A column's name, or a list of names (perhaps nested) that stands for a table of arrays.
 Names: TypeAlias = "str | Sequence[Names]"
@@ -34,6 +31,13 @@ class Numeric(NamedTuple):
     #: The levels of arrays around the numbers.
     depth: int
     dtype: np.dtype
+    #: Whether the column holds the `arrow.VECTOR_FIELDS` of vectors, in place of an array of all their numbers.
+    is_sparse: bool = False
+
+    @property
+    def numbers(self) -> Column:
+        """The numbers that a row stores."""
+        return self.column["values"] if self.is_sparse else self.column
 
 
 def checked_frame(owner: str, name: str, df: DataFrame, *, needs_arrow: bool = True) -> DataFrame:
@@ -46,32 +50,6 @@ def checked_frame(owner: str, name: str, df: DataFrame, *, needs_arrow: bool = T
     if needs_arrow:
         java.check_arrow(owner, df.sparkSession)
     return df
-
-
-def select_roles(
-    owner: str, df: DataFrame, input_col: Names, target_col: "Names | None", weight_col: str | None
-) -> tuple[Roles, list[Numeric]]:
-    """The checked names, and their columns in the order of `Roles.names`."""
-    columns: list[Numeric] = []
-
-    def select(argument: str, role: Names) -> Any:
-        if isinstance(role, list | tuple) and role:
-            return [select(argument, member) for member in role]
-        columns.append(numeric(owner, df, argument, role))
-        return role
-
-    input, target = select("input_col", input_col), None if target_col is None else select("target_col", target_col)
-    if weight_col is not None:
-        columns.append(numeric(owner, df, "weight_col", weight_col))
-        if columns[-1].depth:
-            raise TypeError(f"{owner}: weight_col {weight_col!r} holds arrays, expected one number per row")
-    return Roles(input, target, weight_col), columns
-
-
-def input_specs(roles: Roles, selected: list[Numeric]) -> Any:
-    """The `ArraySpec` of a model's input, or a table of them, from the results of `select_roles`."""
-    specs = (ArraySpec(source.depth + 1, source.dtype) for source in selected)
-    return map_leaves(lambda _: next(specs), roles.input)
 
 
 def find(owner: str, df: DataFrame, argument: str, name: object) -> tuple[Column, types.StructField]:
@@ -102,11 +80,11 @@ def key(owner: str, df: DataFrame, argument: str, name: object) -> Column:
 def numeric(owner: str, df: DataFrame, argument: str, name: object) -> Numeric:
     """A column to compute with."""
     column, field = find(owner, df, argument, name)
-    if type(field.dataType).__name__ == "VectorUDT":
+    if is_vector(field):
         if (size := field.metadata.get("ml_attr", {}).get("num_attrs", 0)) > WIDEST_VECTOR:
             raise ValueError(
                 f"{owner}: column {name!r} has vectors of {size:,} numbers, above {WIDEST_VECTOR:,}, which would be "
-                "made dense; hash into fewer features, or pass their ids to a LookupTable"
+                "made dense; hash into fewer features, or let only SparseLinear or LookupTableSparse read the column"
             )
         from pyspark.ml.functions import vector_to_array  # Importing pyspark.ml is slow, and workers never need it.
 
@@ -122,6 +100,25 @@ def numeric(owner: str, df: DataFrame, argument: str, name: object) -> Numeric:
         column = column.cast(nested(element, depth))
     dtypes = {types.FloatType(): np.float32, types.DoubleType(): np.float64}
     return Numeric(column, depth, np.dtype(dtypes.get(element, np.int64)))  # type: ignore[call-overload]
+
+
+def sparse(owner: str, df: DataFrame, argument: str, name: str) -> Numeric:
+    """A column of vectors, or of flat arrays, with only the numbers that it stores."""
+    column, field = find(owner, df, argument, name)
+    if is_vector(field):
+        fields = [sql.unwrap_udt(column)[part] for part in ("size", "indices", "values")]
+    elif (dense := numeric(owner, df, argument, name)).depth == 1:
+        fields = [sql.lit(None).cast("int"), sql.lit(None).cast("array<int>"), dense.column.cast("array<double>")]
+    else:
+        raise TypeError(f"{owner}: column {name!r} is {field.dataType.simpleString()}, expected Spark ML vectors")
+    size, indices, values = fields
+    joined = sql.struct(size.alias("size"), indices.alias("indices"), values.alias("values"))
+    return Numeric(joined, 1, np.dtype(np.float64), is_sparse=True)
+
+
+def is_vector(field: types.StructField) -> bool:
+    """Whether a column holds Spark ML vectors."""
+    return type(field.dataType).__name__ == "VectorUDT"
 
 
 def element_of(data_type: types.DataType) -> tuple[types.DataType, int]:

@@ -19,6 +19,7 @@ from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.shapes import rank_of
 from sparkdl_criteria.spark.cluster.cancelling import cancellable
 from sparkdl_criteria.spark.data import arrow, columns
+from sparkdl_criteria.spark.data.selection import Selection
 from sparkdl_criteria.training.samples import Roles, Samples
 
 _GUESSED_LENGTH = 32
@@ -35,9 +36,9 @@ class OutputForm(NamedTuple):
     width: int | None = None
 
 
-def form_of(owner: str, df: DataFrame, model: Layer, roles: Roles, sources: list[columns.Numeric]) -> OutputForm:
+def form_of(owner: str, df: DataFrame, model: Layer, selection: Selection) -> OutputForm:
     """Built-in layers state their output. A model with user code is tried on the first row, which takes a small job."""
-    specs = columns.input_specs(roles, sources)
+    specs = selection.input_specs
     if not model._holds_user_code():
         return OutputForm(model._output_spec(specs), not model._pools_steps)
     if df.isStreaming:
@@ -46,7 +47,7 @@ def form_of(owner: str, df: DataFrame, model: Layer, roles: Roles, sources: list
             f"call {owner} inside foreachBatch"
         )
     model = copy.deepcopy(model).evaluate()
-    if (row := _first_row(owner, df, roles, sources)) is None:
+    if (row := _first_row(owner, df, *selection)) is None:
         return _without_a_row(model, specs)
     with (twice := _beside(row, 1)).naming_rows():
         y = model._call(twice.input, SCORING)[0]
@@ -82,14 +83,17 @@ def _first_row(owner: str, df: DataFrame, roles: Roles, sources: list[columns.Nu
     names = [f"c{k}" for k in range(len(sources))]
     rows = df.select(*(source.column for source in sources), sql.monotonically_increasing_id()).toDF(*names, "origin")
     for name, source in zip(names, sources, strict=True):
-        rows = rows.where(sql.size(name) > 0 if source.depth else sql.isnotnull(name))
+        numbers = source._replace(column=sql.col(name)).numbers
+        rows = rows.where(sql.size(numbers) > 0 if source.depth and not source.is_sparse else numbers.isNotNull())
     with cancellable(df.sparkSession):
         found = rows.limit(1).collect()
     if not found:
         return None
     *cells, origin = found[0]
     arrays = [
-        pa.array([cell]).cast(arrow.type_of(source.dtype, source.depth))
+        pa.array([cell.asDict()], arrow.VECTOR_FIELDS)
+        if source.is_sparse
+        else pa.array([cell]).cast(arrow.type_of(source.dtype, source.depth))
         for cell, source in zip(cells, sources, strict=True)
     ]
     return arrow.to_samples(owner, roles, arrays, np.array([origin]), lambda _: None)
