@@ -22,6 +22,8 @@ os.environ.setdefault(
 )
 # The AWS library would look for a cloud machine's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# MLflow would report its use to its makers.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Workers import the criteria that tests define.
 SUPPORT = str(Path(__file__).parent / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.environ.get("PYTHONPATH")]))
