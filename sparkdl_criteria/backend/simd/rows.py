@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
-from sparkdl_criteria.backend.simd.intrinsics import prefetch
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of, prefetch
 from sparkdl_criteria.backend.simd.vector_math import exp_nonpositive
 from sparkdl_criteria.backend.simd.vectors import (
     load,
@@ -38,6 +38,16 @@ def row_max(array: np.ndarray, at: int, size: int) -> float:
         best = where(x > best, x, best)
         c += width(array)
     return max_of(best)
+
+
+@helper
+def row_argmax(array: np.ndarray, at: int, size: int) -> int:
+    """The position in the row of the first NaN, or without one of the first largest number."""
+    peak, row, first_nan, first_peak = row_max(array, at, size), array[at:], size, size
+    for c in range(size):
+        first_nan = min(first_nan, c if row[c] != row[c] else size)
+        first_peak = min(first_peak, c if row[c] == peak else size)
+    return first_nan if first_nan < size else first_peak
 
 
 @helper
@@ -76,3 +86,25 @@ def row_scale(array: np.ndarray, at: int, size: int, factor: float, out: np.ndar
         store(out, out_at + c, load(array, at + c) * factor)
         c += width(array)
     store_part(out, out_at + last, size - last, load_part(array, at + last, size - last, 0) * factor)
+
+
+@helper
+def row_softmax_grad(terms: np.ndarray, at: int, size: int, total: float, grad_output: np.ndarray) -> None:
+    """Turn the terms and the sum from `row_exp_sum` into the gradient. Zeros in `grad_output` cancel even NaN."""
+    last, dot, c = _last_load(terms, size), 0.0, 0
+    zero = part = splat(0, terms)
+    while c < last:
+        grad = load(grad_output, at + c)
+        part = part + where(grad != zero, grad * load(terms, at + c), zero)
+        c += width(terms)
+        if c & (TERMS_PER_LANE * width(terms) - 1) == 0:
+            dot, part = dot + sum_of(part), zero
+    last_grad, last_terms = load_part(grad_output, at + c, size - c, 0), load_part(terms, at + c, size - c, 0)
+    dot += sum_of(part + where(last_grad != zero, last_grad * last_terms, zero))
+    mean, scale, c = as_type_of(0.0 if dot == 0 else dot / total, terms), as_type_of(1 / total, terms), 0
+    while c < last:
+        centred = load(grad_output, at + c) - mean
+        store(terms, at + c, where(centred != zero, centred * (load(terms, at + c) * scale), zero))
+        c += width(terms)
+    centred = last_grad - mean
+    store_part(terms, at + c, size - c, where(centred != zero, centred * (last_terms * scale), zero))

@@ -117,3 +117,33 @@ def transpose_rows(
                 column[k] = numbers[at]
             else:
                 numbers[at] = column[k]
+
+
+@helper
+def transpose_tile(x: np.ndarray, x_pitch: int, rows: int, columns: int, y: np.ndarray, y_pitch: int) -> None:
+    """`y[c * y_pitch + r] = x[r * x_pitch + c]` for each row r and column c. Nothing else is written."""
+    starts, lanes, side = scratch(16, 0), width(x), width(x) // _QUARTERS
+    if rows >= lanes and columns >= side:
+        for first in range(0, rows, lanes):
+            r = min(first, rows - lanes)
+            for k in range(lanes):
+                starts[k] = (r + k) * x_pitch
+            for segment in range(0, columns, side):
+                c = min(segment, columns - side)
+                _rows_to_tile(x[c:], starts, y[c * y_pitch + r :], y_pitch)
+    elif columns >= lanes and rows >= side:
+        for first in range(0, columns, lanes):
+            c = min(first, columns - lanes)
+            for k in range(lanes):
+                starts[k] = (c + k) * y_pitch
+            for segment in range(0, rows, side):
+                r = min(segment, rows - side)
+                _tile_to_rows(y[r:], starts, x[r * x_pitch + c :], x_pitch)
+    elif rows >= columns:
+        for c in range(columns):
+            for r in range(rows):
+                y[np.uintp(c * y_pitch + r)] = x[np.uintp(opaque(r) * x_pitch + c)]
+    else:
+        for r in range(rows):
+            for c in range(columns):
+                y[np.uintp(opaque(c) * y_pitch + r)] = x[np.uintp(r * x_pitch + c)]

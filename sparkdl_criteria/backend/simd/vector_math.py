@@ -4,6 +4,7 @@ numba would call libm once per element. These work inside kernels on float32 and
 given, stay within a few ulp, and treat NaN, infinities and zeros as libm does.
 """
 
+import fractions
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -194,6 +195,36 @@ def stirling(real: _FloatType, info: np.finfo) -> _Function:
         for k in range(1, terms):
             series, digamma_series = series * square + for_lgamma[k], digamma_series * square + for_digamma[k]
         return shift, product, series * inverse, -inverse * (HALF + inverse * digamma_series + derivative / product)
+
+    return implementation
+
+
+@_per_float_type
+def normal_tail(real: _FloatType, info: np.finfo) -> _Function:
+    """For x in [0, 40] or NaN, the standard normal's mass above x and its density. Rounding x² costs x² / 2 ulp.
+
+    Their ratio falls like 1 / x, so the mass is the density times t times a polynomial in t = 1 / (1 + x / 4).
+    """
+    root_half, peak = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
+    lowest_t = 1 / (1 + math.sqrt(-2 * info.minexp * math.log(2)) * 0.99 / 4)  # Near where the density underflows.
+
+    def ratio_over_t(centred: float) -> float:
+        z = root_half * 4 * (1 / (t := (centred + 1) / 2) - 1)
+        rounding = float(fractions.Fraction(z) ** 2 - fractions.Fraction(z * z))
+        return math.erfc(z) / 2 * math.exp(z * z) * (1 + rounding) / (peak * t)
+
+    series = np.polynomial.Chebyshev.interpolate(
+        np.vectorize(ratio_over_t), 9 if info.bits == 32 else 21, [2 * lowest_t - 1, 1]
+    )
+    powers = tuple(map(real, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+    degree, four, height = len(powers), real(4), real(peak)
+
+    def implementation(x: float) -> tuple[float, float]:
+        t = four / (four + x)
+        centred, ratio, density = TWO * t - ONE, powers[0], height * exp_nonpositive(-HALF * x * x)
+        for k in range(1, degree):
+            ratio = ratio * centred + powers[k]
+        return density * t * ratio, density
 
     return implementation
 
