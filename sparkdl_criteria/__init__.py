@@ -77,9 +77,21 @@ from sparkdl_criteria.criteria.time_distributed import TimeDistributedCriterion,
 from sparkdl_criteria.interop.api import as_torch_loss
 from sparkdl_criteria.interop.module.layer import TorchModule
 from sparkdl_criteria.io.config import register as _register
-from sparkdl_criteria.layers.activations import LogSoftMax, ReLU, Sigmoid, Tanh
+from sparkdl_criteria.layers.activations import (
+    ELU,
+    GELU,
+    Exp,
+    LeakyReLU,
+    Log,
+    LogSoftMax,
+    ReLU,
+    Sigmoid,
+    SoftPlus,
+    Tanh,
+)
 from sparkdl_criteria.layers.bags import LookupTableSparse
 from sparkdl_criteria.layers.base import Layer, load
+from sparkdl_criteria.layers.bilinear import ResizeBilinear
 from sparkdl_criteria.layers.branches import ConcatTable, Identity, ParallelTable, SelectTable
 from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.layers.convolution.spatial import SpatialConvolution, VolumetricConvolution
@@ -87,13 +99,14 @@ from sparkdl_criteria.layers.convolution.temporal import TemporalConvolution
 from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear, SparseLinear
 from sparkdl_criteria.layers.lookup import LookupTable
-from sparkdl_criteria.layers.mean import Mean
 from sparkdl_criteria.layers.merge import CAddTable, CSubTable, JoinTable
 from sparkdl_criteria.layers.normalization.batch import (
     BatchNormalization,
     SpatialBatchNormalization,
     VolumetricBatchNormalization,
 )
+from sparkdl_criteria.layers.normalization.layer import LayerNormalization
+from sparkdl_criteria.layers.normalization.unit import Normalize
 from sparkdl_criteria.layers.pooling.average import (
     SpatialAdaptiveAveragePooling,
     SpatialAveragePooling,
@@ -113,9 +126,15 @@ from sparkdl_criteria.layers.pooling.unpooling import SpatialMaxUnpooling, Volum
 from sparkdl_criteria.layers.products import CMulTable, CosineDistance, DotProduct
 from sparkdl_criteria.layers.recurrent.cells import GRU, LSTM
 from sparkdl_criteria.layers.recurrent.containers import BiRecurrent, Recurrent
-from sparkdl_criteria.layers.reshape import Reshape
+from sparkdl_criteria.layers.reductions import Max, Mean, Sum
+from sparkdl_criteria.layers.repeat import RepeatOverTime
+from sparkdl_criteria.layers.reshape import Reshape, Squeeze, Unsqueeze
 from sparkdl_criteria.layers.row_gradient import RowGradient
+from sparkdl_criteria.layers.slices import Narrow, Select
+from sparkdl_criteria.layers.softmax import SoftMax
 from sparkdl_criteria.layers.time_distributed import TimeDistributed
+from sparkdl_criteria.layers.transpose import Transpose
+from sparkdl_criteria.layers.upsampling import UpSampling1D, UpSampling2D, UpSampling3D
 from sparkdl_criteria.metrics.base import Metric, MetricTotals
 from sparkdl_criteria.metrics.classification import (
     F1,
@@ -142,7 +161,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AUC",
+    "ELU",
     "F1",
+    "GELU",
     "GRU",
     "LSTM",
     "MAE",
@@ -186,6 +207,7 @@ __all__ = [
     "DotProductCriterion",
     "Dropout",
     "EntityF1",
+    "Exp",
     "Figures",
     "FocalCriterion",
     "Ftrl",
@@ -206,15 +228,19 @@ __all__ = [
     "L1Regularizer",
     "L2Regularizer",
     "Layer",
+    "LayerNormalization",
+    "LeakyReLU",
     "LearningRateSchedule",
     "Linear",
     "LinearCrossEntropyCriterion",
+    "Log",
     "LogSoftMax",
     "LookupTable",
     "LookupTableSparse",
     "MSECriterion",
     "MarginCriterion",
     "MarginRankingCriterion",
+    "Max",
     "Mean",
     "MeanAbsolutePercentageCriterion",
     "MeanSquaredLogarithmicCriterion",
@@ -224,7 +250,9 @@ __all__ = [
     "MultiLabelMarginCriterion",
     "MultiLabelSoftMarginCriterion",
     "MultiMarginCriterion",
+    "Narrow",
     "NegativeBinomialCriterion",
+    "Normalize",
     "Optimizer",
     "PGCriterion",
     "ParallelCriterion",
@@ -241,8 +269,11 @@ __all__ = [
     "ReLU",
     "Recall",
     "Recurrent",
+    "RepeatOverTime",
     "Reshape",
+    "ResizeBilinear",
     "RowGradient",
+    "Select",
     "SelectTable",
     "Sequences",
     "Sequential",
@@ -252,6 +283,8 @@ __all__ = [
     "SmoothL1CriterionWithWeights",
     "SoftDiceCriterion",
     "SoftMarginCriterion",
+    "SoftMax",
+    "SoftPlus",
     "SoftmaxWithCriterion",
     "SparseLinear",
     "SpatialAdaptiveAveragePooling",
@@ -264,8 +297,10 @@ __all__ = [
     "SpatialDilatedMaxPooling",
     "SpatialMaxPooling",
     "SpatialMaxUnpooling",
+    "Squeeze",
     "Step",
     "StepLoss",
+    "Sum",
     "Tanh",
     "TemporalConvolution",
     "TemporalMaxPooling",
@@ -279,9 +314,14 @@ __all__ = [
     "TorchModule",
     "Totals",
     "TransformerCriterion",
+    "Transpose",
     "TripletMarginCriterion",
     "TverskyCriterion",
     "TweedieCriterion",
+    "Unsqueeze",
+    "UpSampling1D",
+    "UpSampling2D",
+    "UpSampling3D",
     "VolumetricAdaptiveAveragePooling",
     "VolumetricAdaptiveMaxPooling",
     "VolumetricAveragePooling",

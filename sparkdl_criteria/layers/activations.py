@@ -1,5 +1,6 @@
 """Activations. A pointwise one is just its formula. Derivatives are recomputed from the input, so nothing is saved."""
 
+import inspect
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -11,7 +12,20 @@ from sparkdl_criteria.backend.jit import helper, named_after
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, scratch
 from sparkdl_criteria.backend.simd.rows import row_exp_sum, row_max
 from sparkdl_criteria.backend.simd.streaming import BUFFER_STEP, finish_streams, is_large, stream
-from sparkdl_criteria.backend.simd.vector_math import ONE, TWO, ZERO, exp_nonpositive, log, sigmoid, tanh
+from sparkdl_criteria.backend.simd.vector_math import (
+    ONE,
+    TWO,
+    ZERO,
+    clip,
+    exp,
+    exp_nonpositive,
+    expm1,
+    log,
+    log1p_of_fraction,
+    normal_tail,
+    sigmoid,
+    tanh,
+)
 from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
@@ -19,11 +33,17 @@ from sparkdl_criteria.core.sequences import Batch, describe_shape, like, values_
 from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.batches import float_values, has_features
 
+_Floats = tuple[float, ...]
+# Beyond this, the normal distribution has no mass in either float type.
+_NORMAL_LIMIT = np.float32(40)
+
 
 class _Activation(Layer):
-    """Runs `_kernel(x, grad_output, out)` on chunks of axis 0. An empty `grad_output` asks for the forward pass."""
+    """Runs `_kernel(x, grad_output, out, settings)` on chunks of axis 0. An empty `grad_output` asks for the output."""
 
     _kernel: ClassVar[ParallelKernel]
+    #: The attributes that the kernel gets as its settings, in the type of `x`.
+    _setting_names: ClassVar[tuple[str, ...]] = ()
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, None]:
         values = float_values(x)
@@ -40,7 +60,8 @@ class _Activation(Layer):
         x, out = self._flatten(values), self._flatten(result)
         if x.size:
             chunks = parallel.chunk_count(len(x), x.size // len(x))
-            parallel.parallel_for(type(self)._kernel, len(x), chunks, x, grad_output, out)
+            settings = tuple([x.dtype.type(getattr(self, name)) for name in self._setting_names])
+            parallel.parallel_for(type(self)._kernel, len(x), chunks, x, grad_output, out, settings)
         return result
 
     def _flatten(self, array: np.ndarray) -> np.ndarray:
@@ -48,22 +69,30 @@ class _Activation(Layer):
         return array.reshape(-1)
 
 
-def _pointwise_kernel(formula: Callable[[float], tuple[float, float]]) -> ParallelKernel:
+def _pointwise_kernel(formula: Callable[..., tuple[float, float]]) -> ParallelKernel:
     @parallel_kernel
     @named_after(formula)
-    def apply(_: int, start: int, stop: int, inputs: np.ndarray, grad_output: np.ndarray, result: np.ndarray) -> None:
+    def apply(
+        _: int,
+        start: int,
+        stop: int,
+        inputs: np.ndarray,
+        grad_output: np.ndarray,
+        result: np.ndarray,
+        settings: _Floats,
+    ) -> None:
         buffer, buffered = scratch(BUFFER_STEP, result), is_large(result)
         for at in range(start, stop, BUFFER_STEP):
             x, grad = inputs[at : min(at + BUFFER_STEP, stop)], grad_output[at:]
             out = buffer if buffered else result[at:]
             if len(grad):
                 for k in range(len(x)):
-                    derivative = formula(x[k])[1]
+                    derivative = formula(x[k], *settings)[1]
                     out[k] = ZERO if (derivative == ZERO) | (grad[k] == ZERO) else derivative * grad[k]
                     interleave()
             else:
                 for k in range(len(x)):
-                    out[k] = formula(x[k])[0]
+                    out[k] = formula(x[k], *settings)[0]
                     interleave()
             if buffered:
                 stream(buffer, result[at : at + len(x)], (x, grad if len(grad) else x), BUFFER_STEP)
@@ -73,12 +102,18 @@ def _pointwise_kernel(formula: Callable[[float], tuple[float, float]]) -> Parall
 
 
 class _Pointwise(_Activation):
-    """A subclass defines `_formula(x)`, a static method that returns the value and the derivative."""
+    """A subclass defines the static method `_formula(x, ...)`, which returns the value and the derivative.
+
+    Its further arguments are the attributes of the same names.
+    """
+
+    _formula: ClassVar[Callable[..., tuple[float, float]]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "_formula" in vars(cls):
-            cls._kernel = _pointwise_kernel(helper(cls._formula))  # type: ignore[attr-defined]
+            cls._kernel = _pointwise_kernel(helper(cls._formula))
+            cls._setting_names = tuple(inspect.signature(cls._formula).parameters)[1:]
 
 
 class ReLU(_Pointwise):
@@ -133,8 +168,130 @@ class Sigmoid(_Pointwise):
         return sigmoid(x), small / ((ONE + small) * (ONE + small))
 
 
+class LeakyReLU(_Pointwise):
+    """x above 0, and negval * x elsewhere, of each element. The derivative at 0 is `negval`.
+
+    Parameters
+    ----------
+    negval : float
+        The slope below 0.
+    inplace : bool
+        Accepted for BigDL's sake. The input is never written to.
+
+    Examples
+    --------
+    >>> sdc.LeakyReLU(0.25).forward([-1.0, 2.0]).tolist()
+    [-0.25, 2.0]
+    """
+
+    def __init__(self, negval: float = 0.01, inplace: bool = False) -> None:
+        self.negval = checks.real_number(self._name, "negval", negval)
+        self.inplace = checks.flag(self._name, "inplace", inplace)
+
+    @staticmethod
+    def _formula(x: float, negval: float) -> tuple[float, float]:
+        slope = ONE if x > ZERO else negval
+        return slope * x, slope
+
+
+class ELU(_Pointwise):
+    """x above 0, and alpha * (exp(x) - 1) elsewhere, of each element. The derivative at 0 is `alpha`.
+
+    Parameters
+    ----------
+    alpha : float
+        The output tends to -alpha as x falls.
+    inplace : bool
+        Accepted for BigDL's sake. The input is never written to.
+
+    Examples
+    --------
+    >>> sdc.ELU().forward([-1.0, 2.0]).round(4).tolist()
+    [-0.6321, 2.0]
+    """
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = checks.real_number(self._name, "alpha", alpha)
+        self.inplace = checks.flag(self._name, "inplace", inplace)
+
+    @staticmethod
+    def _formula(x: float, alpha: float) -> tuple[float, float]:
+        value, derivative = alpha * expm1(x), alpha * exp_nonpositive(-abs(x))
+        return (x if x > ZERO else value), (ONE if x > ZERO else derivative)
+
+
+class GELU(_Pointwise):
+    """x * Φ(x) of each element, where Φ is the standard normal distribution function, not its tanh approximation.
+
+    Examples
+    --------
+    >>> sdc.GELU().forward([-1.0, 2.0]).round(4).tolist()
+    [-0.1587, 1.9545]
+    """
+
+    @staticmethod
+    def _formula(x: float) -> tuple[float, float]:
+        finite = clip(x, -_NORMAL_LIMIT, _NORMAL_LIMIT)
+        tail, density = normal_tail(abs(finite))
+        below = ONE - tail if x > ZERO else tail
+        return (x if x > ZERO else finite) * below, below + finite * density
+
+
+class SoftPlus(_Pointwise):
+    """log(1 + exp(beta * x)) / beta of each element, without overflow. It makes a scale or a rate positive.
+
+    Parameters
+    ----------
+    beta : float
+        Above 0. The larger it is, the closer the function is to `ReLU`.
+
+    Examples
+    --------
+    >>> sdc.SoftPlus().forward([0.0, 1000.0]).round(4).tolist()
+    [0.6931, 1000.0]
+    """
+
+    def __init__(self, beta: float = 1.0) -> None:
+        self.beta = checks.real_number(self._name, "beta", beta, "(0, inf)")
+
+    @staticmethod
+    def _formula(x: float, beta: float) -> tuple[float, float]:
+        excess = log1p_of_fraction(exp_nonpositive(-abs(beta * x))) * (ONE / beta)
+        return (ZERO if x <= ZERO else x) + excess, sigmoid(beta * x)
+
+
+class Exp(_Pointwise):
+    """e to the power of each element.
+
+    Examples
+    --------
+    >>> sdc.Exp().forward([0.0, 1.0]).round(4).tolist()
+    [1.0, 2.7183]
+    """
+
+    @staticmethod
+    def _formula(x: float) -> tuple[float, float]:
+        return exp(x), exp(x)
+
+
+class Log(_Pointwise):
+    """The natural logarithm of each element: -inf at 0, and NaN below it.
+
+    Examples
+    --------
+    >>> sdc.Log().forward([1.0, 2.0]).round(4).tolist()
+    [0.0, 0.6931]
+    """
+
+    @staticmethod
+    def _formula(x: float) -> tuple[float, float]:
+        return log(x), ONE / x
+
+
 @parallel_kernel
-def _log_softmax(_: int, start: int, stop: int, x: np.ndarray, grad_output: np.ndarray, out: np.ndarray) -> None:
+def _log_softmax(
+    _: int, start: int, stop: int, x: np.ndarray, grad_output: np.ndarray, out: np.ndarray, settings: _Floats
+) -> None:
     size = x.shape[1]
     for k in range(start, stop):
         row, result = x[k], out[k]

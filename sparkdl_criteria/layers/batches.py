@@ -9,6 +9,7 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, like, same_layout, values_of
 from sparkdl_criteria.core.sparse import SparseRows
 from sparkdl_criteria.core.tables import Activity, leaves, map_arrays
+from sparkdl_criteria.layers.elementwise import copied
 
 _ZERO_BYTES = bytes(16)
 
@@ -22,6 +23,19 @@ def float_values(x: Batch, for_integers: np.dtype = checks.FLOAT32) -> np.ndarra
     """The numbers of `x` in `float_type`."""
     values = values_of(x)
     return values.astype(float_type(values.dtype, for_integers), copy=False)
+
+
+def movable_values(x: Batch) -> np.ndarray:
+    """The numbers of `x` in a type of 4 or 8 bytes, for a layer that only moves them. Integers stay integers."""
+    values = values_of(x)
+    if values.itemsize in (4, 8):
+        return values
+    return float_values(values) if values.dtype.kind == "f" else values.astype(np.int32)
+
+
+def as_bits(values: np.ndarray) -> np.ndarray:
+    """A flat view of `movable_values` as floats, so that kernels which only copy are compiled for two types."""
+    return values.ravel().view(checks.FLOAT32 if values.itemsize == 4 else checks.FLOAT64)
 
 
 def has_features(x: Batch, context: Context) -> bool:
@@ -69,11 +83,11 @@ def shapes_only(activity: Activity) -> Any:
 def unshared(result: Activity, given: Activity) -> Any:
     """`result`, in arrays that overlap neither those of `given` nor each other."""
     if isinstance(result, np.ndarray) and isinstance(given, np.ndarray):
-        return result.copy() if np.may_share_memory(result, given) else result
+        return copied(result) if np.may_share_memory(result, given) else result
     taken = [values_of(batch) for batch in leaves(given)]
 
     def separate(array: np.ndarray) -> np.ndarray:
-        taken.append(array.copy() if any(np.may_share_memory(array, other) for other in taken) else array)
+        taken.append(copied(array) if any(np.may_share_memory(array, other) for other in taken) else array)
         return taken[-1]
 
     return map_arrays(separate, result)

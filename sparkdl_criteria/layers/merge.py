@@ -10,9 +10,10 @@ from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, offsets_of, values_of
 from sparkdl_criteria.core.sparse import from_scipy
 from sparkdl_criteria.core.tables import Activity, converted, shapes_of
-from sparkdl_criteria.layers.arithmetic import add_activities, allow_nonfinite
+from sparkdl_criteria.layers.arithmetic import add_activities
 from sparkdl_criteria.layers.base import ArraySpec, Layer
 from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form, with_feature_axis
+from sparkdl_criteria.layers.elementwise import difference, negative
 from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
 
 
@@ -101,12 +102,11 @@ class CSubTable(Merge):
 
     def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, None]:
         first, second = self._of_one_shape(x)
-        with allow_nonfinite():
-            return like(first, np.asarray(values_of(first) - values_of(second))), None
+        return like(first, difference(values_of(first), values_of(second))), None
 
     def _backward(self, x: list[Batch], saved: None, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
         grad = values_of(grad_output)
-        return [as_grad_of(x[0], grad), as_grad_of(x[1], np.asarray(-grad))] if needs_input_grad else None
+        return [as_grad_of(x[0], grad), as_grad_of(x[1], negative(grad))] if needs_input_grad else None
 
 
 class _Join(NamedTuple):

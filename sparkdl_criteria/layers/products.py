@@ -18,24 +18,8 @@ from sparkdl_criteria.core.sequences import Batch, like, values_of
 from sparkdl_criteria.core.tables import shapes_of
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.layers.batches import has_features
+from sparkdl_criteria.layers.elementwise import grad_product, product
 from sparkdl_criteria.layers.merge import Merge, as_grad_of
-
-
-@parallel_kernel
-def _multiply(_: int, start: int, stop: int, a: np.ndarray, b: np.ndarray, keep_zeros: bool, y: np.ndarray) -> None:
-    left, right, out = a[start:stop], b[start:], y[start:]
-    for k in range(len(left)):
-        product = left[k] * right[k]
-        out[k] = ZERO if keep_zeros & (left[k] == ZERO) else product
-
-
-def _product(a: np.ndarray, b: np.ndarray, keep_zeros: bool = False) -> np.ndarray:
-    """a * b. With `keep_zeros` it is 0 wherever `a` is."""
-    y = np.empty(a.shape, a.dtype)
-    parallel.parallel_for(
-        _multiply, y.size, parallel.chunk_count(y.size, 2), a.ravel(), b.ravel(), keep_zeros, y.ravel()
-    )
-    return y
 
 
 class CMulTable(Merge):
@@ -52,14 +36,14 @@ class CMulTable(Merge):
 
     def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, None]:
         members = self._of_one_shape(x)
-        return like(members[0], functools.reduce(_product, map(values_of, members))), None
+        return like(members[0], functools.reduce(product, map(values_of, members))), None
 
     def _backward(self, x: list[Batch], saved: None, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
         if not needs_input_grad:
             return None
-        grad, times = values_of(grad_output), functools.partial(_product, keep_zeros=True)
+        grad = values_of(grad_output)
         factors = [values_of(member).astype(grad.dtype, copy=False) for member in x]
-        grads = (functools.reduce(times, factors[:k] + factors[k + 1 :], grad) for k in range(len(x)))
+        grads = (functools.reduce(grad_product, factors[:k] + factors[k + 1 :], grad) for k in range(len(x)))
         return list(map(as_grad_of, x, grads))
 
 

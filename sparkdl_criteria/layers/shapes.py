@@ -13,22 +13,29 @@ from sparkdl_criteria.layers.base import ArraySpec
 #: The spec of an `Activity`: that of one array, or a table of them.
 Spec: TypeAlias = "ArraySpec | Sequence[Spec]"
 
-_MAX_RANK, _MAX_POSITION = 64, 1 << 40
+TIME_AXIS, MAX_POSITION = 1, 1 << 40
+_MAX_RANK = 64
 _AXIS_NAMES = ("depth", "height", "width")
 
 
-def checked_dimension(owner: str, dimension: int, n_input_dims: int) -> tuple[int, int]:
-    """The two arguments with which BigDL names an axis."""
-    dimension = checks.whole_number(owner, "dimension", dimension, -_MAX_RANK, _MAX_RANK)
-    n_input_dims = checks.whole_number(owner, "n_input_dims", n_input_dims, -1, _MAX_RANK)
-    if dimension == 0:
-        raise ValueError(f"{owner}: dimension is 0, expected an axis counted from 1, or -1 for the last")
-    return dimension, n_input_dims
+def checked_axis_number(owner: str, name: str, value: int) -> int:
+    """An argument that names an axis, from 1, or from the end if it is negative."""
+    if (number := checks.whole_number(owner, name, value, -_MAX_RANK, _MAX_RANK)) == 0:
+        raise ValueError(f"{owner}: {name} is 0, expected an axis counted from 1, or -1 for the last")
+    return number
+
+
+def checked_dimension(
+    owner: str, dimension: int, n_input_dims: int, names: tuple[str, str] = ("dimension", "n_input_dims")
+) -> tuple[int, int]:
+    """The two arguments with which BigDL names an axis. Its layers differ in their `names`."""
+    dimension = checked_axis_number(owner, names[0], dimension)
+    return dimension, checks.whole_number(owner, names[1], n_input_dims, -1, _MAX_RANK)
 
 
 def checked_position(owner: str, name: str, value: int) -> int:
     """An argument that counts from 1, or from the end if it is negative."""
-    if (position := checks.whole_number(owner, name, value, -_MAX_POSITION, _MAX_POSITION)) == 0:
+    if (position := checks.whole_number(owner, name, value, -MAX_POSITION, MAX_POSITION)) == 0:
         raise ValueError(f"{owner}: {name} is 0, expected a position counted from 1, or -1 for the last")
     return position
 
@@ -39,6 +46,27 @@ def axis_of(dimension: int, n_input_dims: int, rank: int) -> int:
         return rank + dimension
     has_batch_axis = 0 < n_input_dims == rank - 1
     return dimension - 1 + has_batch_axis
+
+
+def checked_axis(owner: str, x: Batch, context: Context, dimension: int, n_input_dims: int = -1) -> int:
+    """`axis_of` for `x`, if `x` has that axis and it is not known to count the samples."""
+    axis = axis_of(dimension, n_input_dims, rank := rank_of(x))
+    if not 0 <= axis < rank:
+        raise checks.BadShape(owner, describe_shape(x), f"a dimension {dimension}")
+    if axis == 0 and (context.batched or isinstance(x, Sequences)):
+        expected = "a dimension other than that of the samples; the one after it, such as time, is 2"
+        raise checks.BadShape(owner, describe_shape(x), expected)
+    return axis
+
+
+def feature_axis(owner: str, x: Batch) -> int:
+    """The last axis, or in a batch of images or volumes that of the channels, counted from 0."""
+    if (rank := rank_of(x)) < 4:
+        return rank - 1
+    if isinstance(x, Sequences):
+        expected = "[batch, time, features]; for steps of more axes, put the layer in a TimeDistributed"
+        raise checks.BadShape(owner, describe_shape(x), expected)
+    return 1
 
 
 def rank_of(x: Batch) -> int:

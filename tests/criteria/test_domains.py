@@ -166,8 +166,7 @@ def test_padding_is_no_part_of_a_mean(rng, pooling):
         for ours, theirs in zip(model.get_gradients(), gradients, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
     for ids in (ragged([1], []), [[1, 2], [0, 0]]):
-        with pytest.raises(ValueError, match=r"^Mean: the length of input\[1\] is 0, .*filter such rows out"):
-            model.forward(ids)
+        np.testing.assert_array_equal(model.forward(ids)[1], bias.detach())
 
 
 def test_padding_is_cut_off_before_layers_that_shorten_and_warned_of_elsewhere():

@@ -1,6 +1,7 @@
 """Every public layer against PyTorch. A new layer needs an entry in `RECORDS`."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,6 +52,21 @@ def normalize(x, *weights, axis=1):
     return F.batch_norm(x.movedim(axis, 1), ramp / 4, ramp + 0.5, *weights).movedim(1, axis)
 
 
+def unit(x, p, axis=-1, eps=1e-10):
+    """BigDL adds eps to the sum of the powers, where PyTorch clamps the norm."""
+    if p == np.inf:
+        return x / (x.abs().amax(axis, keepdim=True) + eps)
+    return x / (x.abs().pow(p).sum(axis, keepdim=True) + eps) ** (1 / p)
+
+
+def resized(size, align_corners):
+    return lambda x: F.interpolate(x, size, mode="bilinear", align_corners=align_corners)
+
+
+def channels_last(function):
+    return lambda x: function(x.movedim(-1, 1)).movedim(1, -1)
+
+
 IMAGES, VOLUMES = (2, 3, 7, 9), (2, 2, 5, 6, 7)
 #: For each: how to make it, the shape of an input (ids if it is a table), and the same function in PyTorch.
 RECORDS = {
@@ -69,6 +85,11 @@ RECORDS = {
         (7, 99, 300),
         lambda *a: convolve(*a, padding="same"),
     ),
+    "convolution-causal": (
+        lambda: sdc.TemporalConvolution(4, 3, 3, causal=True, dilation=2),
+        (2, 8, 4),
+        lambda x, *weights: convolve(F.pad(x, (0, 0, 4, 0)), *weights, dilation=2),
+    ),
     "lstm": (lambda: sdc.Recurrent().add(sdc.LSTM(4, 3)), (2, 5, 4), lambda *a: recur(torch.lstm, 2, *a)),
     "gru-both-ways": (
         lambda: sdc.BiRecurrent().add(sdc.GRU(4, 3)),
@@ -78,6 +99,14 @@ RECORDS = {
     "relu": (sdc.ReLU, (300, 1001), F.relu),
     "tanh": (sdc.Tanh, (3, 19), F.tanh),
     "sigmoid": (sdc.Sigmoid, (19,), F.sigmoid),
+    "leaky-relu": (lambda: sdc.LeakyReLU(0.3), (3, 190), nn.LeakyReLU(0.3)),
+    "elu": (lambda: sdc.ELU(0.7), (3, 190), nn.ELU(0.7)),
+    "gelu": (sdc.GELU, (3, 190), F.gelu),
+    "softplus": (lambda: sdc.SoftPlus(1.7), (3, 190), nn.Softplus(1.7)),
+    "exp": (sdc.Exp, (3, 190), torch.exp),
+    "log": (lambda: chain(sdc.Sigmoid(), sdc.Log()), (3, 190), F.logsigmoid),
+    "softmax": (sdc.SoftMax, (30, 10, 301), lambda x: x.softmax(-1)),
+    "softmax-of-images": (sdc.SoftMax, (9, 7, 31, 37), lambda x: x.softmax(1)),
     "log-softmax": (sdc.LogSoftMax, (90, 100, 37), lambda x: F.log_softmax(x, -1)),
     "dropout-off": (lambda: sdc.Dropout(0.25, scale=False).evaluate(), (3, 4), lambda x: 0.75 * x),
     "table": (lambda: sdc.LookupTable(9, 40, index_base=0), (99, 101), F.embedding),
@@ -85,6 +114,41 @@ RECORDS = {
     "shared": (twice, (3, 4), lambda x, w: F.linear(F.linear(x, w).tanh(), w).tanh()),
     "mean-over-time": (lambda: sdc.Mean(2), (2, 5, 4), lambda x: x.mean(1)),
     "mean-of-features": (lambda: sdc.Mean(2, 2, False), (2, 5, 4), lambda x: x.mean(2, keepdim=True)),
+    "sum-of-wide-rows": (sdc.Sum, (37, 2501), lambda x: x.sum(0)),
+    "sum-that-averages": (lambda: sdc.Sum(-1, -1, True, False), (2, 5, 40), lambda x: x.mean(2, keepdim=True)),
+    "max-over-time": (lambda: sdc.Max(1, 2), (9, 7, 1100), lambda x: x.amax(1)),
+    "max-of-features": (lambda: sdc.Max(-1), (2, 5, 70), lambda x: x.amax(2)),
+    "select": (lambda: sdc.Select(2, -2), (2, 5, 19), lambda x: x[:, -2]),
+    "narrow": (lambda: sdc.Narrow(-1, 3, -2), (40, 50, 39), lambda x: x[..., 2:-1]),
+    "repeat": (
+        lambda: chain(branches(sdc.ConcatTable, sdc.Max(2), sdc.Identity()), sdc.RepeatOverTime()),
+        (2, 5, 4),
+        lambda x: x.amax(1, keepdim=True).expand_as(x),
+    ),
+    "squeeze": (lambda: sdc.Squeeze(1, 2), (2, 1, 4), lambda x: x[:, 0]),
+    "unsqueeze": (lambda: sdc.Unsqueeze(-2), (2, 5, 4), lambda x: x[:, :, None]),
+    "transpose": (lambda: sdc.Transpose([(2, 3), (3, -1)]), (3, 70, 19, 21), lambda x: x.permute(0, 2, 3, 1)),
+    **{f"normalize-{p}": (partial(sdc.Normalize, p), (2, 5, 19), partial(unit, p=p)) for p in (0.5, 1, 2, 3, np.inf)},
+    "normalize-images": (lambda: sdc.Normalize(2, 0.5), IMAGES, lambda x: unit(x, 2, 1, 0.5)),
+    "layer-norm": (
+        lambda: sdc.LayerNormalization(41, init_weight=np.arange(41) - 0.5, init_bias=2 - np.arange(41)),
+        (40, 50, 41),
+        lambda x, *weights: F.layer_norm(x, (41,), *weights, 1e-6),
+    ),
+    "temporal-upsampling": (lambda: sdc.UpSampling1D(3), (2, 5, 19), lambda x: x.repeat_interleave(3, 1)),
+    "image-upsampling": (lambda: sdc.UpSampling2D([3, 2]), (9, 7, 19, 21), nn.Upsample(scale_factor=(3, 2))),
+    "image-upsampling-nhwc": (
+        lambda: sdc.UpSampling2D([2, 3], "nhwc"),
+        IMAGES,
+        channels_last(nn.Upsample(scale_factor=(2, 3))),
+    ),
+    "volume-upsampling": (lambda: sdc.UpSampling3D([2, 4, 3]), VOLUMES, nn.Upsample(scale_factor=(2, 4, 3))),
+    "bilinear": (lambda: sdc.ResizeBilinear(50, 13, half_pixel=True), (9, 7, 19, 21), resized((50, 13), False)),
+    "bilinear-corners-nhwc": (
+        lambda: sdc.ResizeBilinear(2, 16, True, "NHWC"),
+        IMAGES,
+        channels_last(resized((2, 16), True)),
+    ),
     "identity": (sdc.Identity, (3, 2), lambda x: 1 * x),
     "reshape": (lambda: sdc.Reshape([3, 4]), (2, 2, 6), lambda x: x.reshape(2, 3, 4)),
     "residual": (

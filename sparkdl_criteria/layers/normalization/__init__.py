@@ -1,1 +1,1 @@
-"""Batch normalisation: the layers, the functions on arrays beneath them, and their kernels."""
+"""Batch normalisation with its statistics and kernels, layer normalisation, and scaling to a norm of 1."""

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.collective import Collective
@@ -16,6 +16,7 @@ from sparkdl_criteria.layers.arithmetic import allow_nonfinite
 from sparkdl_criteria.layers.base import PADDED, ArraySpec, Layer
 from sparkdl_criteria.layers.batches import float_type, float_values, has_features, with_feature_axis
 from sparkdl_criteria.layers.normalization import statistics
+from sparkdl_criteria.layers.normalization.initial import ones, zeros
 from sparkdl_criteria.layers.shapes import checked_format, checked_planes, rank_of
 
 _PADDING_WARNING = (
@@ -93,8 +94,8 @@ class BatchNormalization(Layer):
         self.eps = checks.real_number(owner, "eps", eps, "[0, inf)")
         self.momentum = checks.real_number(owner, "momentum", momentum, "[0, 1]")
         self.affine = checks.flag(owner, "affine", affine)
-        self._weight = self._new_parameter("weight", _ones, init_weight, init_grad_weight)
-        self._bias = self._new_parameter("bias", _zeros, init_bias, init_grad_bias)
+        self._weight = self._new_parameter("weight", ones, init_weight, init_grad_weight)
+        self._bias = self._new_parameter("bias", zeros, init_bias, init_grad_bias)
         mean = np.zeros(self.n_output) if init_running_mean is None else init_running_mean
         self._running_mean = Buffer(self._checked_running("running_mean", mean))
         variance = np.ones(self.n_output) if init_running_var is None else init_running_var
@@ -318,11 +319,3 @@ def _repeated(weights: np.ndarray | None, x: Batch, samples: int) -> np.ndarray 
     if weights is None:
         return None
     return np.repeat(weights, x.lengths if isinstance(x, Sequences) else samples // max(len(weights), 1))
-
-
-def _ones(random: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    return np.ones(shape, dtype)
-
-
-def _zeros(random: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    return np.zeros(shape, dtype)
