@@ -18,6 +18,7 @@ from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.data import columns, outputs, selection
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.data.step_shapes import with_step_shapes
 from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.training.samples import Samples
 
@@ -74,7 +75,7 @@ def predict(
     columns.checked_frame("predict", "df", df)
     model = checked_layer("predict", "model", model)
     chosen = selection.select("predict", df, model, input_col)
-    form, shipped = outputs.form_of("predict", df, model, chosen), ship(df, model)
+    form, shipped = outputs.form_of("predict", df, model, chosen), ship(df, with_step_shapes(df, model, chosen))
     output = NewColumns(
         output_col, form.specs, lambda samples, chunks: chunks.output(shipped, samples), keeps_empty=form.keeps_empty
     )

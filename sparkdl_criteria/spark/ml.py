@@ -37,6 +37,7 @@ from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
 from sparkdl_criteria.spark.data.outputs import OutputForm, form_of
 from sparkdl_criteria.spark.data.selection import Selection, select
+from sparkdl_criteria.spark.data.step_shapes import with_step_shapes
 from sparkdl_criteria.spark.ml_files import Held, loading_like
 from sparkdl_criteria.spark.ml_invalid import Invalid, SeenIds
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
@@ -264,7 +265,7 @@ class NetworkModel(Model, NetworkParams):
                 "probabilityCol or predictionCol"
             )
 
-        shipped = ship(df, model)
+        shipped = ship(df, with_step_shapes(df, model, chosen))
 
         def compute(samples: Samples, chunks: Chunks) -> list[Batch]:
             y = chunks.output(shipped, samples)

@@ -13,6 +13,7 @@ from sparkdl_criteria.spark import binary_scores
 from sparkdl_criteria.spark.cluster.shipping import Shipped, ship
 from sparkdl_criteria.spark.data import columns, selection
 from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.data.step_shapes import with_step_shapes
 from sparkdl_criteria.training.samples import Roles, Samples
 
 
@@ -42,6 +43,7 @@ class Scorer(NamedTuple):
         roles, sources = chosen = selection.select(owner, df, model, input_col, target_col, weight_col)
         if model is not None:
             model._check_input(chosen.input_specs)
+            model = with_step_shapes(df, model, chosen)
         elif binary_scores.kind_of(df, input_col) and binary_scores.reads_one_score(criterion):
             sources[0] = binary_scores.of_positive_class(sources[0])
         return cls(roles, ship(df, criterion, lazy), None if model is None else ship(df, model, lazy)), sources

@@ -116,6 +116,8 @@ class Replica:
         self._sampler = BatchSampler(training, plan.batch_size, plan.seed)
         if (example := empty_batch.example_row(group, store)).is_blank:
             raise ValueError(_NOTHING_TO_LEARN)
+        for rows in filter(None, (store, validation)):
+            rows.adopt_step_shapes(example)
         self._stepper = Stepper(plan, group, workers, example)
         self._validation = Validation(plan, group, workers, held_out, example) if held_out else None
         self._checkpoints = None

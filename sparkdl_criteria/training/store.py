@@ -180,6 +180,12 @@ class Store:
         _, row_hash, position = self._largest
         return self._at(np.array([position])), row_hash
 
+    def adopt_step_shapes(self, example: Samples) -> None:
+        """A column of only empty sequences does not show the shape of its steps. Take it from a rectangular row."""
+        for values, offsets, column in zip(self._values, self._offsets, example.columns, strict=True):
+            if offsets.length and not values.length and isinstance(column, np.ndarray):
+                values.append(column[0, :0])
+
     def close(self) -> None:
         """Give the disk space back."""
         for array in (self._origins, self._hashes, self._positions, *self._values, *self._offsets):

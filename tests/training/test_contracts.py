@@ -146,6 +146,12 @@ IMAGE, VOLUME, STEPS, IDS, RAGGED_IDS, RAGGED_STEPS = (2, 4, 4), (2, 4, 4, 4), (
 MODELS = {
     "activations": (_after_linear(sdc.ReLU(), sdc.Sigmoid(), sdc.Dropout(), sdc.LogSoftMax()), (4,)),
     "reshape": (_after_linear(sdc.Reshape([20]), sdc.Reshape([2, 10], True), sdc.Mean(3)), STEPS),
+    "over time": (
+        _embedded(sdc.UpSampling1D(2), sdc.Narrow(2, 2, -1), sdc.SoftMax(dimension=2), sdc.Max(2)),
+        RAGGED_IDS,
+    ),
+    "last step": (_after_linear(sdc.LayerNormalization(4), sdc.Normalize(2), sdc.Select(2, -1)), RAGGED_STEPS),
+    "decoder": (_after_linear(sdc.UpSampling2D([2, 2]), sdc.ResizeBilinear(3, 5), sdc.Transpose([(2, 4)])), IMAGE),
     "temporal pooling": (_after_linear(sdc.TemporalMaxPooling(2), sdc.TemporalMaxPooling(2)), STEPS),
     "dilated": (_after_linear(sdc.SpatialDilatedMaxPooling(2, 2, 1, 1, 0, 0, 2, 2)), IMAGE),
     "average": (_after_linear(sdc.SpatialAveragePooling(2, 2), sdc.SpatialAveragePooling(3, 3)), IMAGE),
@@ -197,6 +203,15 @@ def test_a_worker_whose_rows_are_all_empty_sequences_learns_their_shape_from_the
     assert bits(alone.model) != bits(plan.model)
     with pytest.raises(ValueError, match="^fit: no target of the DataFrame counts"):
         train(plan, (x, y), [0, -1, 0, -1], 1)
+
+
+def test_a_worker_whose_sequences_are_all_empty_still_pools_them(rng):
+    data = sdc.Sequences(rng.standard_normal((5, 4)), [0, 2, 0, 3]), rng.standard_normal((4, 1))
+    plan = Plan(_after_linear(sdc.Mean(2), sdc.Linear(4, 1)), sdc.MSECriterion(), sdc.SGD(0.1), 1, 2, 0, math.inf)
+    [(alone, expected)] = train(plan, data, [0] * 4, 1, validation=data)
+    for trained, outcome in train(plan, data, [0, 1, 0, 1], 2, validation=data):
+        assert bits(trained.model) == bits(alone.model)
+        assert outcome.history[-1]["validation_loss"] == pytest.approx(expected.history[-1]["validation_loss"])
 
 
 def test_a_worker_without_rows_reports_wrong_shapes_with_a_real_row():

@@ -20,6 +20,7 @@ from sparkdl_criteria.layers.shapes import rank_of
 from sparkdl_criteria.spark.cluster.cancelling import cancellable
 from sparkdl_criteria.spark.data import arrow, columns
 from sparkdl_criteria.spark.data.selection import Selection
+from sparkdl_criteria.spark.data.step_shapes import reads_empty_sequences
 from sparkdl_criteria.training.samples import Roles, Samples
 
 _GUESSED_LENGTH = 32
@@ -40,7 +41,7 @@ def form_of(owner: str, df: DataFrame, model: Layer, selection: Selection) -> Ou
     """Built-in layers state their output. A model with user code is tried on the first row, which takes a small job."""
     specs = selection.input_specs
     if not model._holds_user_code():
-        return OutputForm(model._output_spec(specs), not model._pools_steps)
+        return OutputForm(model._output_spec(specs), not reads_empty_sequences(model))
     if df.isStreaming:
         raise ValueError(
             f"{owner}: the types of this model's output come from a trial on a row, which a stream does not offer; "
