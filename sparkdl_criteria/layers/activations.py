@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ from sparkdl_criteria.layers.batches import float_values, has_features
 
 _Floats = tuple[float, ...]
 # Beyond this, the normal distribution has no mass in either float type.
-_NORMAL_LIMIT = np.float32(40)
+_NORMAL_LIMIT = cast(float, np.float32(40))
 
 
 class _Activation(Layer):

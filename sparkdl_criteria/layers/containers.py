@@ -84,9 +84,9 @@ class _Saved(NamedTuple):
 class Sequential(Container):
     """Applies the layers given to `add` one after another.
 
-    If the first is a `LookupTable` with `mask_zero`, and all keep the length of a sequence or one is a `Mean` over
-    time, padding at either end of a row of ids is cut off before any work is done, and its output is 0. So no amount
-    of padding changes a result.
+    If the first is a `LookupTable` with `mask_zero`, and all keep the length of a sequence or one is a `Mean`, `Sum`,
+    `Max` or `Select` over time, padding at either end of a row of ids is cut off before any work is done, and its
+    output is 0. So no amount of padding changes a result.
 
     Examples
     --------

@@ -61,7 +61,7 @@ class _Slice(AlongAxis):
         if isinstance(x, Sequences) and axis == TIME_AXIS:
             if self._least > 1 and (is_short := ((lengths := x.lengths) > 0) & (lengths < self._least)).any():
                 expected = f"at least {self._least} steps for {self!r}, or none; filter such rows out"
-                raise checks.bad_element(self._name, "the length of input", lengths, is_short.argmax(), expected)
+                raise checks.bad_element(self._name, "the length of input", lengths, int(is_short.argmax()), expected)
         elif segments.length < self._least and (segments.length or axis != TIME_AXIS):
             expected = f"a length of at least {self._least} in dimension {axis + 1} for {self!r}"
             raise checks.BadShape(self._name, describe_shape(x), expected)

@@ -213,10 +213,13 @@ def normal_tail(real: _FloatType, info: np.finfo) -> _Function:
         rounding = float(fractions.Fraction(z) ** 2 - fractions.Fraction(z * z))
         return math.erfc(z) / 2 * math.exp(z * z) * (1 + rounding) / (peak * t)
 
-    series = np.polynomial.Chebyshev.interpolate(
-        np.vectorize(ratio_over_t), 9 if info.bits == 32 else 21, [2 * lowest_t - 1, 1]
-    )
-    powers = tuple(map(real, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+    def fitted(function: Callable[[float], Any]) -> Any:
+        order, domain = 9 if info.bits == 32 else 21, [2 * lowest_t - 1, 1]
+        series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), order, domain)
+        return series.convert(kind=np.polynomial.Polynomial)
+
+    rough = fitted(ratio_over_t)  # Its own rounding costs 40 ulp in float64, which a fit to the residual removes.
+    powers = tuple(map(real, (rough + fitted(lambda centred: ratio_over_t(centred) - rough(centred))).coef[::-1]))
     degree, four, height = len(powers), real(4), real(peak)
 
     def implementation(x: float) -> tuple[float, float]:

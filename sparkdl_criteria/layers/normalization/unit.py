@@ -48,7 +48,8 @@ def _norm(row: np.ndarray, p: float, eps: float) -> float:
         return largest + eps
     # Powers are taken relative to the largest term, of which eps is one, so that a large p overflows nothing.
     root_of_eps = eps ** (1 / p)
-    if (unit := max(largest, root_of_eps)) == 0:
+    unit = max(largest, root_of_eps)
+    if unit == 0:
         return 0.0
     for c in range(len(row)):
         total = accumulate(total, exp(p * log(abs(row[c]) / unit)))
