@@ -1,31 +1,20 @@
 """Spark ML stages around `fit`, `predict` and `evaluate`. Saved pipelines name this module."""
 
-import copy
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyspark.ml import Estimator, Model
 from pyspark.ml.evaluation import Evaluator
-from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import TypeConverters
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core import remedies
-from sparkdl_criteria.core.checks import FLOAT64
 from sparkdl_criteria.core.remedies import Remedy
-from sparkdl_criteria.core.sequences import Batch, values_of
-from sparkdl_criteria.core.tables import leaves, map_arrays
-from sparkdl_criteria.criteria.engine.base import Criterion, Decoder, checked_criterion
-from sparkdl_criteria.criteria.engine.scores import BinaryKind, ScoreFormat
-from sparkdl_criteria.layers.activations import _Activation
-from sparkdl_criteria.layers.base import ArraySpec, Layer
-from sparkdl_criteria.layers.branches import Identity
+from sparkdl_criteria.core.sequences import Batch
+from sparkdl_criteria.core.tables import leaves
+from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
+from sparkdl_criteria.layers.base import Layer
 from sparkdl_criteria.layers.containers import Sequential
-from sparkdl_criteria.layers.dropout import Dropout
-from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.metrics.base import named
 from sparkdl_criteria.metrics.no_loss import NoLoss
 from sparkdl_criteria.spark import binary_scores
@@ -35,11 +24,12 @@ from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.data import columns
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
-from sparkdl_criteria.spark.data.outputs import OutputForm, form_of
+from sparkdl_criteria.spark.data.outputs import form_of
 from sparkdl_criteria.spark.data.selection import Selection, select
 from sparkdl_criteria.spark.data.step_shapes import with_step_shapes
 from sparkdl_criteria.spark.ml_files import Held, loading_like
 from sparkdl_criteria.spark.ml_invalid import Invalid, SeenIds
+from sparkdl_criteria.spark.ml_outputs import OutputMeaning, sequence_decoder
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
@@ -156,15 +146,13 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
         fitted = self._copyValues(NetworkModel(criterion=run.criterion)).setModel(trained)
         fitted.history, chosen = run.history, self._selection(training, model)
         fitted._seen_ids = trained, Invalid(trained, chosen, {}).seen_in(_with_weight(training, chosen))
-        if isinstance(chosen.roles.target, str) and not chosen.sources[len(leaves(chosen.roles.input))].depth:
-            fitted._has_one_output = True
-        if (
-            fitted._score_format
-            and fitted._score_format.index_base == 0
-            and isinstance(label := self.getLabelCol(), str)
-        ):
-            attribute = columns.find("NetworkEstimator", dataset, "labelCol", label)[1].metadata.get("ml_attr", {})
-            fitted._label_names = attribute.get("vals")
+        if isinstance(label := chosen.roles.target, str):
+            scores, label_names = fitted._meaning.score_format, None
+            if scores and scores.index_base == 0:
+                field = columns.find("NetworkEstimator", dataset, "labelCol", label)[1]
+                label_names = field.metadata.get("ml_attr", {}).get("vals")
+            is_scalar = not chosen.sources[len(leaves(chosen.roles.input))].depth
+            fitted._meaning = fitted._meaning._replace(has_one_output=is_scalar, label_names=label_names)
         return fitted
 
     def _selection(self, df: DataFrame, model: Layer) -> Selection:
@@ -244,10 +232,9 @@ class NetworkModel(Model, NetworkParams):
 
     def __init__(self, model: Layer | None = None, criterion: Criterion | None = None, **params: object) -> None:
         super().__init__()
-        self._score_format = None if criterion is None else checked_criterion("NetworkModel", criterion)._score_format()
-        self._decoder = None if criterion is None else copy.deepcopy(_sequence_decoder(criterion))
-        self._label_names: list[str] | None = None
-        self._binary, self._has_one_output = None if criterion is None else criterion._binary_kind(), False
+        self._meaning = OutputMeaning()
+        if criterion is not None:
+            self._meaning = OutputMeaning.of(checked_criterion("NetworkModel", criterion))
         #: With the network that they belong to, since `setModel` may replace it.
         self._seen_ids: tuple[Layer | None, SeenIds] = None, {}
         self.history: list[dict[str, float]] = []
@@ -257,30 +244,17 @@ class NetworkModel(Model, NetworkParams):
         df, model = columns.checked_frame("NetworkModel", "dataset", dataset), _network(self)
         df, model, chosen, where = self._handle_invalid(df, model)
         form = form_of("NetworkModel", df if where is None else df.where(where), model, chosen)
-        outputs = [output for output in self._outputs(form, df) if output.name]
-        new_names = [output.name for output in outputs]
-        if taken := [name for name in new_names if name.lower() in map(str.lower, df.columns)]:
-            raise ValueError(
-                f"NetworkModel: there is already a column {taken[0]!r}; drop it, or change rawPredictionCol, "
-                "probabilityCol or predictionCol"
-            )
-
+        outputs = self._meaning.columns(self, form, df.columns)
         shipped = ship(df, with_step_shapes(df, model, chosen))
 
         def compute(samples: Samples, chunks: Chunks) -> list[Batch]:
             y = chunks.output(shipped, samples)
             return [output.compute(y) for output in outputs]
 
-        new = NewColumns(new_names, [output.spec for output in outputs], compute, keeps_empty=form.keeps_empty)
+        new_names, specs = [output.name for output in outputs], [output.spec for output in outputs]
+        new = NewColumns(new_names, specs, compute, keeps_empty=form.keeps_empty)
         scored = append("NetworkModel", df, *chosen, new, where)
-        if self._label_names and (name := self.getPredictionCol()):  # For IndexToString.
-            nominal = {"ml_attr": {"type": "nominal", "vals": self._label_names}}
-            scored = scored.withColumn(name, sql.col(columns.quoted(name)).alias(name, metadata=nominal))
-        for output in (output for output in outputs if output.spec.rank == 2 and output.is_vector):
-            vector = sql.when((array := sql.col(columns.quoted(output.name))).isNotNull(), array_to_vector(array))
-            metadata = {binary_scores.METADATA_KEY: output.binary} if output.binary else {}
-            scored = scored.withColumn(output.name, vector.alias(output.name, metadata=metadata))
-        return scored
+        return self._meaning.for_spark_ml(scored, outputs, self.getPredictionCol())
 
     def _handle_invalid(self, df: DataFrame, model: Layer) -> tuple[DataFrame, Layer, Selection, Column | None]:
         """The rows to keep, the network and its input, and the rows to score if those are not all."""
@@ -299,87 +273,12 @@ class NetworkModel(Model, NetworkParams):
     def _current_seen_ids(self) -> SeenIds:
         return self._seen_ids[1] if self._seen_ids[0] is self.getModel() else {}
 
-    def _outputs(self, form: OutputForm, df: DataFrame) -> list["_Output"]:
-        specs, raw, score_format = form.specs, self.getRawPredictionCol(), self._score_format
-        if len(leaves(raw)) != len(leaves(specs)):
-            raise ValueError(
-                f"NetworkModel: rawPredictionCol is {raw!r}, expected a name for each of the network's "
-                f"{len(leaves(specs))} outputs"
-            )
-        outputs = [
-            _Output(name, spec, lambda y, k=k: leaves(y)[k], True)
-            for k, (name, spec) in enumerate(zip(leaves(raw), leaves(specs), strict=True))
-        ]
-        if self.isSet("threshold") and not self._is_binary(form):
-            raise ValueError(
-                "NetworkModel: threshold needs a network with one output, and BCEWithLogitsCriterion or BCECriterion; "
-                "leave it out"
-            )
-        if isinstance(specs, list):
-            return outputs
-        if (decoder := self._decoder) is not None:
-
-            def decode(y: Batch) -> Batch:
-                return map_arrays(lambda labels: labels.astype(FLOAT64), decoder.decode(y))
-
-            return [
-                *outputs,
-                _Output(self.getPredictionCol(), ArraySpec(max(specs.rank - 1, 1), FLOAT64), decode, False),
-            ]
-        if score_format is None:
-            is_number = specs.rank == 2 and (form.width or _last_size(_network(self))) == 1
-            spec = ArraySpec(1 if is_number else specs.rank, FLOAT64)
-            plain = _Output(self.getPredictionCol(), spec, _only_number if is_number else lambda y: y, False)
-            return self._binary_outputs(plain, df) if self._is_binary(form) else [*outputs, plain]
-        outputs[0] = outputs[0]._replace(compute=score_format.centred)
-        if score_format.scores != "margins":
-            outputs.append(
-                _Output(self.getProbabilityCol(), ArraySpec(specs.rank, FLOAT64), score_format.probabilities, True)
-            )
-        labels = ArraySpec(score_format.label_rank(specs.rank), FLOAT64)
-        return [*outputs, _Output(self.getPredictionCol(), labels, score_format.labels, False)]
-
-    def _is_binary(self, form: OutputForm) -> bool:
-        if self._binary is None or isinstance(form.specs, list):
-            return False
-        width = form.width or _last_size(_network(self))
-        return form.specs.rank == 1 or (form.specs.rank == 2 and (width or self._has_one_output) == 1)
-
-    def _binary_outputs(self, prediction: "_Output", df: DataFrame) -> list["_Output"]:
-        kind = self._binary
-        assert kind is not None
-        pairs, name = ArraySpec(2, FLOAT64), self.getProbabilityCol()
-        if not self.isSet("probabilityCol") and name in map(str.lower, df.columns):  # As after another classifier.
-            name = ""
-        if (threshold := self.getThreshold()) is not None:
-            labels = functools.partial(binary_scores.labels, kind, threshold)
-            prediction = prediction._replace(spec=ArraySpec(1, FLOAT64), compute=labels)
-        return [
-            _Output(
-                leaves(self.getRawPredictionCol())[0], pairs, functools.partial(binary_scores.raw, kind), True, kind
-            ),
-            _Output(name, pairs, functools.partial(binary_scores.probabilities, kind), True, "probabilities"),
-            prediction,
-        ]
-
     def _state(self) -> dict[str, Any]:
-        state = {
-            "reading": self._score_format and self._score_format._asdict(),
-            "history": self.history,
-            "labels": self._label_names,
-        }
-        return (
-            state
-            | ({} if self._decoder is None else {"decoder": Held(self._decoder)})
-            | ({} if self._binary is None else {"binary": self._binary, "one_output": self._has_one_output})
-            | {f"{_SEEN}{number}": Held(bits) for number, bits in self._current_seen_ids().items()}
-        )
+        seen = {f"{_SEEN}{number}": Held(bits) for number, bits in self._current_seen_ids().items()}
+        return self._meaning.to_state() | {"history": self.history} | seen
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._score_format, self.history = state["reading"] and ScoreFormat(**state["reading"]), state["history"]
-        self._label_names = state.get("labels")
-        self._decoder = state["decoder"].value if "decoder" in state else None
-        self._binary, self._has_one_output = state.get("binary"), state.get("one_output", False)
+        self._meaning, self.history = OutputMeaning.from_state(state), state["history"]
         seen = {int(name.removeprefix(_SEEN)): held.value for name, held in state.items() if name.startswith(_SEEN)}
         self._seen_ids = self.getModel(), seen
         if self.isSet("model"):
@@ -467,7 +366,7 @@ class CriterionEvaluator(Evaluator, LossParams):
             return NoLoss("CriterionEvaluator", index_base=0), scores
         if not criterion._parameters():
             return criterion, scores
-        if (decoder := _sequence_decoder(criterion)) is None:
+        if (decoder := sequence_decoder(criterion)) is None:
             raise ValueError(
                 "CriterionEvaluator: the criterion holds a last layer, which a NetworkModel has already applied; "
                 "use CrossEntropyCriterion in the place of LinearCrossEntropyCriterion"
@@ -482,24 +381,6 @@ class CriterionEvaluator(Evaluator, LossParams):
         return reading, scores if self.isSet("predictionCol") else "prediction"
 
 
-def _sequence_decoder(criterion: Criterion) -> Decoder | None:
-    """The one member that decodes and cannot become a layer of the model, if there is one."""
-    found = [member for member in criterion._members() if isinstance(member, Decoder) and not member._output_layer()]
-    return found[0] if len(found) == 1 else None
-
-
-class _Output(NamedTuple):
-    """A new column, and how to compute it from the network's output."""
-
-    name: str
-    spec: ArraySpec
-    compute: Callable[..., Batch]
-    #: Whether a flat array becomes a Spark ML vector.
-    is_vector: bool
-    #: What its second number is, if it holds the two scores of a binary network.
-    binary: BinaryKind | None = None
-
-
 def _with_weight(df: DataFrame, chosen: Selection) -> DataFrame:
     """The rows that training does not leave out for their weight of 0."""
     return df if chosen.roles.weight is None else df.where(chosen.sources[-1].column.cast("double") != 0)
@@ -509,17 +390,3 @@ def _network(stage: NetworkParams) -> Layer:
     if (model := stage.getModel()) is None:
         raise ValueError(f"{type(stage).__name__}: there is no model; pass model=, such as Linear(4, 3)")
     return model
-
-
-def _last_size(model: Layer) -> int | None:
-    """The width of the output, if a `Linear` layer decides it. Spark must know a column's type before any row."""
-    for layer in reversed(model.layers if isinstance(model, Sequential) else [model]):
-        if isinstance(layer, Sequential):
-            return _last_size(layer)
-        if not isinstance(layer, _Activation | Dropout | Identity):
-            return layer.output_size if isinstance(layer, Linear) else None
-    return None
-
-
-def _only_number(y: Batch) -> Batch:
-    return values_of(y).reshape(len(y))

@@ -169,7 +169,7 @@ class Optimizer(Configurable, abc.ABC):
         )
         self._states: dict[Parameter, ParameterState] = {}
 
-    @functools.wraps(__init__, assigned=())  # For the signature that `help` shows.
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]  # For the signature that `help` shows.
     def __new__(cls, *arguments: object, **keywords: object) -> Any:
         if cls is not Optimizer:
             return super().__new__(cls)
