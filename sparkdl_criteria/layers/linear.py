@@ -16,8 +16,8 @@ from sparkdl_criteria.layers.batches import float_values, has_features, with_fea
 from sparkdl_criteria.layers.row_gradient import ColumnParameter, RowGradient
 
 # Each stored value costs the sparse kernel as much as this many numbers cost BLAS, and filling in a zero costs as much
-# as a product with this many outputs.
-_SPARSE_COST, _FILLING_COST = 16, 64
+# as a product with this many outputs. With 256 outputs and 30% of the values stored, BLAS is nine times as fast.
+_SPARSE_COST, _FILLING_COST = 48, 64
 
 
 class Linear(Affine):
