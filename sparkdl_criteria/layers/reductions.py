@@ -15,7 +15,7 @@ from sparkdl_criteria.layers.along_axis import AlongAxis, resized_shape
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.layers.batches import float_type, float_values
 from sparkdl_criteria.layers.segments import BLOCK, Segments, block_of, repeat_step, sum_steps
-from sparkdl_criteria.layers.shapes import TIME_AXIS, checked_dimension
+from sparkdl_criteria.layers.shapes import TIME_AXIS, checked_dimension, rank_without_axis
 
 
 class _Reduction(AlongAxis):
@@ -24,7 +24,8 @@ class _Reduction(AlongAxis):
     squeeze = True
 
     def _infer_output(self, spec: ArraySpec) -> ArraySpec:
-        return ArraySpec(spec.rank - self.squeeze, float_type(spec.dtype, checks.FLOAT32))
+        rank = rank_without_axis(self._name, spec) if self.squeeze else spec.rank
+        return ArraySpec(rank, float_type(spec.dtype, checks.FLOAT32))
 
     def _layout(self, x: Batch, context: Context) -> tuple[int, Segments, tuple[int, ...]]:
         """The axis, its segments, and the shape of the output's values."""

@@ -18,8 +18,9 @@ from sparkdl_criteria.layers.shapes import TIME_AXIS, rank_of
 class RepeatOverTime(Merge):
     """Repeats each row's static features along its sequence: the table [features, sequences] to [batch, time, ...].
 
-    The features are [batch, ...]. The sequences are `Sequences` or [batch, time, ...], and give only their lengths, so
-    their gradient is 0. The features of a sequence without steps have a gradient of 0 too.
+    The features are [batch, ...], and one number for each row counts as [batch, 1]. The sequences are `Sequences` or
+    [batch, time, ...], and give only their lengths, so their gradient is 0. So is that of the features of a sequence
+    without steps.
 
     Examples
     --------
@@ -35,15 +36,16 @@ class RepeatOverTime(Merge):
         pass
 
     def _infer_output(self, spec: list[ArraySpec]) -> ArraySpec:
-        return ArraySpec(spec[0].rank + 1, float_type(spec[0].dtype, checks.FLOAT32))
+        return ArraySpec(max(spec[0].rank, 2) + 1, float_type(spec[0].dtype, checks.FLOAT32))
 
     def _forward(self, x: list[Batch], context: Context) -> tuple[Batch, Segments]:
         features, steps = x
         if isinstance(features, Sequences) or features.ndim < 1 or rank_of(steps) < 2 or len(features) != len(steps):
             expected = "features of [batch, ...] and then their sequences of [batch, time, ...]"
             raise checks.BadShape(self._name, shapes_of(x), expected)
-        segments = Segments.along(steps, TIME_AXIS)._replace(inner=math.prod(features.shape[1:]))
-        shape = *values_of(steps).shape[: 1 if isinstance(steps, Sequences) else 2], *features.shape[1:]
+        step_shape = features.shape[1:] or (1,)
+        segments = Segments.along(steps, TIME_AXIS)._replace(inner=math.prod(step_shape))
+        shape = *values_of(steps).shape[: 1 if isinstance(steps, Sequences) else 2], *step_shape
         return like(steps, repeat_step(segments, float_values(features), shape)), segments
 
     def _backward(

@@ -9,7 +9,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.layers.base import ArraySpec, Layer
-from sparkdl_criteria.layers.shapes import TIME_AXIS, axis_of, checked_axis, checked_dimension, rank_of
+from sparkdl_criteria.layers.shapes import TIME_AXIS, axis_of, checked_axis, checked_dimension, rank_of, rank_without_axis
 
 
 class Reshape(Layer):
@@ -87,7 +87,7 @@ class Squeeze(_UnitAxis):
         self._keeps_steps = axis_of(self.dim, self.num_input_dims, rank=3) > TIME_AXIS
 
     def _infer_output(self, spec: ArraySpec) -> ArraySpec:
-        return ArraySpec(spec.rank - 1, spec.dtype)
+        return ArraySpec(rank_without_axis(self._name, spec), spec.dtype)
 
     def _forward(self, x: Batch, context: Context) -> tuple[Batch, None]:
         axis, values = checked_axis(self._name, x, context, self.dim, self.num_input_dims), values_of(x)

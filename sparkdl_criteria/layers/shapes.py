@@ -59,6 +59,13 @@ def checked_axis(owner: str, x: Batch, context: Context, dimension: int, n_input
     return axis
 
 
+def rank_without_axis(owner: str, spec: ArraySpec) -> int:
+    """The number of axes that a column on Spark has once a layer has removed one."""
+    if spec.rank < 2:
+        raise TypeError(f"{owner}: input has one number for each row, expected arrays, since the layer removes an axis")
+    return spec.rank - 1
+
+
 def feature_axis(owner: str, x: Batch) -> int:
     """The last axis, or in a batch of images or volumes that of the channels, counted from 0."""
     if (rank := rank_of(x)) < 4:

@@ -98,6 +98,6 @@ def test_padding_that_cannot_be_cut_off_is_warned_of(layer):
 
 def test_static_features_get_the_sum_of_their_steps_gradients():
     layer, x = sdc.RepeatOverTime(), [np.array([7, 8, 9]), sdc.Sequences(np.ones((3, 2)), [2, 0, 1])]
-    assert [steps.tolist() for steps in layer.forward(x)] == [[7, 7], [], [9]]
-    static, steps = layer.backward(x, sdc.Sequences([1.0, 2.0, 4.0], [2, 0, 1]))
+    assert [steps.tolist() for steps in layer.forward(x)] == [[[7], [7]], [], [[9]]]
+    static, steps = layer.backward(x, sdc.Sequences([[1.0], [2.0], [4.0]], [2, 0, 1]))
     assert (static.tolist(), steps.values.any()) == ([3, 0, 4], False)

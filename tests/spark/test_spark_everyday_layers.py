@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from models import branches, chain
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark import evaluate, fit, predict
@@ -40,7 +42,7 @@ def events(spark):
 
 
 def test_every_layer_gives_on_spark_what_it_gives_on_sequences(events):
-    static = chain(sdc.RepeatOverTime(), sdc.Unsqueeze(-1))
+    static = chain(branches(sdc.ConcatTable, sdc.RepeatOverTime(), sdc.SelectTable(2)), sdc.JoinTable(-1))
     layers = [
         *(sdc.Mean(2), sdc.Sum(2, squeeze=False), sdc.Max(2), sdc.Select(2, -1), sdc.Max(3), sdc.Select(3, 2)),
         chain(sdc.Narrow(2, 2, -1), sdc.UpSampling1D(2), sdc.SoftMax(dimension=2)),
@@ -63,8 +65,17 @@ def test_every_layer_gives_on_spark_what_it_gives_on_sequences(events):
 
 def test_a_row_of_only_an_empty_sequence_is_pooled_to_zeros(events):
     assert [row.prediction for row in predict(events, sdc.Max(2), "events").where("id < 3").collect()] == [[0, 0]] * 3
-    model = chain(sdc.Tanh(), sdc.Mean(2), sdc.Linear(2, 1, init_bias=[0.5]))
-    assert predict(events.where("id = 0"), model, "events").first().prediction == [0.5]
+    deep = chain(sdc.Tanh(), sdc.Mean(2), sdc.Linear(2, 1, init_bias=[0.5]))
+    wide = sdc.SparseLinear(1, 1, init_weight=[[1]], init_bias=[0])
+    row = events.where("id = 2").withColumn("vector", array_to_vector(sql.array("static")))
+    model = chain(branches(sdc.ParallelTable, wide, deep), sdc.CAddTable())
+    assert predict(row, model, ["vector", "events"]).first().prediction == [2.5]
+
+
+@pytest.mark.parametrize("layer", [sdc.Mean(2), sdc.Select(2, 1), sdc.Squeeze(-1)], ids=repr)
+def test_a_scalar_column_has_no_axis_to_remove(events, layer):
+    with pytest.raises(TypeError, match=f"^{type(layer).__name__}: input has one number for each row"):
+        predict(events, layer, "static")
 
 
 def test_one_label_for_a_sequence_of_events(events):

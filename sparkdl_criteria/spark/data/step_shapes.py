@@ -33,7 +33,7 @@ _Shape = tuple[int, ...]
 class _WithStepShapes(Layer):
     """Scores with `model`, after it has given their steps' shape to the columns that have no steps."""
 
-    _takes_tables = True
+    _takes_tables = _takes_sparse = True
 
     def __init__(self, model: Layer, shapes: list[_Shape | None]) -> None:
         self.model, self.shapes = model, shapes
