@@ -8,7 +8,6 @@ from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.jit import helper, named_after
 from sparkdl_criteria.backend.simd.intrinsics import scratch
 from sparkdl_criteria.backend.simd.streaming import BUFFER_STEP, finish_streams, is_large, stream
-from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 
 
@@ -47,13 +46,6 @@ def difference(a: float, b: float) -> float:
 def product(a: float, b: float) -> float:
     """a * b"""
     return a * b
-
-
-@_elementwise
-def grad_product(grad: float, factor: float) -> float:
-    """grad * factor, which is 0 wherever `grad` is, even if the factor is NaN there, as padding may be."""
-    result = grad * factor
-    return ZERO if grad == ZERO else result
 
 
 @_elementwise

@@ -16,6 +16,8 @@ from sparkdl_criteria.layers.batches import float_type, in_type_of, same_form, w
 from sparkdl_criteria.layers.elementwise import difference, negative
 from sparkdl_criteria.layers.shapes import Spec, axis_of, checked_dimension, rank_of
 
+_FLOAT_TYPES = {checks.FLOAT32, checks.FLOAT64}
+
 
 class TableInputLayer(Layer):
     """A layer whose input can only be a table, so that a list of lists of numbers is one too."""
@@ -24,7 +26,7 @@ class TableInputLayer(Layer):
 
     def _checked(self, name: str, value: object, may_be_table: bool) -> Activity:
         if name == "input" and isinstance(value, list | tuple):
-            members = (from_scipy(self._name, name, member) for member in value)
+            members = [part if type(part) is np.ndarray else from_scipy(self._name, name, part) for part in value]
             return [converted(self._name, name, member, checks.numeric) for member in members]
         return super()._checked(name, value, may_be_table)
 
@@ -56,6 +58,8 @@ class Merge(TableInputLayer):
 
     def _of_one_shape(self, x: list[Batch]) -> list[Batch]:
         """The `_unified` members, if their shapes and lengths agree."""
+        if _are_alike(x):
+            return x
         members = self._unified(x)
         if not all(same_form(member, members[0]) for member in members[1:]):
             raise checks.BadShape(self._name, shapes_of(x), "members of one shape; nothing is broadcast")
@@ -183,10 +187,18 @@ class JoinTable(Merge):
         return axis
 
 
+def _are_alike(batches: list[Batch]) -> bool:
+    """Whether all are arrays of one shape and one float type. Converting them would be a third of a small call."""
+    forms = {(batch.shape, batch.dtype) if type(batch) is np.ndarray else (None, None) for batch in batches}
+    return len(forms) == 1 and forms.pop()[1] in _FLOAT_TYPES
+
+
 def _widest_float(dtypes: list[np.dtype]) -> np.dtype:
     return np.result_type(*(float_type(dtype, checks.FLOAT32) for dtype in dtypes))
 
 
 def as_grad_of(x: Batch, grad: np.ndarray) -> Batch:
     """`grad` in the shape and the float type of `x`."""
+    if type(x) is np.ndarray and x.dtype == grad.dtype:
+        return grad.reshape(x.shape)
     return in_type_of(like(x, grad.reshape(values_of(x).shape)), x)

@@ -4,12 +4,14 @@ Their gradients are 0 wherever `grad_output` is, even if the input is NaN there,
 """
 
 import functools
+import itertools
 
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.simd.cosine import row_cosine, row_cosine_grad
-from sparkdl_criteria.backend.simd.intrinsics import accumulate
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, scratch
+from sparkdl_criteria.backend.simd.streaming import BUFFER_STEP, finish_streams, is_large, stream
 from sparkdl_criteria.backend.simd.vector_math import ZERO
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks
@@ -18,8 +20,36 @@ from sparkdl_criteria.core.sequences import Batch, like, values_of
 from sparkdl_criteria.core.tables import shapes_of
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.layers.batches import has_features
-from sparkdl_criteria.layers.elementwise import grad_product, product
+from sparkdl_criteria.layers.elementwise import product
 from sparkdl_criteria.layers.merge import Merge, as_grad_of
+
+#: Two arrays of one shape: flat, or [rows, features].
+_Pair = tuple[np.ndarray, np.ndarray]
+
+
+@parallel_kernel
+def _product_backward(_: int, start: int, stop: int, x: _Pair, grad_output: np.ndarray, grads: _Pair) -> None:
+    buffer, buffered = scratch(BUFFER_STEP, grad_output), is_large(grad_output)
+    for at in range(start, stop, BUFFER_STEP):
+        grad = grad_output[at : min(at + BUFFER_STEP, stop)]
+        for member in range(2):
+            other, result = x[0][at:] if member else x[1][at:], grads[member][at : at + len(grad)]
+            out = buffer if buffered else result
+            for k in range(len(grad)):
+                value = grad[k] * other[k]
+                out[k] = ZERO if grad[k] == ZERO else value
+            if buffered:
+                stream(buffer, result, (grad, other), BUFFER_STEP)
+    finish_streams()
+
+
+def _product_grads(a: np.ndarray, b: np.ndarray, grad: np.ndarray) -> _Pair:
+    grads, chunks = (
+        (np.empty(grad.size, grad.dtype), np.empty(grad.size, grad.dtype)),
+        parallel.chunk_count(grad.size, 2),
+    )
+    parallel.parallel_for(_product_backward, grad.size, chunks, (a, b), grad, grads)
+    return grads
 
 
 class CMulTable(Merge):
@@ -41,14 +71,12 @@ class CMulTable(Merge):
     def _backward(self, x: list[Batch], saved: None, grad_output: Batch, needs_input_grad: bool) -> list[Batch] | None:
         if not needs_input_grad:
             return None
-        grad = values_of(grad_output)
-        factors = [values_of(member).astype(grad.dtype, copy=False) for member in x]
-        grads = (functools.reduce(grad_product, factors[:k] + factors[k + 1 :], grad) for k in range(len(x)))
-        return list(map(as_grad_of, x, grads))
-
-
-#: Two arrays of [rows, features].
-_Pair = tuple[np.ndarray, np.ndarray]
+        grad, grads = values_of(grad_output).ravel(), []
+        factors = [values_of(member).astype(grad.dtype, copy=False).ravel() for member in x]
+        for earlier in reversed(list(itertools.accumulate(factors[:-1], product))):
+            grad, last = _product_grads(earlier, factors.pop(), grad)
+            grads.append(last)
+        return list(map(as_grad_of, x, [grad, *reversed(grads)]))
 
 
 @parallel_kernel
