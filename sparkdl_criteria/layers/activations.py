@@ -16,7 +16,6 @@ from sparkdl_criteria.backend.simd.vector_math import (
     ONE,
     TWO,
     ZERO,
-    clip,
     exp,
     exp_nonpositive,
     expm1,
@@ -231,10 +230,10 @@ class GELU(_Pointwise):
 
     @staticmethod
     def _formula(x: float) -> tuple[float, float]:
-        finite = clip(x, -_NORMAL_LIMIT, _NORMAL_LIMIT)
-        tail, density = normal_tail(abs(finite))
-        below = ONE - tail if x > ZERO else tail
-        return (x if x > ZERO else finite) * below, below + finite * density
+        size = _NORMAL_LIMIT if abs(x) > _NORMAL_LIMIT else abs(x)
+        tail, density = normal_tail(size)
+        slope = tail - size * density
+        return (ZERO if x < ZERO else x) - size * tail, (ONE - slope if x > ZERO else slope)
 
 
 class SoftPlus(_Pointwise):

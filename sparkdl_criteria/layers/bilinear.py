@@ -8,6 +8,8 @@ import numpy as np
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.jit import helper
+from sparkdl_criteria.backend.simd.copying import copy_row
+from sparkdl_criteria.backend.simd.streaming import finish_streams
 from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO
 from sparkdl_criteria.backend.thread_pool import ParallelKernel, parallel_kernel
 from sparkdl_criteria.core import checks
@@ -27,79 +29,106 @@ class _Taps(NamedTuple):
     share: np.ndarray
 
 
-class _Saved(NamedTuple):
-    #: The input as [planes, height, width * channels].
-    shape: tuple[int, int, int]
+class _Grid(NamedTuple):
+    """The input as [planes, height, width * channels], and the taps of both axes."""
+
+    planes: int
+    height: int
+    width: int
+    channels: int
     vertical: _Taps
-    #: These count the numbers of a row, so channels that come last are among them.
     horizontal: _Taps
 
 
 @functools.lru_cache(maxsize=64)
-def _taps(size: int, outputs: int, channels: int, align_corner: bool, half_pixel: bool, dtype: np.dtype) -> _Taps:
+def _taps(size: int, outputs: int, align_corner: bool, half_pixel: bool, dtype: np.dtype) -> _Taps:
     scale = (size - 1) / max(outputs - 1, 1) if align_corner else size / outputs
     places = np.clip((np.arange(outputs) + half_pixel / 2) * scale - half_pixel / 2, 0, size - 1)
-    lower = places.astype(np.int64)
-    pair = ((cells[:, None] * channels + np.arange(channels)).ravel() for cells in (lower, np.ceil(places)))
-    lower_numbers, upper_numbers = (numbers.astype(np.uintp) for numbers in pair)
-    return _Taps(lower_numbers, upper_numbers, np.repeat(places - lower, channels).astype(dtype))
+    return _Taps(places.astype(np.uint32), np.ceil(places).astype(np.uint32), (places % 1).astype(dtype))
 
 
 @helper
-def _blend(first: float, second: float, share: float) -> float:
-    return (ONE - share) * first + share * second
+def _blend(first: np.ndarray, second: np.ndarray, share: float, size: int, out: np.ndarray) -> None:
+    for c in range(size):
+        out[c] = (ONE - share) * first[c] + share * second[c]
+
+
+@helper
+def _add_share(grad: np.ndarray, share: float, size: int, sums: np.ndarray) -> None:
+    for c in range(size):
+        sums[c] += share * grad[c]
+
+
+@helper
+def _resize_row(grid: _Grid, row: np.ndarray, out: np.ndarray) -> None:
+    (left, right, shares), channels = grid.horizontal, grid.channels
+    if channels == 1:
+        for w in range(len(shares)):
+            out[w] = (ONE - shares[w]) * row[left[w]] + shares[w] * row[right[w]]
+    else:
+        for w in range(len(shares)):
+            _blend(row[left[w] * channels :], row[right[w] * channels :], shares[w], channels, out[w * channels :])
+
+
+@helper
+def _resize_row_grad(grid: _Grid, grad: np.ndarray, row: np.ndarray) -> None:
+    """The transpose of `_resize_row`."""
+    (left, right, shares), channels = grid.horizontal, grid.channels
+    for c in range(len(row)):
+        row[c] = ZERO
+    if channels == 1:
+        for w in range(len(shares)):
+            row[left[w]] += (ONE - shares[w]) * grad[w]
+            row[right[w]] += shares[w] * grad[w]
+    else:
+        for w in range(len(shares)):
+            _add_share(grad[w * channels :], ONE - shares[w], channels, row[left[w] * channels :])
+            _add_share(grad[w * channels :], shares[w], channels, row[right[w] * channels :])
 
 
 @parallel_kernel
 def _resize_forward(
-    chunk: int, start: int, stop: int, taps: tuple[_Taps, _Taps], x: np.ndarray, y: np.ndarray, buffers: np.ndarray
+    chunk: int, start: int, stop: int, grid: _Grid, x: np.ndarray, y: np.ndarray, buffers: np.ndarray
 ) -> None:
-    (above, below, lower_share), (left, right, right_share), resized = *taps, buffers[chunk]
+    """The first two buffers hold the latest even and the latest odd row of the input, resized."""
+    (above, below, shares), rows, size = grid.vertical, buffers[chunk], buffers.shape[2]
     for plane in range(start, stop):
-        for h in range(x.shape[1]):
-            row, out = x[plane, h], resized[h]
-            for c in range(len(out)):
-                out[c] = _blend(row[left[c]], row[right[c]], right_share[c])
-        for h in range(y.shape[1]):
-            first, second, share, out = resized[above[h]], resized[below[h]], lower_share[h], y[plane, h]
-            for c in range(len(out)):
-                out[c] = _blend(first[c], second[c], share)
+        resized = 0
+        for h in range(len(shares)):
+            for source in range(max(resized, above[h]), below[h] + 1):
+                _resize_row(grid, x[plane, source], rows[source % 2])
+            resized = below[h] + 1
+            _blend(rows[above[h] % 2], rows[below[h] % 2], shares[h], size, rows[2])
+            copy_row(rows[2], 0, size, y, (plane * len(shares) + h) * size)
+    finish_streams()
 
 
 @parallel_kernel
 def _resize_backward(
-    chunk: int,
-    start: int,
-    stop: int,
-    taps: tuple[_Taps, _Taps],
-    grad_input: np.ndarray,
-    grad_output: np.ndarray,
-    buffers: np.ndarray,
+    chunk: int, start: int, stop: int, grid: _Grid, grad_input: np.ndarray, grad_output: np.ndarray, buffers: np.ndarray
 ) -> None:
-    (above, below, lower_share), (left, right, right_share), resized = *taps, buffers[chunk]
+    (above, below, shares), sums, size = grid.vertical, buffers[chunk, 0], buffers.shape[2]
     for plane in range(start, stop):
-        resized[:] = ZERO
-        for h in range(grad_output.shape[1]):
-            grad = grad_output[plane, h]
-            for position, share in ((above[h], ONE - lower_share[h]), (below[h], lower_share[h])):
-                sums = resized[position]
-                for c in range(len(grad)):
-                    sums[c] += share * grad[c]
-        for h in range(grad_input.shape[1]):
-            row, grad = grad_input[plane, h], resized[h]
-            row[:] = ZERO
-            for c in range(len(grad)):
-                row[left[c]] += (ONE - right_share[c]) * grad[c]
-                row[right[c]] += right_share[c] * grad[c]
+        first = 0
+        for source in range(grid.height):
+            for c in range(size):
+                sums[c] = ZERO
+            while first < len(shares) and below[first] < source:
+                first += 1
+            for h in range(first, len(shares)):
+                if above[h] > source:
+                    break
+                share = ONE - shares[h] if above[h] == source else shares[h]
+                _add_share(grad_output[(plane * len(shares) + h) * size :], share, size, sums)
+            _resize_row_grad(grid, sums, grad_input[plane, source])
 
 
-def _run(kernel: ParallelKernel, saved: _Saved, input: np.ndarray, output: np.ndarray) -> None:
-    (planes, height, _), taps = saved.shape, (saved.vertical, saved.horizontal)
+def _run(kernel: ParallelKernel, grid: _Grid, input: np.ndarray, output: np.ndarray) -> None:
     if output.size:
-        output = output.reshape(planes, len(saved.vertical.share), -1)
-        chunks = parallel.chunk_count(planes, (input.size + output.size) // planes)
-        buffers = np.empty((chunks, height, output.shape[2]), output.dtype)
-        parallel.parallel_for(kernel, planes, chunks, taps, input.reshape(saved.shape), output, buffers)
+        chunks = parallel.chunk_count(grid.planes, (input.size + output.size) // grid.planes)
+        buffers = np.empty((chunks, 3, len(grid.horizontal.share) * grid.channels), output.dtype)
+        rows = input.reshape(grid.planes, grid.height, grid.width * grid.channels)
+        parallel.parallel_for(kernel, grid.planes, chunks, grid, rows, output.ravel(), buffers)
 
 
 class ResizeBilinear(Layer):
@@ -146,25 +175,22 @@ class ResizeBilinear(Layer):
         if self.align_corner and self.half_pixel:
             raise ValueError(f"{owner}: align_corner and half_pixel are both true, expected at most one of them")
 
-    def _forward(self, x: Batch, context: Context) -> tuple[np.ndarray, _Saved]:
+    def _forward(self, x: Batch, context: Context) -> tuple[np.ndarray, _Grid]:
         channels_last = self.data_format == "NHWC"
         values = float_values(checked_planes(self._name, x, context, 2, channels_last))
         axis = values.ndim - 2 - channels_last
         planes, (height, width, *last) = values.shape[:axis], values.shape[axis:]
         if not height * width:
             raise checks.BadShape(self._name, values.shape, "a height and a width of at least 1")
-        channels, options = math.prod(last), (self.align_corner, self.half_pixel, values.dtype)
-        saved = _Saved(
-            (math.prod(planes), height, width * channels),
-            _taps(height, self.output_height, 1, *options),
-            _taps(width, self.output_width, channels, *options),
-        )
+        options = self.align_corner, self.half_pixel, values.dtype
+        taps = _taps(height, self.output_height, *options), _taps(width, self.output_width, *options)
+        saved = _Grid(math.prod(planes), height, width, math.prod(last), *taps)
         y = np.empty((*planes, self.output_height, self.output_width, *last), values.dtype)
         _run(_resize_forward, saved, values, y)
         return y, saved
 
     def _backward(
-        self, x: np.ndarray, saved: _Saved, grad_output: np.ndarray, needs_input_grad: bool
+        self, x: np.ndarray, saved: _Grid, grad_output: np.ndarray, needs_input_grad: bool
     ) -> np.ndarray | None:
         if not needs_input_grad:
             return None

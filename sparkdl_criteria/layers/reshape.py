@@ -9,7 +9,14 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.layers.base import ArraySpec, Layer
-from sparkdl_criteria.layers.shapes import TIME_AXIS, axis_of, checked_axis, checked_dimension, rank_of, rank_without_axis
+from sparkdl_criteria.layers.shapes import (
+    TIME_AXIS,
+    axis_of,
+    checked_axis,
+    checked_dimension,
+    rank_of,
+    rank_without_axis,
+)
 
 
 class Reshape(Layer):

@@ -14,7 +14,13 @@ from sparkdl_criteria.layers.along_axis import AlongAxis, resized_shape
 from sparkdl_criteria.layers.base import ArraySpec
 from sparkdl_criteria.layers.batches import as_bits, movable_values
 from sparkdl_criteria.layers.segments import Segments, steps_of
-from sparkdl_criteria.layers.shapes import MAX_POSITION, TIME_AXIS, checked_axis_number, checked_position, rank_without_axis
+from sparkdl_criteria.layers.shapes import (
+    MAX_POSITION,
+    TIME_AXIS,
+    checked_axis_number,
+    checked_position,
+    rank_without_axis,
+)
 
 #: Flat numbers, their segments, and the first step of the part in each: from 0, or from the end if negative.
 _Side = tuple[np.ndarray, Segments, int]

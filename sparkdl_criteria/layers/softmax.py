@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from sparkdl_criteria.backend.compiler import interleave
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import as_type_of, scratch
-from sparkdl_criteria.backend.simd.rows import row_exp_sum, row_max, row_scale, row_softmax_grad
+from sparkdl_criteria.backend.simd.rows import TERMS_PER_LANE, row_exp_sum, row_max, row_scale, row_softmax_grad
 from sparkdl_criteria.backend.simd.vector_math import ZERO, exp_nonpositive
+from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store, store_part, where, width
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
@@ -15,6 +15,9 @@ from sparkdl_criteria.layers.along_axis import AlongAxis
 from sparkdl_criteria.layers.batches import float_values, has_features
 from sparkdl_criteria.layers.segments import BLOCK, Segments, block_of
 from sparkdl_criteria.layers.shapes import checked_axis_number, feature_axis
+
+#: The segments. If they have several columns, also the maximum of each and the inverse of its sum, as two rows.
+_Saved = tuple[Segments, np.ndarray]
 
 
 @parallel_kernel
@@ -33,53 +36,77 @@ def _softmax_of_rows(
 
 
 @helper
-def _exp_of_columns(x: np.ndarray, steps: int, columns: int, pitch: int, out: np.ndarray, totals: np.ndarray) -> None:
-    """Write exp(x - the column's maximum) to `out`, and the sum of each column to `totals`."""
-    peaks = scratch(BLOCK, x)
-    for c in range(columns):
-        peaks[c], totals[c] = -np.inf, 0.0
-    for t in range(steps):
-        row = x[t * pitch :]
+def _carry(parts: np.ndarray, totals: np.ndarray, columns: int, step: int, steps: int) -> None:
+    """After every few steps, and after the last, move the sums in the input's type to those in float64."""
+    if (step + 1) % TERMS_PER_LANE == 0 or step + 1 == steps:
         for c in range(columns):
-            value, peak = row[c], peaks[c]
-            peaks[c] = value if value > peak else peak
-    for t in range(steps):
-        row, terms = x[t * pitch :], out[t * pitch :]
-        for c in range(columns):
-            terms[c] = term = exp_nonpositive(row[c] - peaks[c])
-            totals[c] += term
-            interleave()
+            totals[c], parts[c] = totals[c] + parts[c], ZERO
 
 
 @parallel_kernel
-def _softmax_of_columns(
-    _: int, start: int, stop: int, segments: Segments, x: np.ndarray, grad_output: np.ndarray, out: np.ndarray
+def _columns_forward(
+    _: int, start: int, stop: int, segments: Segments, statistics: np.ndarray, x: np.ndarray, y: np.ndarray
 ) -> None:
-    totals, dots, pitch = scratch(BLOCK, 0.0), scratch(BLOCK, 0.0), segments.inner
-    scales, means = scratch(BLOCK, x), scratch(BLOCK, x)
+    peaks, parts, totals, lanes = scratch(BLOCK, x), scratch(BLOCK, x), scratch(BLOCK, 0.0), width(x)
     for block in range(start, stop):
-        at, steps, columns = block_of(segments, block)[:3]
-        _exp_of_columns(x[at:], steps, columns, pitch, out[at:], totals)
-        for c in range(columns):
-            scales[c], dots[c] = 1 / totals[c], 0.0
-        if not len(grad_output):
-            for t in range(steps):
-                terms = out[at + t * pitch :]
-                for c in range(columns):
-                    terms[c] *= scales[c]
-            continue
+        first, steps, columns, column = block_of(segments, block)
+        for c in range(columns + -columns % lanes):
+            peaks[c], parts[c], totals[c] = -np.inf, ZERO, 0.0
         for t in range(steps):
-            terms, grad = out[at + t * pitch :], grad_output[at + t * pitch :]
-            for c in range(columns):
-                product = grad[c] * terms[c]
-                dots[c] += ZERO if grad[c] == ZERO else product
-        for c in range(columns):
-            means[c] = 0.0 if dots[c] == 0 else dots[c] / totals[c]
+            at = first + t * segments.inner
+            for c in range(0, columns, lanes):
+                value, peak = load_part(x, at + c, columns - c, 0), load(peaks, c)
+                store(peaks, c, where(value > peak, value, peak))
         for t in range(steps):
-            terms, grad = out[at + t * pitch :], grad_output[at + t * pitch :]
+            at = first + t * segments.inner
+            for c in range(0, columns, lanes):
+                term = exp_nonpositive(load_part(x, at + c, columns - c, 0) - load(peaks, c))
+                store_part(y, at + c, columns - c, term)
+                store(parts, c, load(parts, c) + term)
+            _carry(parts, totals, columns, t, steps)
+        maxima, scales = statistics[0, column:], statistics[1, column:]
+        for c in range(columns):
+            maxima[c], scales[c] = peaks[c], 1 / totals[c]
+        for t in range(steps):
+            terms = y[first + t * segments.inner :]
             for c in range(columns):
-                centred, probability = grad[c] - means[c], terms[c] * scales[c]
-                terms[c] = ZERO if centred == ZERO else centred * probability
+                terms[c] *= scales[c]
+
+
+@parallel_kernel
+def _columns_backward(
+    _: int,
+    start: int,
+    stop: int,
+    segments: Segments,
+    statistics: np.ndarray,
+    x: np.ndarray,
+    grad_output: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Zeros in `grad_output` cancel even NaN."""
+    parts, dots, lanes, zero = scratch(BLOCK, x), scratch(BLOCK, 0.0), width(x), splat(0, x)
+    for block in range(start, stop):
+        first, steps, columns, column = block_of(segments, block)
+        maxima, scales = statistics[0, column:], statistics[1, column:]
+        for c in range(columns + -columns % lanes):
+            parts[c], dots[c] = ZERO, 0.0
+        for t in range(steps):
+            at = first + t * segments.inner
+            for c in range(0, columns, lanes):
+                rest = columns - c
+                term = exp_nonpositive(load_part(x, at + c, rest, 0) - load_part(maxima, c, rest, 0))
+                probability, grad = term * load_part(scales, c, rest, 0), load_part(grad_output, at + c, rest, 0)
+                store_part(out, at + c, rest, probability)
+                store(parts, c, load(parts, c) + where(grad != zero, grad * probability, zero))
+            _carry(parts, dots, columns, t, steps)
+        for c in range(columns):
+            parts[c] = dots[c]
+        for t in range(steps):
+            row, grads = out[first + t * segments.inner :], grad_output[first + t * segments.inner :]
+            for c in range(columns):
+                centred, share = grads[c] - parts[c], row[c]
+                row[c] = ZERO if centred == ZERO else centred * share
 
 
 class SoftMax(AlongAxis):
@@ -107,21 +134,27 @@ class SoftMax(AlongAxis):
         # After a plain vector of ids, dimension 2 is the features, so `Sequential` must not read it as one sequence.
         self._keeps_steps, self._mixes_steps = True, False
 
-    def _forward(self, x: Batch, context: Context) -> tuple[Batch, Segments]:
+    def _forward(self, x: Batch, context: Context) -> tuple[Batch, _Saved]:
         if self.dimension is None and not has_features(x, context):
             raise checks.BadShape(self._name, describe_shape(x), "an axis of classes; over time, pass dimension=2")
         axis = self._checked_axis(x, context) if self.dimension else feature_axis(self._name, x)
         segments, values = Segments.along(x, axis), float_values(x)
-        return like(x, _run(segments, values, values.ravel()[:0])), segments
+        y, flat = np.empty(values.shape, values.dtype), values.ravel()
+        statistics = np.empty((2, segments.outer * segments.inner if segments.inner > 1 else 0), y.dtype)
+        if segments.inner == 1:
+            segments.run(_softmax_of_rows, y.size, flat, flat[:0], y.ravel())
+        else:
+            segments.run(_columns_forward, y.size, statistics, flat, y.ravel())
+        return like(x, y), (segments, statistics)
 
-    def _backward(self, x: Batch, saved: Segments, grad_output: Batch, needs_input_grad: bool) -> Batch | None:
+    def _backward(self, x: Batch, saved: _Saved, grad_output: Batch, needs_input_grad: bool) -> Batch | None:
         if not needs_input_grad:
             return None
-        grad = values_of(grad_output)
-        return like(x, _run(saved, values_of(x).astype(grad.dtype, copy=False), grad.ravel()))
-
-
-def _run(segments: Segments, x: np.ndarray, grad_output: np.ndarray) -> np.ndarray:
-    out, kernel = np.empty(x.shape, x.dtype), _softmax_of_rows if segments.inner == 1 else _softmax_of_columns
-    segments.run(kernel, x.size, x.ravel(), grad_output, out.ravel())
-    return out
+        (segments, statistics), grad = saved, values_of(grad_output)
+        result = np.empty(grad.shape, grad.dtype)
+        arrays = values_of(x).astype(grad.dtype, copy=False).ravel(), grad.ravel(), result.ravel()
+        if segments.inner == 1:
+            segments.run(_softmax_of_rows, grad.size, *arrays)
+        else:
+            segments.run(_columns_backward, grad.size, statistics, *arrays)
+        return like(x, result)

@@ -214,7 +214,7 @@ def normal_tail(real: _FloatType, info: np.finfo) -> _Function:
         return math.erfc(z) / 2 * math.exp(z * z) * (1 + rounding) / (peak * t)
 
     def fitted(function: Callable[[float], Any]) -> Any:
-        order, domain = 9 if info.bits == 32 else 21, [2 * lowest_t - 1, 1]
+        order, domain = 8 if info.bits == 32 else 21, [2 * lowest_t - 1, 1]
         series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), order, domain)
         return series.convert(kind=np.polynomial.Polynomial)
 

@@ -1,11 +1,16 @@
 """Layer normalisation. Each row has its own statistics, so nothing passes between rows or workers."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sparkdl_criteria.backend import parallel
-from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of
+from sparkdl_criteria.backend.compiler import CACHE_LINE
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, prefetch
+from sparkdl_criteria.backend.simd.rows import TERMS_PER_LANE
 from sparkdl_criteria.backend.simd.vector_math import ZERO
+from sparkdl_criteria.backend.simd.vectors import load, load_part, splat, store, store_part, sum_of, where, width
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
@@ -32,7 +37,7 @@ def _layer_norm_forward(
     y: np.ndarray,
     statistics: np.ndarray,
 ) -> None:
-    """`statistics` gets each row's mean, as a rounded number and what is left of it, and its inverse deviation."""
+    """`statistics` gets each row's rounded mean, what that leaves of the mean in deviations, and 1 / deviation."""
     size = x.shape[1]
     for k in range(start, stop):
         row, out = x[k], y[k]
@@ -44,10 +49,14 @@ def _layer_norm_forward(
         shift = total / size
         variance = squares / size - shift * shift + eps
         mean = as_type_of(origin + shift, x)
-        rest, scale = as_type_of(origin - mean + shift, x), as_type_of(0.0 if variance <= 0 else variance**-0.5, x)
+        inverse = 0.0 if variance <= 0 else 1 / math.sqrt(variance)
+        rest, scale = as_type_of((origin - mean + shift) * inverse, x), as_type_of(inverse, x)
         statistics[k, 0], statistics[k, 1], statistics[k, 2] = mean, rest, scale
-        for c in range(size):
-            out[c] = (row[c] - mean - rest) * scale * weight[c] + bias[c]
+        for c in range(0, size, width(x)):
+            prefetch((row, out), size + c)
+            count = min(size - c, width(x))
+            normalized = (load_part(row, c, count, 0) - mean) * scale - rest
+            store_part(out, c, count, normalized * load_part(weight, c, count, 0) + load_part(bias, c, count, 0))
 
 
 @parallel_kernel
@@ -60,25 +69,42 @@ def _layer_norm_backward(
     statistics: np.ndarray,
     grad_output: np.ndarray,
     grad_input: np.ndarray,
-    sums: np.ndarray,
+    sums: tuple[np.ndarray, np.ndarray],
 ) -> None:
-    """`sums[chunk]` gets the gradients of weight and bias. An empty `grad_input` is not written."""
-    size, grad_weight, grad_bias = x.shape[1], sums[chunk, 0], sums[chunk, 1]
+    """An empty `grad_input` is not written.
+
+    `sums` are two arrays of [chunks, 2, size], for the gradients of weight and bias. The first collects a few rows in
+    the input's type, and the second those parts in float64. The first and `weight` are padded to whole vectors.
+    """
+    size, lanes, zero, parts, totals = x.shape[1], width(x), splat(0, x), sums[0][chunk], sums[1][chunk]
     for k in range(start, stop):
-        row, grad, total, dot = x[k], grad_output[k], 0.0, 0.0
+        row, grads, total, dot = x[k], grad_output[k], 0.0, 0.0
         mean, rest, scale = statistics[k, 0], statistics[k, 1], statistics[k, 2]
-        for c in range(size):
-            product = grad[c] * ((row[c] - mean - rest) * scale)
-            product = ZERO if grad[c] == ZERO else product
-            grad_weight[c] += product
-            grad_bias[c] += grad[c]
-            total, dot = accumulate(total, grad[c] * weight[c]), accumulate(dot, product * weight[c])
+        for first in range(0, size, TERMS_PER_LANE * lanes):
+            lane_totals = lane_dots = zero
+            for c in range(first, min(first + TERMS_PER_LANE * lanes, size), lanes):
+                prefetch((row, grads), size + c)
+                count = min(size - c, lanes)
+                grad, factor = load_part(grads, c, count, 0), load(weight, c)
+                product = where(grad != zero, grad * ((load_part(row, c, count, 0) - mean) * scale - rest), zero)
+                store(parts[0], c, load(parts[0], c) + product)
+                store(parts[1], c, load(parts[1], c) + grad)
+                lane_totals, lane_dots = lane_totals + grad * factor, lane_dots + product * factor
+            total, dot = total + sum_of(lane_totals), dot + sum_of(lane_dots)
+        if (k + 1 - start) % TERMS_PER_LANE == 0 or k + 1 == stop:
+            for j in range(2):
+                part, whole = parts[j], totals[j]
+                for c in range(size):
+                    whole[c], part[c] = whole[c] + part[c], ZERO
         if len(grad_input):
             out, shift, slope = grad_input[k], as_type_of(total / size, x), as_type_of(dot / size, x)
-            for c in range(size):
-                along = slope * ((row[c] - mean - rest) * scale)
-                centred = grad[c] * weight[c] - shift - (ZERO if slope == ZERO else along)
-                out[c] = ZERO if centred == ZERO else centred * scale
+            for c in range(0, size, lanes):
+                prefetch(out, size + c)
+                count = min(size - c, lanes)
+                centred = load_part(grads, c, count, 0) * load(weight, c) - shift
+                if slope != ZERO:
+                    centred = centred - ((load_part(row, c, count, 0) - mean) * scale - rest) * slope
+                store_part(out, c, count, where(centred != zero, centred * scale, zero))
 
 
 class LayerNormalization(Layer):
@@ -151,12 +177,15 @@ class LayerNormalization(Layer):
     def _backward(self, x: Batch, saved: np.ndarray, grad_output: Batch, needs_input_grad: bool) -> Batch | None:
         values, size = values_of(x), self.hidden_size
         grad = values_of(grad_output).reshape(-1, size)
-        rows, weight = values.astype(grad.dtype, copy=False).reshape(-1, size), self.weight.astype(grad.dtype)
+        rows = values.astype(grad.dtype, copy=False).reshape(-1, size)
+        weight = np.zeros(size + -size % (CACHE_LINE // grad.itemsize), grad.dtype)
+        weight[:size] = self.weight
         chunks = parallel.chunk_count(len(rows), size, _MIN_CHUNK_ROWS * size)
-        result, sums = np.empty((len(rows) * needs_input_grad, size), grad.dtype), np.zeros((chunks, 2, size))
+        result = np.empty((len(rows) * needs_input_grad, size), grad.dtype)
+        sums = np.zeros((chunks, 2, len(weight)), grad.dtype), np.zeros((chunks, 2, size))
         parallel.parallel_for(_layer_norm_backward, len(rows), chunks, rows, weight, saved, grad, result, sums)
         with allow_nonfinite():
-            for parameter, part in zip((self._weight, self._bias), sums.sum(axis=0), strict=True):
+            for parameter, part in zip((self._weight, self._bias), sums[1].sum(axis=0), strict=True):
                 if not parameter.frozen:
                     parameter.grad += part
         return like(x, result.reshape(values.shape)) if needs_input_grad else None

@@ -6,9 +6,10 @@ import sys
 import numpy as np
 
 from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.backend.compiler import interleave
 from sparkdl_criteria.backend.jit import helper
-from sparkdl_criteria.backend.simd.intrinsics import accumulate
-from sparkdl_criteria.backend.simd.vector_math import ZERO, exp, log, sign
+from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, from_bits, to_bits
+from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, exp, log, sign
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.context import Context
@@ -23,13 +24,20 @@ _MAXIMUM = sys.float_info.max
 
 
 @helper
-def _largest(row: np.ndarray) -> int:
-    """Where the first number of the greatest size is, or a NaN."""
-    best = 0
+def _largest(row: np.ndarray) -> float:
+    """The greatest size of a number, or NaN. Sizes have the order of their bits, whose maximum vectorises."""
+    best = to_bits(abs(row[0]))
     for c in range(len(row)):
-        if abs(row[c]) > abs(row[best]) or row[c] != row[c]:
-            best = c
-    return best
+        best = max(best, to_bits(abs(row[c])))
+    return from_bits(best, row[0])
+
+
+@helper
+def _power(fraction: float, p: float, row: np.ndarray) -> float:
+    """fraction^p for a fraction in (0, 1], computed in the type of `row`. It is 0 at 0, whatever p is."""
+    base = as_type_of(fraction, row)
+    power = exp(as_type_of(p, row) * log(base))
+    return ZERO if base == ZERO else ONE if base >= ONE else power
 
 
 @helper
@@ -43,7 +51,7 @@ def _norm(row: np.ndarray, p: float, eps: float) -> float:
         for c in range(len(row)):
             total = accumulate(total, abs(row[c]))
         return total + eps
-    largest = np.float64(abs(row[_largest(row)]))
+    largest = np.float64(_largest(row))
     if p == _MAXIMUM:
         return largest + eps
     # Powers are taken relative to the largest term, of which eps is one, so that a large p overflows nothing.
@@ -52,7 +60,8 @@ def _norm(row: np.ndarray, p: float, eps: float) -> float:
     if unit == 0:
         return 0.0
     for c in range(len(row)):
-        total = accumulate(total, exp(p * log(abs(row[c]) / unit)))
+        total = accumulate(total, _power(abs(row[c]) / unit, p, row))
+        interleave()
     return unit * (total + (root_of_eps / unit) ** p) ** (1 / p)
 
 
@@ -89,7 +98,9 @@ def _normalize_backward(
             for c in range(len(row)):
                 out[c] = 0.0 if grad[c] == ZERO else grad[c] * inverse
             if dot != 0:
-                peak = _largest(row)
+                peak, largest = 0, _largest(row)
+                while peak + 1 < len(row) and abs(row[peak]) != largest:
+                    peak += 1
                 out[peak] = (grad[peak] - along * sign(row[peak])) * inverse
         elif p == 2:
             for c in range(len(row)):
@@ -99,8 +110,9 @@ def _normalize_backward(
                 out[c] = (grad[c] - along * sign(row[c])) * inverse
         else:
             for c in range(len(row)):
-                slope = sign(row[c]) * exp((p - 1) * log(abs(row[c]) * inverse))
-                out[c] = (grad[c] - along * (0.0 if row[c] == ZERO else slope)) * inverse
+                slope = sign(row[c]) * _power(abs(row[c]) * inverse, p - 1, row)
+                out[c] = (grad[c] - along * slope) * inverse
+                interleave()
 
 
 class Normalize(Layer):
