@@ -33,7 +33,7 @@ class Case(NamedTuple):
     name: str
     #: Given the shape of the input.
     layer: Callable[[Shape], sdc.Layer]
-    #: A function of the inputs and the weights.
+    #: A function of the inputs and the weights. `Sequences` are their offsets and their values.
     peer: Callable[..., torch.Tensor]
     shapes: tuple[Shape, ...]
     #: Given an array of that shape, the input.
@@ -42,6 +42,14 @@ class Case(NamedTuple):
 
 def pair(x: np.ndarray) -> list[np.ndarray]:
     return [x, x[::-1].copy()]
+
+
+def ragged(x: np.ndarray) -> sdc.Sequences:
+    return sdc.Sequences.from_padded(x, np.random.default_rng(0).integers(1, x.shape[1] + 1, len(x)))
+
+
+def segment_reduce(reduction: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    return lambda offsets, x: torch.segment_reduce(x, reduction, offsets=offsets, unsafe=True)
 
 
 def causal(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -63,6 +71,10 @@ CASES = [
     Case("`Max(2)`", lambda _: sdc.Max(2), lambda x: x.max(1).values, STEPS),
     Case("`Max(-1)`", lambda _: sdc.Max(-1), lambda x: x.max(-1).values, ROWS),
     Case("`Select(2, -1)`", lambda _: sdc.Select(2, -1), lambda x: x[:, -1], STEPS),
+    Case("`Mean(2)` of `Sequences`", lambda _: sdc.Mean(2), segment_reduce("mean"), STEPS, ragged),
+    Case("`Max(2)` of `Sequences`", lambda _: sdc.Max(2), segment_reduce("max"), STEPS, ragged),
+    Case("`Select(2, -1)` of `Sequences`", lambda _: sdc.Select(2, -1),
+         lambda offsets, x: x.index_select(0, offsets[1:] - 1), STEPS, ragged),
     Case("`Narrow(2, 2, -1)`", lambda _: sdc.Narrow(2, 2, -1), lambda x: x[:, 1:], ROWS),
     Case("`RepeatOverTime`", lambda _: sdc.RepeatOverTime(), lambda x, steps: x[:, None].expand(-1, steps.shape[1], -1),
          STEPS, lambda x: [x[:, 0].copy(), x]),
@@ -102,18 +114,23 @@ CASES = [
 ]  # fmt: skip
 
 
+def arrays_of(x: np.ndarray | sdc.Sequences | list[np.ndarray]) -> list[np.ndarray]:
+    return x if isinstance(x, list) else [x.values if isinstance(x, sdc.Sequences) else x]
+
+
 def sides(case: Case, shape: Shape) -> dict[str, Side]:
     rng, layer = np.random.default_rng(0), case.layer(shape)
     x = case.input(rng.standard_normal(shape, np.float32))
     grad_output = rng.standard_normal(layer.forward(x).shape, np.float32)
-    arrays = [*(x if isinstance(x, list) else [x]), *layer.get_weights()]
+    arrays = [*arrays_of(x), *layer.get_weights()]
+    offsets = [torch.tensor(np.cumsum([0, *x.lengths]))] if isinstance(x, sdc.Sequences) else []
     leaves, grad_tensor = [torch.from_numpy(array).requires_grad_() for array in arrays], torch.from_numpy(grad_output)
 
     def ours() -> list[Any]:
         return [layer.forward(x), layer.backward(x, grad_output)]
 
     def with_views() -> list[torch.Tensor]:
-        y = case.peer(*leaves)
+        y = case.peer(*offsets, *leaves)
         return [y.detach(), *torch.autograd.grad(y, leaves, grad_tensor, materialize_grads=True)]
 
     given = {tensor.untyped_storage().data_ptr() for tensor in (*leaves, grad_tensor)}
@@ -124,9 +141,7 @@ def sides(case: Case, shape: Shape) -> dict[str, Side]:
         return [y.clone(memory_format=torch.contiguous_format) if is_view else y for y, is_view in results]
 
     y, grads = ours()
-    for mine, other in zip(
-        [y, *(grads if isinstance(x, list) else [grads]), *layer.get_gradients()], theirs(), strict=True
-    ):
+    for mine, other in zip([y, *arrays_of(grads), *layer.get_gradients()], theirs(), strict=True):
         assert mine.shape == other.shape, case.name
         assert np.allclose(mine, other.numpy(), 1e-4, 1e-4 * other.abs().max().item()), case.name
     return {"ours": ours, "theirs": theirs}
