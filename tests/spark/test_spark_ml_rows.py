@@ -1,9 +1,12 @@
 """The stages on a binary label, and on rows with nulls or unknown ids."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from models import branches, chain
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, MulticlassClassificationEvaluator
+from pyspark.ml.linalg import Vectors
 from sklearn import metrics
 
 import sparkdl_criteria as sdc
@@ -129,3 +132,13 @@ def test_a_stream_is_not_counted(spark, fitted, new, tmp_path):
     )
     writer.trigger(availableNow=True).start().awaitTermination()
     assert [row.id for row in spark.table("skipped").collect()] == [0, 16]
+
+
+def test_a_stored_binary_model_with_seen_ids_opens(spark):
+    """The users' weights are 1, 100 (unseen) and 2, those of the features 0.25, 0 and -4, and the bias is 0.5."""
+    model = NetworkModel.load(str(Path(__file__).parents[1] / "fixtures" / "spark-ml-1" / "binary"))
+    rows = [(2, Vectors.sparse(3, {0: 2.0})), (3, Vectors.sparse(3, {2: 1.0}))]
+    with pytest.warns(UserWarning, match="1 of 2 rows are invalid"):
+        scored = model.transform(spark.createDataFrame(rows, ["user", "features"])).collect()
+    assert [(list(row.rawPrediction), row.prediction) for row in scored] == [([-2.5, 2.5], 1), ([1.5, -1.5], 0)]
+    assert model.getModel().layers[0].layers[0].name() == "users"
