@@ -22,7 +22,7 @@ from sparkdl_criteria.apps import session
 from sparkdl_criteria.spark import evaluate
 from sparkdl_criteria.spark.data import arrow
 
-FILES, SIZES = 4, (200_000, 2_000_000, 10_000_000)
+FILES, SIZES = 4, (200_000, 2_000_000)
 CRITERION = sdc.CrossEntropyCriterion(index_base=0)
 
 

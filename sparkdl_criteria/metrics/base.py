@@ -179,8 +179,8 @@ class MetricTotals:
         if self.metric is not other.metric and repr(self.metric) != repr(other.metric):
             raise ValueError(f"MetricTotals: these are of {self.metric} and of {other.metric}; add those of one metric")
         parts = self._parts + other._parts
-        # Merging reads all parts, so a large first one waits until the others are as large, or many.
-        if len(parts) > _MAX_PARTS or (parts[1:] and parts[0].size <= _SMALL + sum(part.size for part in parts[1:])):
+        # Merging reads all parts, so a large first one waits until the others are a few times as large, or many.
+        if len(parts) > _MAX_PARTS or (parts[1:] and parts[0].size <= _SMALL + sum(p.size for p in parts[1:]) // 3):
             parts = [self.metric._merge(parts)]
         return MetricTotals._of(self.metric, parts, self._has_nan or other._has_nan)
 

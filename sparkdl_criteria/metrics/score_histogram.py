@@ -40,7 +40,8 @@ def merged(parts: list[np.ndarray]) -> np.ndarray:
         return bins
     starts = np.append(0, np.flatnonzero(is_new) + 1)
     lowest, highest = bins[SCORE].take(starts), bins[SCORE].take(np.append(starts[1:], bins.shape[1]) - 1)
-    positives, negatives, was_mixed = np.add.reduceat(bins[POSITIVES:], starts, axis=1)
+    places = np.append(0, is_new.cumsum())
+    positives, negatives, was_mixed = (np.bincount(places, row) for row in bins[POSITIVES:])
     return np.array([lowest, positives, negatives, dropped * ((lowest != highest) | (was_mixed > 0))])
 
 
