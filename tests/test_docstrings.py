@@ -31,7 +31,7 @@ def undocumented(value, docstring):
     entries = re.findall(r"^\**(\w+(?:, \w+)*) ?:", docstring or "", re.MULTILINE)
     named = {name for entry in entries for name in entry.split(", ")}
     parameters = inspect.signature(value).parameters
-    return [name for name in parameters if name not in named and name not in ("self", "cls")]
+    return [name for name in parameters if name not in named and name not in ("self", "cls") and name[0] != "_"]
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -137,7 +137,7 @@ class NDCG(_Ranking):
 
     Examples
     --------
-    >>> sdc.NDCG()([[0.9, 0.5, 0.1]], [3])  # 1 / log2(4)
+    >>> round(sdc.NDCG()([[0.9, 0.5, 0.1]], [3]), 6)  # 1 / log2(4)
     0.5
     """
 

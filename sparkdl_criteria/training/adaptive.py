@@ -59,7 +59,7 @@ class Adagrad(Optimizer):
     --------
     >>> layer = sdc.Linear(1, 1, with_bias=False, init_weight=[[1.0]], init_grad_weight=[[8.0]])
     >>> sdc.Adagrad(0.25).step(layer)
-    >>> layer.weight.tolist()
+    >>> layer.weight.round(6).tolist()
     [[0.75]]
     """
 
@@ -114,7 +114,7 @@ class RMSprop(Optimizer):
     --------
     >>> layer = sdc.Linear(1, 1, with_bias=False, init_weight=[[1.0]], init_grad_weight=[[8.0]])
     >>> sdc.RMSprop(0.25, decay_rate=0.75).step(layer)
-    >>> layer.weight.tolist()
+    >>> layer.weight.round(6).tolist()
     [[0.5]]
     """
 

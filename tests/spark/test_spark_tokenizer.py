@@ -110,6 +110,7 @@ print(psutil.Process().num_threads() - before, "transformers" in sys.modules)
 """
 
 
-def test_a_worker_starts_as_many_threads_as_it_is_told_and_needs_no_transformers():
+def test_a_worker_starts_as_many_threads_as_it_is_told_and_needs_no_transformers(monkeypatch):
+    monkeypatch.delenv("RAYON_NUM_THREADS", raising=False)  # An encoder in this process may have set it.
     definition = letters().backend_tokenizer.to_str()
     assert subprocess.check_output([sys.executable, "-c", COUNT_THREADS], input=definition, text=True) == "5 False\n"

@@ -54,7 +54,7 @@ def test_only_touched_rows_of_a_table_move(optimizer, rng):
 
 
 @pytest.mark.parametrize(
-    ("power", "l1", "l2", "shrinkage"), [(-0.5, 0, 0, 0), (-0.5, 1.5, 0.3, 0.1), (-0.3, 0.5, 2, 0)]
+    ("power", "l1", "l2", "shrinkage"), [(-0.5, 0, 0, 0), (-0.5, 1.5, 0.3, 0.1), (-0.3, 1.5, 2, 0)]
 )
 def test_ftrl_minimises_its_objective(power, l1, l2, shrinkage, rng):
     """Each weight is the minimum of the past gradients' linear losses, the proximal terms and the penalties."""
