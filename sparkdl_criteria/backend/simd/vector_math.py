@@ -63,13 +63,14 @@ def _reduce(real: _FloatType, info: np.finfo) -> _Function:
 def exp(real: _FloatType, info: np.finfo) -> _Function:
     """e to the x."""
     lowest, highest = real((info.minexp - info.nmant - 2) * math.log(2)), real((info.maxexp + 1) * math.log(2))
-    bias, shift = info.maxexp - 1, info.nmant
+    bias, shift, half_range = info.maxexp - 1, info.nmant, info.maxexp // 2
 
     def implementation(x: float) -> float:
         x = lowest if x < lowest else x
         n, q = _reduce(highest if x > highest else x)
-        half = np.int32(n) >> 1  # Two factors reach the subnormals and overflow without special cases.
-        return (ONE + q) * from_bits((half + bias) << shift, x) * from_bits((n - half + bias) << shift, x)
+        # Two factors reach the subnormals and overflow without special cases.
+        first = np.int32(half_range if x > ZERO else -half_range)
+        return (ONE + q) * from_bits((first + bias) << shift, x) * from_bits((n - first + bias) << shift, x)
 
     return implementation
 
