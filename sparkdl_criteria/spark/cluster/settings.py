@@ -29,7 +29,7 @@ def task_cpus(spark: SparkSession) -> float:
     return float(setting(spark, "spark.task.cpus") or 1)
 
 
-def set_default(spark: SparkSession, key: str, value: bool | int) -> None:
+def set_default(spark: SparkSession, key: str, value: bool | int | str) -> None:
     """Change a setting for the rest of the session, unless the user has set it or the runtime refuses."""
     with contextlib.suppress(Exception):
         if spark.conf.get(key, None) is None:
