@@ -94,20 +94,24 @@ def read(
     wanted: Sequence[str],
     encoding: str | None = None,
     words: column_files.ColumnChoice | None = None,
+    names: Sequence[str] | None = None,
 ) -> Dataset:
     """The rows of a file, folder or glob. A CSV file's header is the line with the most of the `wanted` columns.
 
     Plain text has the columns `file` and `text`, a column file has `words` and `tags`, and all those of CSV are
-    strings. For a job that reads `words`, text or CSV that has a word to a line is a column file too.
+    strings. For a job that reads `words`, text or CSV that has a word to a line is a column file too. `names`
+    are those of the columns of CSV without a header.
     """
     source = Source.find(spark, owner, path, default_format, encoding)
+    if names and source.format != FileFormat.CSV:
+        raise ValueError(f"{owner}: --columns is for CSV without a header, and {path} is not CSV; leave it out")
     with reading(owner, path):
         if source.format == FileFormat.PARQUET:
             dataset = _parquet(source)
         elif source.format in (FileFormat.CONLLU, FileFormat.COLUMNS):
             dataset = _sentences(source, words or column_files.ColumnChoice())
         else:
-            dataset = _from_lines(source, wanted, words)
+            dataset = _from_lines(source, wanted, words, names)
         if dataset.rows.isEmpty():
             raise ValueError(f"{owner}: {path} holds no {_UNITS.get(dataset.source.format, 'row')}s ({HIDDEN})")
     return dataset
@@ -117,7 +121,9 @@ def _sentences(source: Source, words: column_files.ColumnChoice) -> Dataset:
     return _with_locations(source._replace(format=FileFormat.CONLLU), sentence_files.read(source, words))
 
 
-def _from_lines(source: Source, wanted: Sequence[str], words: column_files.ColumnChoice | None) -> Dataset:
+def _from_lines(
+    source: Source, wanted: Sequence[str], words: column_files.ColumnChoice | None, names: Sequence[str] | None
+) -> Dataset:
     """JSON Lines, CSV or plain text. Each is first read as lines, which validates their encoding and length."""
     as_text = source._replace(format=FileFormat.TEXT)
     decoded = _with_locations(as_text, lines.read_encoded(source)) if source.encoding else None
@@ -129,7 +135,7 @@ def _from_lines(source: Source, wanted: Sequence[str], words: column_files.Colum
     if words and _is_column_file(source, with_file.where(source.is_data(file)), wanted, words):
         return _sentences(source, words)
     if source.format == FileFormat.CSV:
-        return _with_locations(source, delimited.read(source, rows, wanted))
+        return _with_locations(source, delimited.read(source, rows, wanted, names))
     partition_cols = [columns.quoted(name) for name in rows.columns[1:] if name.lower() not in ("file", "text")]
     line: list[Column | str] = [sql.col("value").alias("text"), *partition_cols]
     located = (decoded or _numbered_in_files(as_text, rows)).located.select(
