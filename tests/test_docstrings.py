@@ -10,11 +10,12 @@ import pytest
 import sparkdl_criteria as sdc
 import sparkdl_criteria.spark
 from sparkdl_criteria.apps.language_model import LanguageModel
+from sparkdl_criteria.apps.recommender import Recommender
 from sparkdl_criteria.apps.segmenter import Segmenter
 from sparkdl_criteria.apps.tagger import Tagger
 
 PUBLIC = {name: getattr(package, name) for package in (sdc, sdc.spark) for name in package.__all__}
-PUBLIC |= {cls.__name__: cls for cls in (LanguageModel, Segmenter, Tagger)}
+PUBLIC |= {cls.__name__: cls for cls in (LanguageModel, Recommender, Segmenter, Tagger)}
 
 
 def methods(value):

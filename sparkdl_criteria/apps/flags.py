@@ -52,6 +52,10 @@ SentenceColumn = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="In a table with a word to a row, the column that tells the sentences apart."),
 ]
+ColumnNames = Annotated[
+    str | None,
+    typer.Option(metavar="A,B,...", help="For a recommender's CSV with no header: its columns, as user,item,time."),
+]
 DecimalComma = Annotated[bool, typer.Option("--decimal-comma", help="Numbers in text are written as 0,5.")]
 Thousands = Annotated[
     bool, typer.Option("--thousands", help="Numbers in text are written as 1,200, or with --decimal-comma as 1.200.")

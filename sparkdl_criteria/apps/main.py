@@ -52,7 +52,7 @@ def _overview(
         bool, typer.Option("--version", is_eager=True, callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Train and score sequence, segmentation and language models on Spark.
+    """Train and score sequence, segmentation and language models and recommenders on Spark.
 
     To see it work, with no data of your own: sparkdl-criteria train-tagger --out demo
     """

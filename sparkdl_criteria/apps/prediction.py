@@ -1,6 +1,6 @@
 """The job that applies any saved model to new data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pyspark.sql import SparkSession
@@ -8,12 +8,14 @@ from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import perplexity
-from sparkdl_criteria.apps.data import datasets, output, tagged_text, values, word_rows
+from sparkdl_criteria.apps.data import datasets, event_files, output, tagged_text, values, word_rows
 from sparkdl_criteria.apps.data.column_files import WORDS, ColumnChoice
 from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.data.sources import FileFormat
 from sparkdl_criteria.apps.language_model import LanguageModel
 from sparkdl_criteria.apps.language_model import job as language_job
+from sparkdl_criteria.apps.recommender import Recommender, recommending
+from sparkdl_criteria.apps.recommender.folder import FILES as RECOMMENDER_FILES
 from sparkdl_criteria.apps.tagger import Tagger
 from sparkdl_criteria.apps.tagger.folder import read_vocabulary
 from sparkdl_criteria.apps.vocabulary import clitics_in
@@ -29,7 +31,7 @@ _INPUT = "--input-col"
 
 
 class Settings(NamedTuple):
-    """The command's flags."""
+    """The command's flags. Only a recommender can do without an `input`, which is then empty."""
 
     input: str
     out: str
@@ -43,6 +45,8 @@ class Settings(NamedTuple):
     by: str | None = None
     window: int | None = None
     stride: int | None = None
+    top_k: int | None = None
+    columns: Sequence[str] | None = None
 
 
 class Job(NamedTuple):
@@ -55,6 +59,8 @@ class Job(NamedTuple):
 
 def load(model: str, settings: Settings) -> Job:
     """Load a model's folder or file, and return the job that applies it. Errors come before Spark is started."""
+    if not is_recommender(model) and (settings.top_k or settings.columns is not None):
+        raise ValueError(f"{OWNER}: --top-k and --columns are for a recommender, and {model} is none; leave them out")
     if _is_pretrained(model):
         _refuse_tagger_flags(model, settings)
         scorer, column = load_scorer(OWNER, model, settings.window, settings.stride), settings.input_col or "text"
@@ -73,6 +79,10 @@ def load(model: str, settings: Settings) -> Job:
             f"{OWNER}: --by, --window and --stride are for a language model from Hugging Face, and {model} is none; "
             "leave them out"
         )
+    if is_recommender(model):
+        recommender, k = Recommender.load(path), settings.top_k or 10
+        layout = event_files.Layout({"user": settings.input_col}, settings.columns, settings.encoding)
+        return Job(lambda spark: recommending.run(spark, recommender, settings.input or None, settings.out, layout, k))
     if is_tagger:
         tagger = Tagger.load(path)
         return Job(lambda spark: _tag(spark, tagger, settings), tagger._has_encoder)
@@ -101,12 +111,24 @@ def load(model: str, settings: Settings) -> Job:
     return Job(lambda spark: _apply(spark, layer, settings))
 
 
+def is_recommender(model: str) -> bool:
+    """Whether this is the folder of one."""
+    if model.startswith("hf://") or not any((local_path(OWNER, model) / name).is_file() for name in RECOMMENDER_FILES):
+        return False
+    if (local_path(OWNER, model) / "model.safetensors").is_file():
+        raise ValueError(
+            f"{OWNER}: {model} holds two models, as after --overwrite by another job; move either model.safetensors or "
+            f"{' and '.join(RECOMMENDER_FILES)} away"
+        )
+    return True
+
+
 def _is_pretrained(model: str) -> bool:
     """Whether this names a model from Hugging Face. A user may keep a config.json beside a model of ours."""
     if model.startswith("hf://"):
         return True
     has = [(local_path(OWNER, model) / name).is_file() for name in ("config.json", "vocabulary.json", "segmenter.json")]
-    return has == [True, False, False]
+    return has == [True, False, False] and not is_recommender(model)
 
 
 def _refuse_tagger_flags(model: str, settings: Settings) -> None:

@@ -14,7 +14,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-COMMANDS = "train-tagger", "train-segmenter", "train-language-model", "predict", "evaluate", "doctor", "score-text"
+_TRAINING = "train-tagger", "train-segmenter", "train-language-model", "train-recommender"
+COMMANDS = *_TRAINING, "predict", "evaluate", "doctor", "score-text"
 _PAIRS = "conf", "option"
 
 
@@ -35,7 +36,7 @@ def apply(context: typer.Context, path: str | None) -> None:
             context.meta.setdefault(name, []).extend(_flattened(value, "", json.dumps if name == "option" else _text))
         elif getattr(flags[name], "multiple", False):
             context.default_map[name] = list(map(_text, value if isinstance(value, list) else [value]))
-        elif isinstance(value, dict) or (isinstance(value, list) and name != "classes"):
+        elif isinstance(value, dict) or (isinstance(value, list) and name not in ("classes", "columns")):
             raise ValueError(f"--config: {key} in {path} is {value!r:.60}, expected one value")
         else:
             context.default_map[name] = _text(value)

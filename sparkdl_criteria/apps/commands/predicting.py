@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from sparkdl_criteria.apps import flags, prediction
-from sparkdl_criteria.apps.commands.shared import spark_session
+from sparkdl_criteria.apps.commands.shared import listed_names, spark_session
 from sparkdl_criteria.apps.data.numbers import NumberFormat
+from sparkdl_criteria.apps.recommender.model import MAX_K
 
 
 def predict(
@@ -19,18 +20,23 @@ def predict(
             "Hugging Face, as hf://OWNER/NAME or a folder.",
         ),
     ],
-    input: Annotated[
-        str,
-        typer.Option(metavar="PATH", help=f"Data as for training, or plain text; it needs no labels. {flags.ANYWHERE}"),
-    ],
     out: flags.NewFolder,
+    input: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help=f"Data as for training, or plain text; it needs no labels. {flags.ANYWHERE} "
+            "Only a recommender does without, and then serves all users of training.",
+        ),
+    ] = None,
     input_col: Annotated[
         str | None,
         typer.Option(
             "--input-col",
             "--words-col",
+            "--user-col",
             metavar="NAME",
-            help="The column that the model reads; words, text, image or features. In a column file, its number.",
+            help="The column that the model reads; words, text, image, user or features. In a column file, its number.",
         ),
     ] = None,
     tags_col: flags.TagsColumn = None,
@@ -59,6 +65,10 @@ def predict(
         int | None,
         typer.Option(min=1, metavar="N", help="The tokens from one window of a long text to the next; half a window."),
     ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, max=MAX_K, metavar="N", help="For a recommender: the items for each user; 10.")
+    ] = None,
+    columns: flags.ColumnNames = None,
     config: flags.Config = None,
     master: flags.Master = None,
     conf: flags.Conf = None,
@@ -66,12 +76,19 @@ def predict(
     """Apply a saved or pretrained model to new data.
 
     A tagger adds predicted_tags to each row, and predicted_spans if they mark entities. A language model adds its
-    perplexity, and any other model a prediction. NIfTI and PNG images get masks of their own format.
+    perplexity, a recommender its recommendations, and any other model a prediction. NIfTI and PNG images get masks of
+    their own format.
     """
+    if input == "":
+        raise ValueError("predict: the path of the input is empty, expected a file, a folder or a glob")
+    if input is None and not prediction.is_recommender(model):
+        raise typer.BadParameter(
+            f"Missing option '--input', which only a recommender does without, and {model} is none"
+        )
     number_format = NumberFormat(decimal_comma, thousands, percent)
     settings = prediction.Settings(
-        input, out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, number_format, by, window, stride
-    )
+        input or "", out, input_col, pretokenized, scores, tags_col, sentence_col, encoding, number_format
+    )._replace(by=by, window=window, stride=stride, top_k=top_k, columns=listed_names(columns))
     job = prediction.load(model, settings)
     with spark_session(context, job.large_model) as spark:
         job.run(spark)
