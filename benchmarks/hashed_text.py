@@ -4,9 +4,11 @@ Usage: python benchmarks/hashed_text.py SENTENCES [ROUNDS]     with a CoNLL-U fi
 
 There are two corpora: the sentences, labelled by whether they have a proper noun, and generated documents. A tenth of
 each chooses the settings and another tenth is the test. Spark gets its best penalty, and then the fewest iterations
-that come within 1% of its best loss. We get the fewest epochs that match that loss. Both fit the same cached vectors.
+that come within 1% of its best loss. We get the fewest epochs of FTRL that match that loss, or else come nearest.
+Both fit the same cached vectors.
 """
 
+import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -29,10 +31,14 @@ from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.spark import NetworkEstimator, fit
 from sparkdl_criteria.spark.data import arrow
 
-WIDTHS, WORKERS, BATCH_SIZE, MAX_EPOCHS = (1 << 18, 1 << 22), 2, 256, 6
-PENALTIES, ITERATIONS, RATES = (1e-5, 1e-4, 1e-3), (5, 10, 20, 40, 80), (0.03, 0.1, 0.3)
+WIDTHS, WORKERS, BATCH_SIZE, MAX_EPOCHS = (1 << 18, 1 << 22), 2, 1024, 6
+PENALTIES, ITERATIONS = (1e-5, 1e-4, 1e-3), (5, 10, 20, 40, 80)
+OPTIMIZERS = [sdc.Ftrl(rate, initial_accumulator_value=start) for rate in (0.1, 0.3, 1) for start in (1e-5, 1e-4)]
 DOCUMENTS, VOCABULARY = 200_000, 500_000
-LOG_LOSS = MulticlassClassificationEvaluator(metricName="logLoss").evaluate
+
+
+def log_loss(scored: DataFrame) -> float:
+    return MulticlassClassificationEvaluator(metricName="logLoss").evaluate(scored)
 
 
 def generated(spark: SparkSession) -> DataFrame:
@@ -64,20 +70,20 @@ def tuned(training: DataFrame, validation: DataFrame) -> tuple[LogisticRegressio
 
     def spark_loss(penalty: float, iterations: int) -> float:
         peer = LogisticRegression(regParam=penalty, maxIter=iterations, standardization=False)
-        return LOG_LOSS(peer.fit(training).transform(validation))
+        return log_loss(peer.fit(training).transform(validation))
 
     best, penalty = min((spark_loss(penalty, ITERATIONS[-1]), penalty) for penalty in PENALTIES)
     iterations, target = next((n, loss) for n in ITERATIONS if (loss := spark_loss(penalty, n)) <= 1.01 * best)
     criterion, trials = sdc.BCEWithLogitsCriterion(), []
-    for rate in RATES:
+    for k, optimizer in enumerate(OPTIMIZERS):
         options = {"batch_size": BATCH_SIZE, "epochs": MAX_EPOCHS, "validation": validation, "progress": False}
-        run = fit(training, sdc.SparseLinear(WIDTHS[0], 1), criterion, optimizer=sdc.Adagrad(rate), **options)
-        trials += [(max(r["validation_loss"], target), r["epoch"], r["validation_loss"], rate) for r in run.history]
-    _, epochs, _, rate = min(trials)
+        run = fit(training, sdc.SparseLinear(WIDTHS[0], 1), criterion, optimizer=optimizer, **options)
+        trials += [(max(r["validation_loss"], target), r["epoch"], r["validation_loss"], k) for r in run.history]
+    _, epochs, _, k = min(trials)
     print(
-        f"Spark: regParam {penalty}, {iterations} iterations. Ours: Adagrad({rate}), {epochs} epochs", file=sys.stderr
+        f"Spark: regParam {penalty}, {iterations} iterations. Ours: {OPTIMIZERS[k]}, {epochs} epochs", file=sys.stderr
     )
-    settings = {"optimizer": sdc.Adagrad(rate), "batchSize": BATCH_SIZE, "epochs": epochs, "progress": False}
+    settings = {"optimizer": OPTIMIZERS[k], "batchSize": BATCH_SIZE, "epochs": epochs, "progress": False}
     return (
         LogisticRegression(regParam=penalty, maxIter=iterations, standardization=False),
         lambda width: NetworkEstimator(sdc.SparseLinear(width, 1), criterion, numWorkers=WORKERS, **settings),
@@ -94,7 +100,7 @@ def compare(name: str, corpus: DataFrame, rounds: int) -> None:
                 seconds, peaks = scale.measured(lambda: models.append(estimator.fit(training)))  # noqa: B023
                 times[side].append(seconds)
                 memory = max(memory, peaks[scale.ROLES[0]])
-        losses = " / ".join(f"{LOG_LOSS(model.transform(test)):.3f}" for model in models[-2:])
+        losses = " / ".join(f"{log_loss(model.transform(test)):.3f}" for model in models[-2:])
         speed = f"{statistics.median(times[0]):.1f} s | {race.ratio(times[1], times[0])}"
         print(f"| {training.count():,} {name} | {width:,} | {speed} | {losses} | {memory / 1e6:.0f} MB |", flush=True)
         corpus.sparkSession.catalog.clearCache()
@@ -106,6 +112,7 @@ def main(path: str, rounds: str = "3") -> None:
         + "|---" * 6
         + "|"
     )
+    os.environ.setdefault("SPARK_DRIVER_MEMORY", "6g")  # L-BFGS keeps 20 dense vectors of the whole width.
     with session.started("hashed text benchmark", Path(__file__).resolve().parents[1] / "conf") as spark:
         sentences = tagged_text.read(spark, "benchmark", path)
         compare("sentences", sentences.selectExpr("words", "double(array_contains(tags, 'PROPN')) label"), int(rounds))
