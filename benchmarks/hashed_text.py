@@ -4,7 +4,7 @@ Usage: python benchmarks/hashed_text.py SENTENCES [ROUNDS]     with a CoNLL-U fi
 
 There are two corpora: the sentences, labelled by whether they have a proper noun, and generated documents. A tenth of
 each chooses the settings and another tenth is the test. Spark gets its best penalty, and then the fewest iterations
-that come within 1% of its best loss. We get the fewest epochs of FTRL that match that loss, or else come nearest.
+that come within 1% of its best loss. We get the fewest steps that match that loss, or else come nearest.
 Both fit the same cached vectors.
 """
 
@@ -31,9 +31,14 @@ from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.spark import NetworkEstimator, fit
 from sparkdl_criteria.spark.data import arrow
 
-WIDTHS, WORKERS, BATCH_SIZE, MAX_EPOCHS = (1 << 18, 1 << 22), 2, 1024, 6
+WIDTHS, WORKERS, MAX_EPOCHS = (1 << 18, 1 << 22), 2, 4
 PENALTIES, ITERATIONS = (1e-5, 1e-4, 1e-3), (5, 10, 20, 40, 80)
-OPTIMIZERS = [sdc.Ftrl(rate, initial_accumulator_value=start) for rate in (0.1, 0.3, 1) for start in (1e-5, 1e-4)]
+#: Batch sizes and optimizers. FTRL's settings weigh against gradients that are means over the batch.
+CANDIDATES = [
+    (size, sdc.Ftrl(rate, initial_accumulator_value=10 / size**2, l2_regularization_strength=10 / size))
+    for size in (1024, 256)
+    for rate in (0.15, 0.5)
+] + [(256, sdc.Adagrad(0.3))]
 DOCUMENTS, VOCABULARY = 200_000, 500_000
 
 
@@ -75,15 +80,16 @@ def tuned(training: DataFrame, validation: DataFrame) -> tuple[LogisticRegressio
     best, penalty = min((spark_loss(penalty, ITERATIONS[-1]), penalty) for penalty in PENALTIES)
     iterations, target = next((n, loss) for n in ITERATIONS if (loss := spark_loss(penalty, n)) <= 1.01 * best)
     criterion, trials = sdc.BCEWithLogitsCriterion(), []
-    for k, optimizer in enumerate(OPTIMIZERS):
-        options = {"batch_size": BATCH_SIZE, "epochs": MAX_EPOCHS, "validation": validation, "progress": False}
+    for k, (size, optimizer) in enumerate(CANDIDATES):
+        options = {"batch_size": size, "epochs": MAX_EPOCHS, "validation": validation, "progress": False}
         run = fit(training, sdc.SparseLinear(WIDTHS[0], 1), criterion, optimizer=optimizer, **options)
-        trials += [(max(r["validation_loss"], target), r["epoch"], r["validation_loss"], k) for r in run.history]
-    _, epochs, _, k = min(trials)
-    print(
-        f"Spark: regParam {penalty}, {iterations} iterations. Ours: {OPTIMIZERS[k]}, {epochs} epochs", file=sys.stderr
-    )
-    settings = {"optimizer": OPTIMIZERS[k], "batchSize": BATCH_SIZE, "epochs": epochs, "progress": False}
+        trials += [
+            (max(record["validation_loss"], target), record["step"], record["epoch"], k) for record in run.history
+        ]
+    _, _, epochs, k = min(trials)
+    size, optimizer = CANDIDATES[k]
+    settings = {"epochs": epochs, "batchSize": size, "optimizer": optimizer, "progress": False}
+    print(f"Spark: regParam {penalty}, {iterations} iterations. Ours: {settings}", file=sys.stderr)
     return (
         LogisticRegression(regParam=penalty, maxIter=iterations, standardization=False),
         lambda width: NetworkEstimator(sdc.SparseLinear(width, 1), criterion, numWorkers=WORKERS, **settings),
