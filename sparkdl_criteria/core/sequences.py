@@ -131,7 +131,7 @@ class Sequences(Holder):
 
     @property
     def _shape(self) -> tuple[object, ...]:
-        """For messages."""
+        """With "time" for the axis of varying length."""
         return len(self), "time", *self._values.shape[1:]
 
     def _with(self, values: np.ndarray) -> "Sequences":
@@ -186,7 +186,7 @@ def describe_shape(batch: Batch) -> str:
 def same_layout(first: Batch, second: Batch) -> bool:
     """Whether two batches are of one kind and have the same shape and lengths."""
     if isinstance(first, Sequences) and isinstance(second, Sequences):
-        return first._values.shape == second._values.shape and np.array_equal(first._offsets, second._offsets)
+        return first._shape == second._shape and np.array_equal(first._offsets, second._offsets)
     return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.shape == second.shape
 
 

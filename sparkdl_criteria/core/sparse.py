@@ -50,6 +50,12 @@ class SparseRows(Sequences):
         values, start = super().__getitem__(index), self._offsets[:-1][index]
         return np.bincount(self.indices[start : start + len(values)], values, self.size)
 
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        raise TypeError(
+            "SparseRows: sparse matrices stand where an array is expected; make one batch of several with "
+            "scipy.sparse.vstack, or make them dense"
+        )
+
     def __repr__(self) -> str:
         return f"SparseRows({len(self._values)} values in the shape {self._shape})"
 
@@ -67,6 +73,11 @@ def from_scipy(owner: str, name: str, value: Any) -> Any:
         return [from_scipy(owner, name, member) for member in value]
     if not hasattr(value, "tocsr"):
         return value
+    if value.ndim > 2:
+        raise ValueError(
+            f"{owner}: {name} is a sparse array of shape {value.shape}, expected [batch, features]; reshape it, or "
+            "pass its toarray()"
+        )
     matrix = value.reshape(-1, value.shape[-1]).tocsr()
     entries = Sequences(matrix.data[: matrix.nnz], np.diff(matrix.indptr))
     return SparseRows.checked(owner, name, entries, matrix.indices[: matrix.nnz], matrix.shape[1])

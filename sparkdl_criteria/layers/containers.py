@@ -7,6 +7,7 @@ from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.configurable import Part
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, Sequences, values_of
+from sparkdl_criteria.core.sparse import SparseRows
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.layers.base import PADDED, Layer, checked_layer
 from sparkdl_criteria.layers.lookup import LookupTable
@@ -155,7 +156,7 @@ class Sequential(Container):
             first = first._child_members()[0]
         if not (isinstance(first, LookupTable) and first.mask_zero and isinstance(x, Batch)):
             return None
-        if not (self._keeps_steps or self._pools_steps):
+        if isinstance(x, SparseRows) or not (self._keeps_steps or self._pools_steps):
             return None
         # A plain vector may be a batch of single ids, unless the model reads it as a sequence.
         unbatched = not context.batched and self._keeps_steps and any(layer._mixes_steps for layer in self._members())

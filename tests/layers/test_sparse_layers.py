@@ -118,6 +118,13 @@ def test_sparse_and_dense_members_of_a_table(rng):
     assert [grad is None for grad in model.backward(x, model.forward(x))] == [True, True, False]
 
 
+def test_backward_refuses_a_matrix_of_another_width():
+    layer = sdc.SparseLinear(3, 1)
+    y = layer.forward(sparse.eye(1, 3))
+    with pytest.raises(ValueError, match=r"input has shape \(1, 1000\), expected \(1, 3\)"):
+        layer.backward(sparse.eye(1, 1000, 999), y)
+
+
 def out_of_range():
     x = sparse.csr_matrix(np.eye(3))
     x.indices[2] = 7
@@ -134,6 +141,9 @@ def out_of_range():
         (sdc.LookupTableSparse(2, 1), [[1, 0]], "pass mask_zero=True"),
         (sdc.LookupTableSparse(2, 1), [np.ones((1, 2)), np.ones((1, 3))], "ids and weights of one shape"),
         (sdc.LookupTableSparse(2, 1), np.ones((1, 2, 2)), "TimeDistributed"),
+        (sdc.SparseLinear(3, 1), [sparse.eye(1, 3)] * 2, "scipy.sparse.vstack"),
+        (sdc.SparseLinear(3, 1), sparse.coo_array(np.ones((2, 2, 3))), r"shape \(2, 2, 3\), expected \[batch, feat"),
+        (chain(sdc.LookupTable(3, 1, mask_zero=True)), sparse.eye(3).tocsr() * 0, "^LookupTable: input is a sparse"),
         (chain(sdc.ReLU(), sdc.Linear(3, 1)), sparse.eye(3), r"^ReLU: input is a sparse matrix.*toarray"),
     ],
 )
