@@ -343,9 +343,11 @@ class Layer(Trainable, abc.ABC):
         for name in names:
             if not isinstance(name, str):
                 raise TypeError(f"{self._name}: a name is {name!r:.60}, expected a string; pass several one by one")
-            if not (
-                found := [array for full, array in known if fnmatchcase(full, name) or fnmatchcase(full, f"{name}.*")]
-            ):
+            # A name such as "fc[1]" stands for itself before it is read as a pattern.
+            found = [array for full, array in known if f"{full}.".startswith(f"{name}.")] or [
+                array for full, array in known if fnmatchcase(full, name) or fnmatchcase(full, f"{name}.*")
+            ]
+            if not found:
                 starts = dict.fromkeys(".".join(full.split(".")[:2]) for full, _ in known)
                 raise ValueError(f"{self._name}: no weight has the name {name!r}, expected one like {[*starts]!r:.400}")
             chosen += found

@@ -152,6 +152,7 @@ class Ftrl(Optimizer):
         weight = (sign(z) * l1 - z) / (v ** p / rate + 2 * l2) if abs(z) > l1 else 0
 
     A weight is computed anew from z, so its first step all but forgets its initial value. A rate of 0 changes nothing.
+    The weight of a sparse feature that no batch has keeps its initial value, so start from zeros for a sparse model.
 
     Parameters
     ----------

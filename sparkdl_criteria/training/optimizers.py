@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
@@ -54,10 +55,12 @@ class ParameterState(NamedTuple):
 
 def with_bigdl_keywords(constructor: Constructor) -> Constructor:
     """Let an optimizer's constructor also take BigDL's spelling of its keywords, such as `learningrate`."""
+    known = inspect.signature(constructor).parameters
+    spellings = {spelling for spelling, name in _BIGDL_KEYWORDS.items() if name in known}
 
     @functools.wraps(constructor)
     def construct(self: "Optimizer", *arguments: object, **keywords: object) -> None:
-        for spelling in sorted(keywords.keys() & _BIGDL_KEYWORDS):
+        for spelling in sorted(keywords.keys() & spellings):
             if (name := _BIGDL_KEYWORDS[spelling]) in keywords:
                 raise TypeError(f"{self._name}: {spelling} is another name for {name}; pass one of them")
             keywords[name] = keywords.pop(spelling)

@@ -92,6 +92,8 @@ def test_bigdls_spellings():
     assert (sdc.RMSprop(decayrate=0.5).decay_rate, sdc.Ftrl(learningrate_power=-1).learning_rate_power) == (0.5, -1)
     with pytest.raises(TypeError, match=r"^Adam: learningrate is another name for learning_rate"):
         sdc.Adam(learningrate=0.1, learning_rate=0.2)
+    with pytest.raises(TypeError, match="'weightdecay'"):
+        sdc.Adam(weightdecay=0.1)
     with pytest.raises(TypeError, match=r"not BigDL's training loop; .* call sparkdl_criteria.spark.fit\(df, model"):
         sdc.Optimizer(model=sdc.Linear(1, 1), training_rdd=[], criterion=sdc.MSECriterion())
 
@@ -102,6 +104,9 @@ def test_a_named_layer_can_be_frozen_after_loading(tmp_path):
     model = sdc.load(tmp_path / "model").freeze("encoder", "head.bias")
     assert [layer.name() for layer in (model, *model.layers)] == ["Sequential", "encoder", "head"]
     assert [parameter.frozen for parameter in model._parameters()] == [True, True, False, True]
+    block.set_name("fc[1]").add(sdc.Linear(2, 2, with_bias=False))
+    model = sdc.Sequential().add(block).add(sdc.Linear(2, 1).set_name("fc1")).freeze("fc[1]")
+    assert [parameter.frozen for parameter in model._parameters()] == [True, True, True, False, False]
 
 
 @pytest.mark.parametrize("limit", [0.5, 1e6])
