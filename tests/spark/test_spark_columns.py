@@ -119,3 +119,14 @@ def test_scalar_columns_need_no_array(spark):
     np.testing.assert_allclose(outputs(predict(df, run.model, names)), model.evaluate().forward(inputs), atol=1e-5)
     with pytest.raises(ValueError, match=r"array\(x, flag\)\[1\] is null"):
         evaluate(df.withColumn("flag", sql.expr("nullif(id, 3)")), MSE, ["x", "flag"], "y", model=sdc.Linear(2, 1))
+
+
+def test_scalar_columns_that_a_layer_takes_apart_stay_a_table(spark):
+    df, towers = spark.sql("select 1 user, 2 item"), branches(sdc.ParallelTable, *[sdc.LookupTable(2, 1)] * 2)
+
+    def around(wide):
+        return chain(branches(sdc.ConcatTable, chain(towers, sdc.CMulTable()), wide), sdc.CAddTable())
+
+    with pytest.raises(TypeError, match=r"^Linear: input is a table of 2.*JoinTable"):
+        predict(df, around(sdc.Linear(2, 1)), ["user", "item"])
+    assert predict(df, around(chain(sdc.JoinTable(2), sdc.Linear(2, 1))), ["user", "item"]).columns[-1] == "prediction"

@@ -50,7 +50,8 @@ def select(
     target = None if target_col is None else _checked_names(owner, df, "target_col", target_col)
     sizes = [0] * len(leaves(input))
     if model is not None:
-        input = _with_joined_scalars(owner, df, input, readers_of(model, input), joined)
+        numbers = _numbered(input)
+        input = _with_joined_scalars(owner, df, input, numbers, readers_of(model, numbers), joined)
         named = enumerate(zip(leaves(input), readers_by_column(model, input), strict=True))
         sizes = [0 if name in joined or k in dense else _sparse_size(owner, df, name, by) for k, (name, by) in named]
     sources = [
@@ -87,9 +88,14 @@ def select_like(
 
 def readers_by_column(model: Layer, input: Names) -> list[list[Reader]]:
     """The readers of each input column. Their own `input` has the numbers of the columns."""
-    numbers = itertools.count()
-    readers = readers_of(model, map_leaves(lambda _: next(numbers), input))
+    readers = readers_of(model, _numbered(input))
     return [[reader for reader in readers if k in leaves(reader.input)] for k in range(len(leaves(input)))]
+
+
+def _numbered(names: Names) -> Any:
+    """The same table with the number of each column, since a name may occur twice."""
+    numbers = itertools.count()
+    return map_leaves(lambda _: next(numbers), names)
 
 
 def _checked_names(owner: str, df: DataFrame, argument: str, names: Names) -> Any:
@@ -101,18 +107,27 @@ def _checked_names(owner: str, df: DataFrame, argument: str, names: Names) -> An
 
 
 def _with_joined_scalars(
-    owner: str, df: DataFrame, names: Any, readers: list[Reader], joined: dict[str, Numeric]
+    owner: str, df: DataFrame, names: Any, numbers: Any, readers: list[Reader], joined: dict[str, Numeric]
 ) -> Any:
     """A list of scalar columns that reaches a layer that takes one array becomes that array, and goes into `joined`."""
     if not isinstance(names, list):
         return names
-    if any(reader.input is names and reader.layer and not reader.layer._takes_tables for reader in readers):
+    if _is_read_as_array(numbers, readers):
         members = [columns.numeric(owner, df, "input_col", name) for name in names if isinstance(name, str)]
         if len(members) == len(names) and not any(member.depth for member in members):
             dtype, name = np.result_type(*(member.dtype for member in members)), f"array({', '.join(names)})"
             joined[name] = Numeric(sql.array(*(m.column.cast(_SQL_TYPES[dtype.name]) for m in members)), 1, dtype)
             return name
-    return [_with_joined_scalars(owner, df, member, readers, joined) for member in names]
+    inner = zip(names, numbers, strict=True)
+    return [_with_joined_scalars(owner, df, member, number, readers, joined) for member, number in inner]
+
+
+def _is_read_as_array(table: list[Any], readers: list[Reader]) -> bool:
+    """Whether a layer needs one array in the place of these columns, and no other picks some of them."""
+    members = set(leaves(table))
+    return any(reader.input is table and reader.layer and not reader.layer._takes_tables for reader in readers) and all(
+        members.intersection(leaves(reader.input)) in (set(), members) for reader in readers
+    )
 
 
 def _sparse_size(owner: str, df: DataFrame, name: str, readers: list[Reader]) -> int:
