@@ -45,14 +45,13 @@ def kind_of(df: DataFrame, name: columns.Names) -> BinaryKind | None:
     return next((kind for field in fields if (kind := field.metadata.get(METADATA_KEY)) in CRITERIA), None)
 
 
-def reads_one_score(criterion: Criterion) -> bool:
-    """Whether it wants the network's own output, and not a score for each class."""
-    return not (criterion._score_format() or isinstance(criterion, NoLoss))
-
-
-def of_positive_class(pairs: columns.Numeric) -> columns.Numeric:
-    """An array of the second number alone."""
-    return pairs._replace(column=sql.slice(pairs.column, 2, 1))
+def as_input_of(criterion: Criterion, kind: BinaryKind, pairs: columns.Numeric) -> columns.Numeric:
+    """The network's own output, or a score for each class if the criterion wants that."""
+    if not ((scores := criterion._score_format()) or isinstance(criterion, NoLoss)):
+        return pairs._replace(column=sql.slice(pairs.column, 2, 1))
+    if scores and scores.scores == kind == "logits":  # The softmax of [-z, z] would be the sigmoid of 2z.
+        return pairs._replace(column=sql.transform(pairs.column, lambda score: score / 2))
+    return pairs
 
 
 def _one_score(output: Batch) -> np.ndarray:

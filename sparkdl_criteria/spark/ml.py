@@ -29,7 +29,7 @@ from sparkdl_criteria.spark.data.selection import Selection, select
 from sparkdl_criteria.spark.data.step_shapes import with_step_shapes
 from sparkdl_criteria.spark.ml_files import Held, loading_like
 from sparkdl_criteria.spark.ml_invalid import Invalid, SeenIds
-from sparkdl_criteria.spark.ml_outputs import OutputMeaning, sequence_decoder
+from sparkdl_criteria.spark.ml_outputs import OutputMeaning, check_threshold, sequence_decoder
 from sparkdl_criteria.spark.ml_params import LossParams, NetworkParams, TrainingParams, getter, names, param, setter
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 from sparkdl_criteria.training.samples import Samples
@@ -110,6 +110,7 @@ class NetworkEstimator(Estimator, NetworkParams, LossParams, TrainingParams):
             optimizer.learning_rate = optimizer._checked("learning_rate", rate)
         if criterion._parameters():
             criterion._only_decoder("NetworkEstimator")  # If this raises, it should do so before the training.
+        check_threshold(self, criterion._binary_kind())
         if (metrics := named("NetworkEstimator", self.getMetric())) and not self.getValidationIndicatorCol():
             raise ValueError("NetworkEstimator: metric is counted on held-out rows; set validationIndicatorCol")
         df = self._without_invalid(columns.checked_frame("NetworkEstimator", "dataset", dataset), model, criterion)

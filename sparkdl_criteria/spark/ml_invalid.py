@@ -10,7 +10,6 @@ import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.layers.bags import LookupTableSparse
 from sparkdl_criteria.layers.base import Layer
@@ -57,7 +56,7 @@ class Invalid:
                 for reader in readers
                 if isinstance(reader.layer, Table)
                 and not (reader.layer._is_custom or numerics[k].is_sparse)
-                and leaves(reader.input)[0] == k
+                and (reader.input[0] if isinstance(reader.input, list) else reader.input) == k
             ]
             is_replaceable = len(tables) == len(readers) and len(set(map(_spare_id, tables))) == 1
             self._sources.append(_Source(roles.names[k], numerics[k], tables, is_replaceable))

@@ -108,12 +108,9 @@ class OutputMeaning(NamedTuple):
             for k, (raw_name, spec) in enumerate(zip(leaves(raw_names), leaves(specs), strict=True))
         ]
         width = form.width or _last_size(stage.getModel())
-        binary = self._binary_kind(specs, width)
-        if stage.isSet("threshold") and binary is None:
-            raise ValueError(
-                "NetworkModel: threshold needs a network with one output, and BCEWithLogitsCriterion or BCECriterion; "
-                "leave it out"
-            )
+        # Where nothing else tells the width, a threshold says that it is 1. The workers check that.
+        binary = self._binary_kind(specs, width or (1 if self.has_one_output or stage.isSet("threshold") else None))
+        check_threshold(stage, binary)
         if isinstance(specs, list):
             return raw
         if self.decoder is not None:
@@ -131,7 +128,16 @@ class OutputMeaning(NamedTuple):
         """None unless there is one score for each row."""
         if isinstance(specs, list):
             return None
-        return self.binary if specs.rank == 1 or (specs.rank == 2 and (width or self.has_one_output) == 1) else None
+        return self.binary if specs.rank == 1 or (specs.rank == 2 and width == 1) else None
+
+
+def check_threshold(stage: NetworkParams, binary: BinaryKind | None) -> None:
+    """Refuse a threshold for a network that is not binary."""
+    if stage.isSet("threshold") and binary is None:
+        raise ValueError(
+            f"{type(stage).__name__}: threshold needs a network with one output, and BCEWithLogitsCriterion or "
+            "BCECriterion; leave it out"
+        )
 
 
 def sequence_decoder(criterion: Criterion) -> Decoder | None:

@@ -44,8 +44,8 @@ class Scorer(NamedTuple):
         if model is not None:
             model._check_input(chosen.input_specs)
             model = with_step_shapes(df, model, chosen)
-        elif binary_scores.kind_of(df, input_col) and binary_scores.reads_one_score(criterion):
-            sources[0] = binary_scores.of_positive_class(sources[0])
+        elif kind := binary_scores.kind_of(df, input_col):
+            sources[0] = binary_scores.as_input_of(criterion, kind, sources[0])
         return cls(roles, ship(df, criterion, lazy), None if model is None else ship(df, model, lazy)), sources
 
     def bind(self, samples: Samples) -> BoundLoss:

@@ -36,6 +36,9 @@ def test_sparks_evaluators_read_a_binary_model(spark, criterion, tmp_path):
         evaluate(scored, sdc.BCECriterion(), "probability").loss,
     ):
         assert loss == pytest.approx(metrics.log_loss(labels, positive))
+    if isinstance(criterion, sdc.BCEWithLogitsCriterion):
+        loss = CriterionEvaluator(sdc.CrossEntropyCriterion(index_base=0)).evaluate(scored)
+        assert loss == pytest.approx(metrics.log_loss(labels, positive))
     accuracy = MulticlassClassificationEvaluator(metricName="accuracy").evaluate(model.setThreshold(0.7).transform(df))
     assert accuracy == pytest.approx(metrics.accuracy_score(labels, positive > 0.7))
 
@@ -47,8 +50,12 @@ def test_the_label_tells_the_estimator_that_there_is_one_score(spark):
     row = model.transform(df).first()
     assert row.rawPrediction[0] == -row.rawPrediction[1]
     assert row.prediction == (row.probability[1] > 0.5)
-    with pytest.raises(ValueError, match="threshold needs a network with one output"):
+    built = NetworkModel(model.getModel(), sdc.BCEWithLogitsCriterion(), featuresCol="x", threshold=0.5)
+    assert built.transform(df).schema == model.transform(df).schema
+    with pytest.raises(ValueError, match=r"^NetworkModel: threshold needs a network with one output"):
         NetworkModel(network, sdc.MSECriterion(), featuresCol="x", threshold=0.5).transform(df)
+    with pytest.raises(ValueError, match=r"^NetworkEstimator: threshold needs"):
+        NetworkEstimator(sdc.Linear(1, 2), featuresCol="x", threshold=0.5).fit(df)
 
 
 SCHEMA = "id int, user double, items array<int>, x double, label double"
@@ -122,6 +129,13 @@ def test_skip_error_and_unset(fitted, new):
     assert fitted.copy().setModel(network()).setHandleInvalid("error").transform(new.where("id = 2")).count() == 1
     with pytest.raises(TypeError, match="expected 'error', 'skip' or 'keep'"):
         fitted.copy().setHandleInvalid("drop")
+
+
+def test_the_weights_of_a_bag_are_no_ids(spark):
+    bag = sdc.LookupTableSparse(2, 1, init_weight=[[4], [8]])
+    network = chain(branches(sdc.ParallelTable, sdc.Narrow(2, 1, 1), sdc.Identity()), bag)
+    model = NetworkModel(network, featuresCol=["ids", "weights"], handleInvalid="keep")
+    assert model.transform(spark.sql("select array(2, 1) ids, array(0.5d) weights")).first().prediction == [4]
 
 
 def test_a_stream_is_not_counted(spark, fitted, new, tmp_path):
