@@ -21,7 +21,6 @@ from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.layers.dropout import Dropout
 from sparkdl_criteria.layers.linear import Linear
 from sparkdl_criteria.spark import binary_scores
-from sparkdl_criteria.spark.data.columns import quoted
 from sparkdl_criteria.spark.data.outputs import OutputForm
 from sparkdl_criteria.spark.ml_files import Held
 from sparkdl_criteria.spark.ml_params import NetworkParams
@@ -84,17 +83,18 @@ class OutputMeaning(NamedTuple):
 
     def for_spark_ml(self, scored: DataFrame, outputs: list[OutputColumn], prediction_col: str) -> DataFrame:
         """Turn arrays into vectors, and add the metadata that `IndexToString` and `evaluate` read."""
-        for output in outputs:
-            column = sql.col(quoted(output.name))
+        # Columns go by position, since names may repeat. Under Spark Connect, `withColumn` would drop the metadata.
+        names = scored.columns
+        places = [f"c{k}" for k in range(len(names))]
+        cells = [sql.col(place) for place in places]
+        for k, output in enumerate(outputs, len(names) - len(outputs)):
             metadata: dict[str, Any] = {binary_scores.METADATA_KEY: output.binary} if output.binary else {}
             if output.is_vector and output.spec.rank == 2:
-                column = sql.when(column.isNotNull(), array_to_vector(column))
+                cells[k] = sql.when(cells[k].isNotNull(), array_to_vector(cells[k]))
             elif self.label_names and output.name == prediction_col:
                 metadata = {"ml_attr": {"type": "nominal", "vals": self.label_names}}
-            else:
-                continue
-            scored = scored.withColumn(output.name, column.alias(output.name, metadata=metadata))
-        return scored
+            cells[k] = cells[k].alias(places[k], metadata=metadata)
+        return scored.toDF(*places).select(cells).toDF(*names)
 
     def _columns(self, stage: NetworkParams, form: OutputForm, taken: set[str]) -> list[OutputColumn]:
         specs, raw_names, name = form.specs, stage.getRawPredictionCol(), stage.getPredictionCol()

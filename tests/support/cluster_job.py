@@ -191,6 +191,8 @@ seen["vectors"] = evaluate(vectors, tripwire.Squares()).loss
 NetworkModel(sdc.Linear(2, 2, False, init_weight=np.eye(2)), featuresCol="label").save(folder / "stage")
 staged = NetworkModel.load(folder / "stage").transform(vectors.withColumnRenamed("prediction", "target"))
 seen["stages"] = CriterionEvaluator(sdc.MSECriterion(), labelCol="target").evaluate(staged)
+binary = NetworkModel(sdc.Linear(1, 1, False, init_weight=[[2]]), sdc.BCEWithLogitsCriterion())
+seen["log loss"] = CriterionEvaluator().evaluate(binary.transform(spark.sql("select 0.5d features, 1 label")))
 seen["own model"], seen["token ids"] = own_model(), token_ids()
 if "connect" in seen["session"]:
     seen["streamed"] = streamed()

@@ -108,6 +108,7 @@ def test_a_large_module_and_a_layer_of_the_script_train_and_score_as_in_pytorch(
 def test_stages_and_the_doctor(seen):
     assert seen["token ids"] == [[2, 5, 7, 31, 32, 3], [2, 3], None]
     assert (seen["stages"], seen["doctor"]) == (5, [])
+    assert seen["log loss"] == pytest.approx(np.log1p(np.exp(-1)))
     count = 3 if seen["kind"] is standalone else 1
     assert f"Executor {count} of {count}, on " in seen["site"].log("driver")
 
