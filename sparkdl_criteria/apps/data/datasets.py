@@ -112,7 +112,8 @@ def read(
             dataset = _sentences(source, words or column_files.ColumnChoice())
         else:
             dataset = _from_lines(source, wanted, words, names)
-        if dataset.rows.isEmpty():
+        # CSV has been counted. `isEmpty` would cut off the Python worker that reads it, which then prints a traceback.
+        if dataset.source.format != FileFormat.CSV and dataset.rows.isEmpty():
             raise ValueError(f"{owner}: {path} holds no {_UNITS.get(dataset.source.format, 'row')}s ({HIDDEN})")
     return dataset
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, Row, types
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.data.messages import MAX_LINE_MIB, display_path
+from sparkdl_criteria.apps.data.messages import HIDDEN, MAX_LINE_MIB, display_path
 from sparkdl_criteria.apps.data.sources import Source
 from sparkdl_criteria.spark.cluster.settings import set_default
 from sparkdl_criteria.spark.data.columns import quoted
@@ -53,6 +53,8 @@ def read(source: Source, lines: DataFrame, wanted: Sequence[str], given: Sequenc
             if not (other.no_header or other.too_wide or other.multiline):
                 rows, found = candidate, other
     _report_problems(source.owner, found, len(names), "first row" if given else "header")
+    if found.total == found.blank:
+        raise ValueError(f"{source.owner}: {source.path} holds no rows ({HIDDEN})")
     partition_cols = [name for name in rows.columns[len(names) + 1 : -3] if name.lower() not in map(str.lower, names)]
     kept = rows.where(~_is_blank(len(names))).select(
         *rows.columns[: len(names)], *map(quoted, partition_cols), "_file", "_row"
@@ -192,7 +194,7 @@ def _numbered(chunk: pa.RecordBatch, before: int, problem: str | None) -> pa.Rec
 
 
 def _find_problems(rows: DataFrame, count: int) -> Row:
-    """The first row with each type of problem, and the number of blank rows."""
+    """The first row with each type of problem, and the numbers of blank rows and of all."""
     location, cells = sql.struct("_file", "_row", "_problem"), _cells(count)
     tests = {
         "no_header": sql.col("_problem").isNotNull(),
@@ -200,7 +202,7 @@ def _find_problems(rows: DataFrame, count: int) -> Row:
         "multiline": sql.concat_ws("", *cells).rlike("[\r\n]"),
     }
     firsts = [sql.min(sql.when(test, location)).alias(name) for name, test in tests.items()]
-    return rows.agg(*firsts, sql.count_if(_is_blank(count)).alias("blank")).collect()[0]
+    return rows.agg(*firsts, sql.count_if(_is_blank(count)).alias("blank"), sql.count("*").alias("total")).collect()[0]
 
 
 def _report_problems(owner: str, found: Row, count: int, model_row: str) -> None:

@@ -59,6 +59,7 @@ def test_parquet_with_numbers_as_ids(spark, tmp_path):
         ("1,2,3\n", {"chosen": ROLES | {"user": "1"}}, "--user-col is 1, expected the name of a column"),
         ("user,item\na,b\n", {"names": ["user", "item"]}, "starts with the header 'user,item'; leave --columns out"),
         ("user,item\na,b\nc, \n", {}, "row 2 of .* has nothing in item, expected an id"),
+        ("user,item\n,\n", {}, "holds no rows"),
         ("user;item;rating\na;b;4,5\n", {}, "row 1 of .* has '4,5' in rating, .*pass --decimal-comma"),
         ("user,item,date\na,b,01/02/2024\n", {}, "has '01/02/2024' in date, .*--time-format"),
     ],
