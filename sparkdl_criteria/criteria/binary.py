@@ -116,9 +116,6 @@ class BCEWithLogitsCriterion(_Weighted):
     def _binary_kind(self) -> BinaryKind:
         return "logits"
 
-    def _reads_binary_logits(self) -> bool:
-        return True
-
 
 class MultiLabelSoftMarginCriterion(BCEWithLogitsCriterion):
     """BigDL's name for `BCEWithLogitsCriterion`: a separate yes or no for each class.

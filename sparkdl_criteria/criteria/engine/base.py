@@ -162,7 +162,7 @@ class Criterion(Trainable, abc.ABC):
 
     def _reads_binary_logits(self) -> bool:
         """Whether each element of the input is the logit of a yes."""
-        return False
+        return self._binary_kind() == "logits"
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         """The batch as metrics see it. The caller applies the weights of `info` to the result."""
