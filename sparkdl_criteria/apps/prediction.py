@@ -59,9 +59,10 @@ class Job(NamedTuple):
 
 def load(model: str, settings: Settings) -> Job:
     """Load a model's folder or file, and return the job that applies it. Errors come before Spark is started."""
-    if not is_recommender(model) and (settings.top_k or settings.columns is not None):
+    recommends = is_recommender(model)
+    if not recommends and (settings.top_k or settings.columns is not None):
         raise ValueError(f"{OWNER}: --top-k and --columns are for a recommender, and {model} is none; leave them out")
-    if _is_pretrained(model):
+    if not recommends and _is_pretrained(model):
         _refuse_tagger_flags(model, settings)
         scorer, column = load_scorer(OWNER, model, settings.window, settings.stride), settings.input_col or "text"
         return Job(
@@ -79,7 +80,7 @@ def load(model: str, settings: Settings) -> Job:
             f"{OWNER}: --by, --window and --stride are for a language model from Hugging Face, and {model} is none; "
             "leave them out"
         )
-    if is_recommender(model):
+    if recommends:
         recommender, k = Recommender.load(path), settings.top_k or 10
         layout = event_files.Layout({"user": settings.input_col}, settings.columns, settings.encoding)
         return Job(lambda spark: recommending.run(spark, recommender, settings.input or None, settings.out, layout, k))
@@ -128,7 +129,7 @@ def _is_pretrained(model: str) -> bool:
     if model.startswith("hf://"):
         return True
     has = [(local_path(OWNER, model) / name).is_file() for name in ("config.json", "vocabulary.json", "segmenter.json")]
-    return has == [True, False, False] and not is_recommender(model)
+    return has == [True, False, False]
 
 
 def _refuse_tagger_flags(model: str, settings: Settings) -> None:

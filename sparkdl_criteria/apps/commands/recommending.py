@@ -6,7 +6,14 @@ from typing import Annotated
 import typer
 
 from sparkdl_criteria.apps import flags
-from sparkdl_criteria.apps.commands.shared import check_workers, listed_names, result_folder, spark_session, values_of
+from sparkdl_criteria.apps.commands.shared import (
+    check_learning_rate,
+    check_workers,
+    listed_names,
+    result_folder,
+    spark_session,
+    values_of,
+)
 from sparkdl_criteria.apps.data.event_files import Layout
 from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.recommender import folder as saved
@@ -105,8 +112,7 @@ def train_recommender(
 ) -> None:
     """Learn which items to recommend to each user, from ratings or from events such as clicks."""
     check_workers(workers, min_workers, virtual_workers)
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise typer.BadParameter(f"--learning-rate is {learning_rate}, expected a number above 0")
+    check_learning_rate(learning_rate)
     if regularization is not None and not 0 <= regularization < math.inf:
         raise typer.BadParameter(f"--regularization is {regularization}, expected a number of at least 0")
     if recency is not None and not 0 <= recency <= _MAX_RECENCY:

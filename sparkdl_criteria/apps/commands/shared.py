@@ -1,6 +1,7 @@
 """What the commands share: their Spark session, their result folder, and reading their flags."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,12 @@ def check_workers(workers: int, min_workers: int | None, virtual_workers: int | 
         raise typer.BadParameter(
             f"--virtual-workers is {virtual_workers}, expected at least --workers, which is {workers}"
         )
+
+
+def check_learning_rate(learning_rate: float | None) -> None:
+    """Refuse a rate that cannot train. None stands for the job's default."""
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise typer.BadParameter(f"--learning-rate is {learning_rate}, expected a number above 0")
 
 
 def values_of(context: typer.Context, names: Sequence[str]) -> dict[str, Any]:

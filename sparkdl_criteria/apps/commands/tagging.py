@@ -1,12 +1,17 @@
 """The flags of `train-tagger`."""
 
-import math
 from typing import Annotated
 
 import typer
 
 from sparkdl_criteria.apps import flags, tagger
-from sparkdl_criteria.apps.commands.shared import check_workers, result_folder, spark_session, values_of
+from sparkdl_criteria.apps.commands.shared import (
+    check_learning_rate,
+    check_workers,
+    result_folder,
+    spark_session,
+    values_of,
+)
 from sparkdl_criteria.apps.tagger.folder import CRF, ENCODER
 
 
@@ -87,8 +92,7 @@ def train_tagger(
         raise typer.BadParameter(f"--encoder takes the place of --model, which is {model.value}; leave one of them out")
     if encoder == "":
         raise typer.BadParameter("--encoder is empty, expected hf://OWNER/NAME or a folder")
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise typer.BadParameter(f"--learning-rate is {learning_rate}, expected a number above 0")
+    check_learning_rate(learning_rate)
     files = [*tagger.FILES, *[CRF] * crf, *[ENCODER] * (encoder is not None)]
     folder = result_folder("train_tagger", out, files, overwrite, train, valid)
     settings = tagger.Settings(**values_of(context, tagger.Settings._fields))._replace(model=model, metric=metric or ())
