@@ -11,6 +11,7 @@ import hashlib
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,12 @@ class MachineCode(NamedTuple):
     bitcode: bytes
     entry_symbol: bytes
     environment_symbol: bytes
+
+
+@contextlib.contextmanager
+def claim(key: str) -> Iterator[MachineCode | None]:
+    """The entry stored under `key`. If there is none, the caller compiles and writes it during the block."""
+    yield read(key)
 
 
 def read(key: str) -> MachineCode | None:

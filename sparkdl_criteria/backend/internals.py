@@ -8,6 +8,7 @@ It provides three things:
 - The address of a compiled function, which the thread pool's workers call.
 """
 
+import contextlib
 import hashlib
 import sys
 from collections.abc import Callable, Mapping
@@ -130,15 +131,15 @@ class Kernel(registry.CPUDispatcher):
         switches = (config.BOUNDSCHECK, int(config.OPT), config.LOOP_VECTORIZE, config.SLP_VECTORIZE)
         name = (function.__module__, function.__qualname__)
         key = repr((name, list(map(_describe, signature)), versions, target, switches))
-        code = cache.read(key) if self._cacheable else None
-        if code is not None:
-            return self._link(code)
-        self.targetctx.refresh()
-        result = self._compiler.compile(signature, None)
-        if self._cacheable and not result.library.has_dynamic_globals:
-            object_code, bitcode = result.library.serialize_using_object_code()[2]
-            symbols = (result.fndesc.llvm_cpython_wrapper_name.encode(), result.fndesc.env_name.encode())
-            cache.write(key, cache.MachineCode(object_code, bitcode, *symbols))
+        with cache.claim(key) if self._cacheable else contextlib.nullcontext() as code:
+            if code is not None:
+                return self._link(code)
+            self.targetctx.refresh()
+            result = self._compiler.compile(signature, None)
+            if self._cacheable and not result.library.has_dynamic_globals:
+                object_code, bitcode = result.library.serialize_using_object_code()[2]
+                symbols = (result.fndesc.llvm_cpython_wrapper_name.encode(), result.fndesc.env_name.encode())
+                cache.write(key, cache.MachineCode(object_code, bitcode, *symbols))
         return result.entry_point
 
     def _link(self, code: cache.MachineCode) -> Compiled:
