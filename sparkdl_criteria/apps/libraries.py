@@ -28,6 +28,7 @@ LIBRARIES = {
     "pandas": Library("pandas", "1.0.5"),  # Spark asks for it.
     "psutil": Library("psutil", "5.9"),
     "zmq": Library("pyzmq", "26"),
+    "cryptography": Library("cryptography", "38"),
     "safetensors": Library("safetensors", "0.4"),
     "threadpoolctl": Library("threadpoolctl", "3.5"),
     "tqdm": Library("tqdm", "4.66"),

@@ -1,6 +1,7 @@
 """The base of layers that hold a list of layers, and `Sequential`."""
 
 import textwrap
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from sparkdl_criteria.core import checks
@@ -133,11 +134,20 @@ class Sequential(Container):
             context.notes[self] = PADDED
         return y, _Saved(calls, packing, unpacked)
 
-    def _backward(self, x: Activity, saved: _Saved, grad_output: Activity, needs_input_grad: bool) -> "Activity | None":
+    def _backward(
+        self,
+        x: Activity,
+        saved: _Saved,
+        grad_output: Activity,
+        needs_input_grad: bool,
+        before_layer: Callable[[int], None] | None = None,
+    ) -> "Activity | None":
         (calls, packing, unpacked), grad = saved, grad_output
         if packing is not None and unpacked is not None:
             grad = map_leaves(lambda batch, steps: packing.pack(batch) if steps else batch, grad, unpacked)
         for number, call in reversed(list(enumerate(calls))):
+            if before_layer:
+                before_layer(number)
             input = x if number == 0 and packing is None else call.input
             grad = call.layer._call_backward(input, call.saved, grad, needs_input_grad or number > 0)
             if grad is None:

@@ -1,7 +1,6 @@
 """A task's part in the group of workers: being let in, connecting to the others, and leaving."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.cluster.tasks import Fault
 from sparkdl_criteria.spark.transport.addresses import Address, Network
 from sparkdl_criteria.spark.transport.link import CoordinatorFault, Link, Reply
-from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
+from sparkdl_criteria.spark.transport.peers import Endpoints, Peers, Stopped, Timeouts
 from sparkdl_criteria.spark.transport.sockets import Keys
 from sparkdl_criteria.training.group import ProcessGroup
 
@@ -51,21 +50,16 @@ def joined(context: zmq.Context, contact: Contact, network: Network, rank: int) 
     with contact.link(context) as link:
         verdict: list[str | None] | None = None
         try:
-            # The Python workers of an executor are children of one process.
-            own = [network.own_address(), os.getppid()]
-            workers = _started(link.request("join", rank, tasks.context().attemptNumber(), own))
-            in_executor = [other for other, announced in enumerate(workers) if announced == own]
-            peers = Peers(context, contact.keys, [host for host, _ in workers], rank, contact.timeouts, in_executor)
-            with contextlib.closing(peers):
-                ports, paths = zip(*_started(link.request("exchange", rank, [peers.ports, peers.paths])), strict=True)
-                peers.join(ports, paths)
-            try:
-                yield peers
-            except (Stopped, Fault):
-                raise
-            except Exception:
-                peers.stop()
-                raise
+            hosts = _started(link.request("join", rank, tasks.context().attemptNumber(), network.own_address()))
+            with contextlib.closing(Peers(context, contact.keys, hosts, rank, contact.timeouts)) as peers:
+                peers.join([Endpoints(*other) for other in _started(link.request("exchange", rank, peers.endpoints))])
+                try:
+                    yield peers
+                except (Stopped, Fault):
+                    raise
+                except Exception:
+                    peers.stop()
+                    raise
         except Fault as fault:
             verdict = ["failed", str(fault)]
             raise

@@ -1,42 +1,141 @@
-"""Dealing the rows of a step out anew, so that the workers finish together and each has rows of similar length.
+"""Moving rows between the workers, so that in each step all have about equally many tokens.
 
-Rows fall to workers by their hashes. Of 32 sentences, one of two workers then has on average a fifth more tokens than
-its half, and both pad short ones to long ones. For a large model it costs far less to send the batch around.
+Rows fall to workers by their hashes. Of 128 sentences, one of two workers then has on average a tenth more tokens than
+its half, and the other waits for it. Rows move for many steps at once, so that a step needs no further round. Where a
+row goes depends on its own batch alone, so a run that resumes at any step computes the same bits.
 """
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.core.collective import Collective, Message
+from sparkdl_criteria.core.collective import Message
 from sparkdl_criteria.core.sequences import Batch, Sequences, offsets_of, values_of
 from sparkdl_criteria.interop.module import groups
 from sparkdl_criteria.interop.module.layer import TorchModule
-from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.training.group import ProcessGroup
+from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.samples import Samples
+from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.workers import Workers
+
+# The most rows and bytes, on all workers together, of the steps that are balanced at once.
+_BLOCK_ROWS, _BLOCK_BYTES = 1 << 13, 1 << 24
+
+#: For each worker of this process: its rows of one step, and a random key for each.
+Shares = list[tuple[Samples, np.ndarray]]
+#: The same with the rows' numbers in the store.
+StoredShares = list[tuple[np.ndarray, np.ndarray]]
 
 
-def is_worthwhile(model: Layer, largest_row: Samples, batch_size: int) -> bool:
-    """Whether a batch has at most half the bytes of the PyTorch modules' weights. All workers get the same answer."""
-    modules = [member for member in model._members() if isinstance(member, TorchModule)]
-    weight_bytes = sum(parameter.value.nbytes for module in modules for parameter in module._parameters())
-    return 0 < 2 * batch_size * sum(values_of(column).nbytes for column in largest_row.columns) <= weight_bytes
+class Rows(NamedTuple):
+    """What all workers know of each row of some steps."""
+
+    steps: np.ndarray
+    #: The worker that has the row in its store.
+    holders: np.ndarray
+    #: Of the first column, or 1.
+    lengths: np.ndarray
+    keys: np.ndarray
+
+    def select(self, index: np.ndarray) -> "Rows":
+        """Some of the rows."""
+        return Rows(*(field[index] for field in self))
 
 
-def dealt_out(collective: Collective, samples: Samples, keys: np.ndarray) -> tuple[Samples, np.ndarray]:
-    """This worker's new rows with their random keys, given those that it holds. The first worker gets the shortest."""
-    message = samples.to_message() | {"keys": keys}
-    parts = [part for part in collective.all_gather(message) if len(part["keys"])]
-    keys, origins = (np.concatenate([part[name] for part in parts]) for name in ("keys", "origins"))
-    columns = [_joined(name, k, parts) for k, name in enumerate(samples.roles.names)]
-    lengths = columns[0].lengths if isinstance(columns[0], Sequences) else np.ones(len(keys), np.int64)
-    order = np.lexsort([keys, lengths])
-    start, stop = groups.even_shares(lengths[order], collective.size)[collective.rank :][:2]
-    rows = order[start:stop]
-    return Samples(samples.roles, [_take(column, rows) for column in columns], origins[rows]), keys[rows]
+class Balancer:
+    """Gives the workers of this process their rows. `largest_row` is the same in all processes."""
+
+    def __init__(self, plan: Plan, group: ProcessGroup, workers: Workers, store: Store, largest_row: Samples) -> None:
+        self._group, self._ranks, self._workers, self._store = group, workers.ranks, workers.size, store
+        batch_bytes = plan.batch_size * sum(values_of(column).nbytes for column in largest_row.columns)
+        self._steps_at_once = max(min(_BLOCK_ROWS // plan.batch_size, _BLOCK_BYTES // max(batch_bytes, 1)), 1)
+        # PyTorch modules get padded rows. If they are large, it pays to move most rows, so that lengths are alike.
+        modules = [member for member in plan.model._members() if isinstance(member, TorchModule)]
+        module_bytes = sum(parameter.value.nbytes for module in modules for parameter in module._parameters())
+        self._assign = by_length if 0 < 2 * batch_bytes <= module_bytes else by_surplus
+
+    def steps(self, stored: Iterator[StoredShares]) -> Iterator[Shares]:
+        """The shares of each step. All processes must take the same steps."""
+        if self._workers == 1:
+            yield from ([(self._store.take(rows), keys)] for ((rows, keys),) in stored)
+        while block := list(itertools.islice(stored, self._steps_at_once)):
+            samples, keys, counts = self._balanced(block)
+            bounds = itertools.pairwise(offsets_of(counts).tolist())
+            for _ in block:
+                parts = [np.arange(*next(bounds)) for _ in self._ranks]
+                yield [(_select(samples, rows), keys[rows]) for rows in parts]
+
+    def _balanced(self, block: list[StoredShares]) -> tuple[Samples, np.ndarray, np.ndarray]:
+        """This process's rows and keys in the order of steps and workers, and how many rows each share has."""
+        numbers, keys = zip(*itertools.chain(*block), strict=True)
+        held, ranks = self._store.take(np.concatenate(numbers)), self._ranks
+        steps, local = np.divmod(np.repeat(np.arange(len(numbers)), list(map(len, numbers))), len(ranks))
+        lengths = held.columns[0].lengths if isinstance(held.columns[0], Sequences) else np.ones_like(steps)
+        known = self._group.all_gather(Rows(steps, local + ranks.start, lengths, np.concatenate(keys))._asdict())
+        rows = Rows(*(np.concatenate([message[name] for message in known]) for name in Rows._fields))
+        # Sorted, the rows no longer tell how the workers are spread over processes.
+        order = np.lexsort([rows.keys, rows.holders, rows.steps])
+        takers = np.empty_like(order)
+        takers[order] = self._assign(rows.select(order), len(block), self._workers)
+
+        is_held, is_moved = (rows.holders >= ranks.start) & (rows.holders < ranks.stop), takers != rows.holders
+        moved = self._group.all_gather(_select(held, np.flatnonzero(is_moved[is_held])).to_message())
+        # Each row's place among those that are held, followed by those that have moved.
+        places = np.where(is_held, np.cumsum(is_held), len(steps) + np.cumsum(is_moved)) - 1
+        taken = order[(takers[order] >= ranks.start) & (takers[order] < ranks.stop)]
+        shares = rows.steps[taken] * len(ranks) + takers[taken] - ranks.start
+        taken = taken[np.argsort(shares, kind="stable")]
+        samples = _select(_joined(held, moved), places[taken])
+        return samples, rows.keys[taken], np.bincount(shares, minlength=len(numbers))
 
 
-def _joined(name: str, k: int, parts: list[Message]) -> Batch:
+def by_surplus(rows: Rows, steps: int, workers: int) -> np.ndarray:
+    """The worker for each row, so that few move. Each keeps rows up to an even share, and the rest fill the gaps.
+
+    The rows are sorted by step and holder. A row costs its length and one more.
+    """
+    costs, shares = (rows.lengths + 1) * workers, rows.steps * workers + rows.holders
+    even = np.bincount(rows.steps, costs, steps) / workers
+    before = _sums_before(costs, shares)
+    is_surplus = (before > 0) & (before + costs / 2 > even[rows.steps])
+    kept = np.bincount(shares, costs * ~is_surplus, steps * workers).reshape(steps, workers)
+    gap_ends = np.maximum(even[:, None] - kept, 0).cumsum(axis=1)
+    at, costs = rows.steps[is_surplus], costs[is_surplus]
+    middles = (_sums_before(costs, at) + costs / 2) / np.bincount(at, costs)[at] * gap_ends[at, -1]
+    takers = rows.holders.copy()
+    takers[is_surplus] = (gap_ends[at] < middles[:, None]).sum(axis=1)
+    return takers
+
+
+def by_length(rows: Rows, steps: int, workers: int) -> np.ndarray:
+    """The worker for each row, so that each has rows of similar length and the first has the shortest."""
+    order, takers = np.lexsort([rows.keys, rows.lengths, rows.steps]), np.empty_like(rows.holders)
+    for batch in np.split(order, np.searchsorted(rows.steps, np.arange(1, steps))):
+        takers[batch] = np.repeat(np.arange(workers), np.diff(groups.even_shares(rows.lengths[batch], workers)))
+    return takers
+
+
+def _sums_before(values: np.ndarray, sorted_ids: np.ndarray) -> np.ndarray:
+    """For each value, the sum of the earlier ones that have its id."""
+    sums = np.cumsum(values) - values
+    return sums - sums[np.searchsorted(sorted_ids, sorted_ids)]
+
+
+def _joined(held: Samples, messages: list[Message]) -> Samples:
+    parts = [part for part in (held.to_message(), *messages) if len(part["origins"])]
+    if not parts:
+        return held
+    columns = [_joined_column(name, k, parts) for k, name in enumerate(held.roles.names)]
+    return Samples(held.roles, columns, np.concatenate([part["origins"] for part in parts]))
+
+
+def _joined_column(name: str, k: int, parts: list[Message]) -> Batch:
     arrays = [part[f"values {k}"] for part in parts]
-    filled = [array for array in arrays if len(array)] or arrays[:1]  # Empty sequences do not tell their steps' shape.
+    # Empty sequences may not tell their steps' shape.
+    filled = [array for array in arrays if len(array)] or [max(arrays, key=np.ndim)]
     if len(shapes := sorted({array.shape[1:] for array in filled})) > 1:
         raise ValueError(
             f"fit: {name} has inner arrays of shape {shapes[0]} and of {shapes[1]}; only the outermost array may vary "
@@ -47,9 +146,15 @@ def _joined(name: str, k: int, parts: list[Message]) -> Batch:
     return Sequences(np.concatenate(filled), np.concatenate([part[f"lengths {k}"] for part in parts]))
 
 
+def _select(samples: Samples, rows: np.ndarray) -> Samples:
+    """Copies of some rows."""
+    return Samples(samples.roles, [_take(column, rows) for column in samples.columns], samples.origins[rows])
+
+
 def _take(column: Batch, rows: np.ndarray) -> Batch:
     if isinstance(column, np.ndarray):
-        return column[rows]
-    offsets = offsets_of(lengths := column.lengths[rows])
-    steps = np.repeat(column._offsets[rows] - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return Sequences._trusted(column.values[steps], offsets)
+        return column.take(rows, 0)
+    starts = column._offsets[rows]
+    offsets = offsets_of(lengths := column._offsets[rows + 1] - starts)
+    steps = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return Sequences._trusted(column.values.take(steps, 0), offsets)

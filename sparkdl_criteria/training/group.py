@@ -38,6 +38,11 @@ class ProcessGroup:
     A subclass supplies the transport in `_send` and `_receive`. This class alone is a group of one.
     """
 
+    #: Whether messages cross a network.
+    spans_hosts = False
+    #: Whether another thread of this worker needs the core while a call waits.
+    is_computing = False
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
         #: Each distance, the longest first, with how many workers' parts travel over it.
@@ -144,7 +149,7 @@ class ProcessGroup:
         return {"end": vector[start:stop], "start": vector[: max(wrapped, 0)]}
 
     def _send(self, distance: int, message: Message) -> None:
-        """Copy a message and send it to worker rank + `distance`, without waiting for it to be received."""
+        """Send to worker rank + `distance`, which may be sending too. Afterwards the arrays may be changed."""
         raise NotImplementedError
 
     def _receive(self, distance: int) -> Message:

@@ -11,6 +11,7 @@ import numpy as np
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.training import diagnosis, empty_batch
+from sparkdl_criteria.training.balance import Balancer
 from sparkdl_criteria.training.batching import BatchSampler
 from sparkdl_criteria.training.checkpoints import DATA_ENTRIES, Checkpoints, Position
 from sparkdl_criteria.training.group import ProcessGroup
@@ -99,7 +100,7 @@ class Replica:
     """Trains the model and the criterion of `plan` in place, in step with the other members of `group`."""
 
     def __init__(self, plan: Plan, group: ProcessGroup, store: Store, validation: Store | None) -> None:
-        self._plan, self._group, self._store = plan, group, store
+        self._plan, self._group = plan, group
         self._workers = workers = (
             VirtualWorkers(group, *plan.trained, plan.virtual_workers)
             if plan.virtual_workers
@@ -118,6 +119,7 @@ class Replica:
             raise ValueError(_NOTHING_TO_LEARN)
         for rows in filter(None, (store, validation)):
             rows.adopt_step_shapes(example)
+        self._balancer = Balancer(plan, group, workers, store, example)
         self._stepper = Stepper(plan, group, workers, example)
         self._validation = Validation(plan, group, workers, held_out, example) if held_out else None
         self._checkpoints = None
@@ -179,9 +181,9 @@ class Replica:
         steps, clock = plan.epochs * per_epoch, time.perf_counter()
         for worker in self._workers.local:
             worker.model.training()
-        for shares in self._sampler.epoch(epoch, at.step % per_epoch):
+        for shares in self._balancer.steps(self._sampler.epoch(epoch, at.step % per_epoch)):
             name = f"step {at.step + 1} of {steps} (epoch {epoch})"
-            batch = self._stepper.step([(self._store.take(rows), keys) for rows, keys in shares], name)
+            batch = self._stepper.step(shares, name)
             before, clock = clock, time.perf_counter()
             at.step, at.totals, at.seconds = at.step + 1, at.totals + batch, at.seconds + clock - before
             speed.add(batch.count, clock - before)

@@ -13,6 +13,9 @@ from sparkdl_criteria.training.group import ProcessGroup, tree_nodes
 # no new pages, which halves the processor time for 10 million weights.
 _BUCKET_PER_WORKER = 1 << 17
 
+#: Views of flat gradients that travel together.
+Bucket = list[np.ndarray]
+
 
 def all_reduce_totals(group: ProcessGroup, totals: Totals) -> Totals:
     """The totals of the whole batch."""
@@ -25,23 +28,49 @@ def all_reduce_totals(group: ProcessGroup, totals: Totals) -> Totals:
     )
 
 
-def all_reduce_gradients(group: ProcessGroup, parameters: list[Parameter], totals: Totals) -> Totals:
-    """Give each parameter the gradient of the whole batch, and return its totals. Embeddings send touched rows."""
+def all_reduce_gradients(
+    group: ProcessGroup, parameters: list[Parameter], totals: Totals, summed_buckets: int = 0
+) -> Totals:
+    """Give each parameter the gradient of the whole batch, and return its totals. Embeddings send touched rows.
+
+    The first `summed_buckets` of `dense_buckets` have been through `sum_buckets` already.
+    """
     if group.size == 1:
         return totals
-    forms = _forms(group, [parameters])
-    sparse = [parameters[k] for k in np.flatnonzero(forms == GradForm.ROWS)]
-    dense = [parameters[k].grad.reshape(-1) for k in np.flatnonzero(forms == GradForm.DENSE)]
-    local, buckets = totals_message(totals) | _take_rows(sparse), _buckets(dense, _BUCKET_PER_WORKER * group.size)
-    if group.size == 2:  # One exchange moves no more bytes than an all-reduce, and saves its two waits.
-        messages = _swap_and_add(group, list(buckets) or [[]], local)
+    forms = list(zip(parameters, _forms(group, [parameters]), strict=True))
+    sparse = [parameter for parameter, form in forms if form == GradForm.ROWS]
+    buckets = _buckets_of(group, [parameter for parameter, form in forms if form == GradForm.DENSE])[summed_buckets:]
+    local = totals_message(totals) | _take_rows(sparse)
+    if group.size == 2:
+        messages = _swap_and_add(group, buckets or [[]], local)
     else:
         messages = group.all_gather(local) if sparse else []
-        for bucket in buckets:
-            group.all_reduce(vector := np.concatenate(bucket))
-            _scatter(vector, bucket)
+        sum_buckets(group, buckets)
     _add_rows(sparse, messages)
     return summed_totals(messages) if messages else all_reduce_totals(group, totals)
+
+
+def bucket_size(group: ProcessGroup) -> int:
+    """The numbers in a full bucket."""
+    return _BUCKET_PER_WORKER * group.size
+
+
+def dense_buckets(group: ProcessGroup, parameters: list[Parameter]) -> list[Bucket]:
+    """The buckets of `all_reduce_gradients`, for parameters whose gradients have the same form on all workers."""
+    return _buckets_of(group, [parameter for parameter in parameters if parameter._grad_form is GradForm.DENSE])
+
+
+def sum_buckets(group: ProcessGroup, buckets: list[Bucket]) -> None:
+    """Replace each by its sum over the workers."""
+    if group.size == 2:  # One exchange moves no more bytes than an all-reduce, and saves its two waits.
+        _swap_and_add(group, buckets, {})
+        return
+    for bucket in buckets:
+        if len(bucket) == 1:
+            group.all_reduce(bucket[0])
+        else:
+            group.all_reduce(vector := np.concatenate(bucket))
+            _scatter(vector, bucket)
 
 
 def all_reduce_in_order(
@@ -61,9 +90,7 @@ def all_reduce_in_order(
         for node, flat in tree_nodes(ranks, workers, [parameters[k].grad.reshape(-1) for parameters in copies]).items():
             dense.setdefault(flat.dtype, {}).setdefault(node, []).append(flat)
     for nodes in dense.values() if group.size > 1 else ():
-        for buckets in zip(
-            *(_buckets(flats, _BUCKET_PER_WORKER * group.size) for flats in nodes.values()), strict=True
-        ):
+        for buckets in zip(*(_buckets(flats, bucket_size(group)) for flats in nodes.values()), strict=True):
             _scatter(group.sum_tree(dict(zip(nodes, map(np.concatenate, buckets), strict=True))), buckets[0])
     return summed_totals(messages)
 
@@ -76,14 +103,19 @@ def _forms(group: ProcessGroup, copies: list[list[Parameter]]) -> np.ndarray:
     return np.max([message["forms"] for message in group.all_gather({"forms": forms})], axis=0)
 
 
-def _scatter(vector: np.ndarray, bucket: list[np.ndarray]) -> None:
+def _scatter(vector: np.ndarray, bucket: Bucket) -> None:
     for flat in bucket:
         flat[:], vector = vector[: len(flat)], vector[len(flat) :]
 
 
-def _buckets(arrays: list[np.ndarray], size: int) -> Iterator[list[np.ndarray]]:
+def _buckets_of(group: ProcessGroup, dense: list[Parameter]) -> list[Bucket]:
+    """The last layer comes first, as in the backward pass."""
+    return list(_buckets([parameter.grad.reshape(-1) for parameter in reversed(dense)], bucket_size(group)))
+
+
+def _buckets(arrays: list[np.ndarray], size: int) -> Iterator[Bucket]:
     """Views of flat arrays, with `size` numbers in each bucket but the last."""
-    bucket: list[np.ndarray] = []
+    bucket: Bucket = []
     free = size
     for array in arrays:
         while len(array) >= free:
@@ -94,18 +126,15 @@ def _buckets(arrays: list[np.ndarray], size: int) -> Iterator[list[np.ndarray]]:
         yield bucket
 
 
-def _swap_and_add(group: ProcessGroup, buckets: list[list[np.ndarray]], extra: Message) -> list[Message]:
+def _swap_and_add(group: ProcessGroup, buckets: list[Bucket], extra: Message) -> list[Message]:
     """Add the other worker's buckets to this one's. `extra` travels with the last, and both are returned by rank."""
     sent = (
-        {"dense": np.concatenate([np.empty(0, np.float32), *bucket])} | (extra if bucket is buckets[-1] else {})
-        for bucket in buckets
+        {str(k): flat for k, flat in enumerate(bucket)} | (extra if bucket is buckets[-1] else {}) for bucket in buckets
     )
     with np.errstate(over="ignore", invalid="ignore"):
         for bucket, received in zip(buckets, group.swap(sent), strict=True):
-            other = received["dense"]
-            for flat in bucket:
-                flat += other[: len(flat)]
-                other = other[len(flat) :]
+            for k, flat in enumerate(bucket):
+                flat += received[str(k)]
     return [received, extra] if group.rank else [extra, received]
 
 

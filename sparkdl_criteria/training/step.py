@@ -9,7 +9,8 @@ from sparkdl_criteria.core.context import SCORING, Context
 from sparkdl_criteria.core.parameter import Parameter
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss
 from sparkdl_criteria.criteria.engine.totals import Totals
-from sparkdl_criteria.training import balance, diagnosis, empty_batch
+from sparkdl_criteria.training import diagnosis, empty_batch
+from sparkdl_criteria.training.balance import Shares
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.optimizers import clip_gradient_norm
 from sparkdl_criteria.training.plan import Plan
@@ -35,7 +36,6 @@ class Stepper:
         self._plan, self._group, self._workers, self._example = plan, group, workers, example
         self._buffer_shapes = {array: array.shape for array in plan.state() if not isinstance(array, Parameter)}
         self._needs_keys = plan.model._holds_user_code() or any(layer._random for layer in plan.model._members())
-        self._balances = workers.size > 1 and balance.is_worthwhile(plan.model, example, plan.batch_size)
 
     def show_example(self, worker: Worker) -> None:
         """A `TorchModule` fills a batch without rows from a real row, which every worker must have seen by then."""
@@ -43,7 +43,7 @@ class Stepper:
             with self._example.naming_rows():
                 worker.model.evaluate()._call(self._example.input, SCORING)
 
-    def step(self, shares: list[tuple[Samples, np.ndarray]], name: str) -> Totals:
+    def step(self, shares: Shares, name: str) -> Totals:
         """Train on the rows and random keys of each local worker, and return the totals of the whole batch."""
         plan, workers = self._plan, self._workers
         passes = workers.run(lambda k: self._forward(workers.local[k], *shares[k]))
@@ -69,8 +69,6 @@ class Stepper:
         return totals
 
     def _forward(self, worker: Worker, samples: Samples, keys: np.ndarray) -> _Forward:
-        if self._balances:
-            samples, keys = balance.dealt_out(worker.collective, samples, keys)
         if samples.is_blank:
             samples, keys = empty_batch.without_rows(self._example), keys[:0]
         for parameter in worker.parameters:
@@ -98,5 +96,5 @@ class Stepper:
     def _backward(self, worker: Worker, forward: _Forward, scales: list[np.ndarray]) -> Totals:
         with forward.samples.naming_rows(after_model=True):
             forward.loss.run(scales, grad_output := forward.loss.new_grad_input())
-        worker.model._call_backward(forward.input, forward.saved, grad_output, False)
+        self._workers.backward(worker.model, forward.input, forward.saved, grad_output)
         return forward.loss.totals

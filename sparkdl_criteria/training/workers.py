@@ -7,20 +7,23 @@ are added in a fixed order. So no bit depends on the number of processes.
 import copy
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sparkdl_criteria.core.collective import Collective, Message
 from sparkdl_criteria.core.parameter import Parameter
+from sparkdl_criteria.core.tables import Activity
 from sparkdl_criteria.core.trainable import parameters_of
 from sparkdl_criteria.core.warn import warn
 from sparkdl_criteria.criteria.engine.base import Criterion
 from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.layers.base import Layer
+from sparkdl_criteria.layers.containers import Sequential
 from sparkdl_criteria.training import replicas
 from sparkdl_criteria.training.group import ProcessGroup, tree_nodes
 from sparkdl_criteria.training.lockstep import Lockstep
+from sparkdl_criteria.training.overlap import Overlap
 
 Result = TypeVar("Result")
 
@@ -43,9 +46,21 @@ class Workers:
         self.size, self.ranks = group.size, range(group.rank, group.rank + 1)
         #: The first has the model that the optimizer steps.
         self.local = [Worker(model, criterion, parameters_of("fit", (model, criterion)), group)]
+        self._overlap: Overlap | None = None
 
     def start(self) -> None:
         """Call this once the model has the state to train from."""
+        (worker,) = self.local
+        if overlap := Overlap.if_worthwhile(self._group, worker.model, worker.parameters):
+            self._overlap, self.local = overlap, [worker._replace(collective=overlap)]
+
+    def backward(self, model: Layer, x: Activity, saved: Any, grad_output: Activity) -> None:
+        """The backward pass of a local worker's model. It may start on the work of `sum_gradients`."""
+        if self._overlap and isinstance(model, Sequential):
+            with self._overlap.during_backward() as before_layer:
+                model._backward(x, saved, grad_output, False, before_layer)
+        else:
+            model._call_backward(x, saved, grad_output, False)
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
         """`work(k)` for each index of `local`. It may use the collective of that worker."""
@@ -57,10 +72,13 @@ class Workers:
 
     def sum_gradients(self, totals: list[Totals]) -> Totals:
         """Give the first local worker the gradient of the whole batch, and return its totals."""
-        return replicas.all_reduce_gradients(self._group, self.local[0].parameters, totals[0])
+        summed = self._overlap.started if self._overlap else 0
+        return replicas.all_reduce_gradients(self._group, self.local[0].parameters, totals[0], summed)
 
     def close(self) -> None:
         """Free what `start` has made."""
+        if self._overlap:
+            self._overlap.close()
 
 
 class VirtualWorkers(Workers):

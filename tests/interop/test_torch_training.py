@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.io.fingerprint import describe
-from sparkdl_criteria.training import balance
 from sparkdl_criteria.training.checkpoints import Checkpointing
 from sparkdl_criteria.training.plan import Plan
+from sparkdl_criteria.training.step import Stepper
 
 ROWS, BATCH, EPOCHS = 12, 4, 2
 RANDOM = np.random.default_rng(0)
@@ -183,9 +183,11 @@ def test_a_large_module_gets_rows_of_similar_length_and_the_same_result(workers,
         outputs = torch.cat([expected(ids := torch.tensor(rows[k])[None], torch.ones_like(ids)) for k in batch])
         nn.functional.mse_loss(outputs, torch.tensor(Y[batch])).backward()
         optimizer.step()
-    dealt, deal = [], balance.dealt_out
+    dealt, step = [], Stepper.step
     monkeypatch.setattr(
-        balance, "dealt_out", lambda group, *held: dealt.append((group.rank, new := deal(group, *held))) or new
+        Stepper,
+        "step",
+        lambda self, shares, name: dealt.append((self._group.rank, shares[0])) or step(self, shares, name),
     )
     plan = plan_of(module, sdc.SGD(0.01))._replace(max_grad_norm=math.inf)
     assert_all_reach(train(plan, (sdc.Sequences.from_list(rows), Y), [0] * ROWS, workers), expected.state_dict())

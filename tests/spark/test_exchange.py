@@ -2,15 +2,18 @@
 
 import collections
 import contextlib
+import itertools
 import multiprocessing
 import os
+import socket
+import ssl
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 import replica
-import safetensors.numpy
 import strangers
 import zmq
 from hypothesis import given, settings
@@ -19,26 +22,40 @@ from replica import in_threads, queued
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark.cluster.tasks import Fault
-from sparkdl_criteria.spark.transport import sockets
-from sparkdl_criteria.spark.transport.peers import Peers, Stopped, Timeouts
+from sparkdl_criteria.spark.transport import connections, sockets, tls
+from sparkdl_criteria.spark.transport.peers import Endpoints, Peers, Stopped, Timeouts
 from sparkdl_criteria.training.replicas import all_reduce_gradients, all_reduce_totals
 
 PATIENT = Timeouts(120, 240)
+AES_GCM = "TLS_AES_256_GCM_SHA384", "TLSv1.3"
 
 
 @contextlib.contextmanager
-def listening(size, timeouts=PATIENT, executors=None):
-    keys, contexts = sockets.Keys.new(), [zmq.Context() for _ in range(size)]
-    try:
-        together = [[k for k in range(size) if executors and executors[k] == executors[rank]] for rank in range(size)]
-        yield [Peers(contexts[k], keys, ["127.0.0.1"] * size, k, timeouts, together[k]) for k in range(size)]
-    finally:
-        for context in contexts:
-            context.destroy()
+def listening(size, timeouts=PATIENT):
+    keys = sockets.Keys.new()
+    with contextlib.ExitStack() as stack:
+        groups = [Peers(zmq.Context(), keys, ["127.0.0.1"] * size, rank, timeouts) for rank in range(size)]
+        for group in groups:
+            stack.callback(end, group)
+        yield groups
 
 
-def join(groups):
-    in_threads(groups, lambda group: group.join([peer.ports for peer in groups], [peer.paths for peer in groups]))
+def end(group):
+    group.close()
+    group._context.destroy()
+
+
+def over_tls(groups):
+    return [group.endpoints._replace(path="") for group in groups]
+
+
+def join(groups, tls=True):
+    in_threads(groups, lambda group: group.join(over_tls(groups) if tls else [peer.endpoints for peer in groups]))
+
+
+def cipher(group):
+    connection = group._senders[1].connection
+    return connection.cipher()[:2] if isinstance(connection, ssl.SSLSocket) else connection.family
 
 
 @settings(max_examples=30)
@@ -91,12 +108,13 @@ def _take_part(rank, keys, ports, barrier, results):
         context = zmq.Context()
         if rank < size:
             group = Peers(context, keys, ["127.0.0.1"] * size, rank, PATIENT)
-            ports[4 * rank : 4 * rank + len(group.ports)] = group.ports
+            ports[2 * rank : 2 * rank + 2] = group.endpoints[:2]
         barrier.wait(240)
         if rank < size:
-            group.join([ports[4 * other : 4 * other + 4] for other in range(size)])
+            group.join([Endpoints(*ports[2 * other : 2 * other + 2], "") for other in range(size)])
             outcome = replica.train(plan := replica.new_plan(), group)
             group.leave()
+            group.close()
             results.put((size, replica.bits(plan.model), replica.untimed(outcome.history)))
         context.destroy()
         barrier.wait(240)
@@ -123,26 +141,41 @@ def test_2_to_16_processes_train_as_one_and_agree_to_the_bit():
         assert first[2] == [pytest.approx(record, rel=1e-12) for record in replica.untimed(alone.history)]
 
 
-def test_messages_around_the_size_of_a_piece(rng):
-    payload = sockets.CHUNK_BYTES - 99
-    header = len(safetensors.numpy.save({"data": np.zeros(payload, np.uint8)})) - payload
-    with listening(2) as (first, second):
-        join([first, second])
-        for length in (0, *(sockets.CHUNK_BYTES - header + k for k in (-1, 0, 1)), 5 * sockets.CHUNK_BYTES):
-            first.broadcast({"data": (data := rng.integers(256, size=length, dtype=np.uint8))})
-            np.testing.assert_array_equal(second.broadcast({})["data"], data)
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("size", [2, 3])
+def test_all_send_more_than_the_sockets_hold_at_once_and_any_array_arrives(size, tls, rng):
+    message = {
+        "large": rng.integers(256, size=20_000_001, dtype=np.uint8),
+        "scalar": np.array(True),
+        "empty": np.empty((0, 3), np.float16),
+        "strided": rng.random((300, 300)).T[::2],
+        "swapped": np.arange(5000, dtype=">u4"),
+    }
+    with listening(size) as groups:
+        join(groups, tls)
+        for gathered in in_threads(groups, lambda group: group.all_gather(message)):
+            for received, name in itertools.product(gathered, message):
+                np.testing.assert_array_equal(received[name], message[name], strict=True)
+                assert received[name].flags.aligned
+
+
+def test_objects_are_not_sent():
+    with listening(2) as groups:
+        join(groups)
+        with pytest.raises(TypeError, match="the array 'words' for the other workers holds object"):
+            groups[0].all_gather({"words": np.array(["a", None])})
 
 
 @pytest.mark.parametrize("failing", [{0}, {3}, {1, 2}, {0, 1, 2, 3}])
 def test_workers_that_stop_and_close_right_after_joining_release_all_others(failing):
     def work(group):
-        group.join([peer.ports for peer in groups])
+        group.join(over_tls(groups))
         if group.rank in failing:
             group.stop()
         else:
             with pytest.raises(Stopped):
                 group.all_reduce(np.ones(8))
-        group._context.destroy()
+        end(group)
         return group.rank
 
     for _ in range(10):
@@ -156,15 +189,45 @@ def test_a_slow_worker_is_waited_for_until_the_step_timeout_and_one_that_has_gon
         with pytest.raises(Fault, match=r"worker 0 on 127.0.0.1 lives but sent nothing for 5 seconds \(step_timeout\)"):
             second.broadcast({})
         first.broadcast({"last": np.ones(1)})
-        first._context.destroy()
+        end(first)
         assert list(second.broadcast({})) == ["last"]
         with pytest.raises(Fault, match="worker 0 on 127.0.0.1 has gone"):
             second.broadcast({})
 
 
-def test_a_worker_that_cannot_be_reached_is_named():
-    with listening(2, Timeouts(1, 1)) as groups, pytest.raises(Fault, match="worker 1 .* did not reach .* TCP"):
-        groups[0].join([peer.ports for peer in groups])
+@pytest.mark.parametrize("sends", [False, True])
+def test_a_worker_without_heartbeats_is_not_waited_for_although_its_connection_is_open(sends):
+    with listening(2) as (first, second):
+        join([first, second])
+        second._context.destroy()
+        with pytest.raises(Fault, match="worker 1 on 127.0.0.1 has gone, or had no heartbeat"):
+            first.all_gather({"data": np.zeros(10**7 * sends)})
+
+
+@pytest.mark.parametrize(("tls", "problem"), [(True, "0 .* cannot connect to worker 1"), (False, "1 .* did not reach")])
+def test_a_worker_that_cannot_be_reached_is_named(tls, problem):
+    with listening(2, Timeouts(1, 1)) as groups, pytest.raises(Fault, match=f"worker {problem} .* TCP"):
+        groups[0].join(over_tls(groups) if tls else [peer.endpoints for peer in groups])
+
+
+@pytest.mark.parametrize("has_certificate", [False, True])
+def test_a_client_with_another_key_or_none_is_not_accepted_even_if_it_trusts_the_server(has_certificate):
+    keys = sockets.Keys.new()
+    stranger = tls.context(sockets.Keys.new(), False) if has_certificate else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
+    with contextlib.closing(connections.Listener(keys, "127.0.0.1")) as listener, ThreadPoolExecutor(1) as pool:
+        accepted = pool.submit(listener.accept, 1, 60, lambda: None)
+        with stranger.wrap_socket(socket.create_connection(("127.0.0.1", listener.port))) as connection:
+            with contextlib.suppress(OSError):
+                connection.send(b"\0")
+            with pytest.raises(OSError, match="CERTIFICATE_REQUIRED|UNKNOWN_CA|DECRYPT_ERROR|EOF|reset"):
+                connection.recv(1)
+        with pytest.raises(ssl.SSLCertVerificationError):
+            connections.connect(sockets.Keys.new(), "127.0.0.1", listener.port, "", 0, 60)
+        with connections.connect(keys, "127.0.0.1", listener.port, "", 7, 60):
+            ((number, connection),) = accepted.result().items()
+            connection.close()
+        assert number == 7
 
 
 def test_a_worker_that_cannot_listen_fails_its_task():
@@ -177,7 +240,7 @@ def test_strangers_who_come_first_get_nothing_and_change_nothing():
         group.all_reduce(vector := np.full(1000, 0.5))
         return set(vector)
 
-    with listening(3) as groups, strangers.visiting([port for peer in groups for port in peer.ports]) as heard:
+    with listening(3) as groups, strangers.visiting([port for peer in groups for port in peer.endpoints[:2]]) as heard:
         join(groups)
         for _ in range(10):
             assert in_threads(groups, work) == [{1.5}] * 3
@@ -204,25 +267,25 @@ def test_gradients_that_fill_several_buckets(size):
 
 
 @pytest.mark.parametrize("hidden", [False, True])
-def test_workers_of_one_executor_use_a_private_socket_if_they_can(hidden):
+def test_workers_of_one_host_use_a_private_socket_if_they_can(hidden):
     def work(group):
         group.all_reduce(vector := np.arange(8.0)[::2])
-        return vector.tolist(), group._senders[1].last_endpoint[:3]
+        return vector.tolist(), cipher(group)
 
-    with listening(3, executors="aab") as groups:
-        ((folder,), _, _) = ([os.path.dirname(path) for path in group.paths if path] for group in groups)
+    with listening(3) as groups:
+        folder = os.path.dirname(groups[0].endpoints.path)
         assert os.stat(folder).st_mode & 0o777 == 0o700
         if hidden:
             os.unlink(f"{folder}/s")
-        join(groups)
+        join(groups, tls=False)
         assert not os.path.exists(folder)
-        links = [b"tcp" if hidden else b"ipc", b"tcp", b"tcp"]
+        links = [AES_GCM if hidden else socket.AF_UNIX, socket.AF_UNIX, socket.AF_UNIX]
         assert in_threads(groups, work) == [([0, 6, 12, 18], link) for link in links]
 
 
-def test_a_temporary_folder_too_deep_for_a_socket_leaves_tcp(tmp_path, monkeypatch):
+def test_a_temporary_folder_too_deep_for_a_socket_leaves_tls(tmp_path, monkeypatch):
     (deep := tmp_path / ("x" * 120)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
-    with listening(2, executors="aa") as groups:
-        join(groups)
-        assert [group._senders[1].last_endpoint[:3] for group in groups] == [b"tcp"] * 2
+    with listening(2) as groups:
+        join(groups, tls=False)
+        assert list(map(cipher, groups)) == [AES_GCM] * 2

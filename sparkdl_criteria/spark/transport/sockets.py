@@ -1,10 +1,6 @@
 """ZeroMQ sockets that only the members of one run can use."""
 
-import contextlib
-import os
 import socket
-import tempfile
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import zmq
@@ -46,27 +42,6 @@ def connect(sock: zmq.Socket, keys: Keys, host: str, port: int, queue: int = 0) 
     sock.connect(f"{endpoint}:{port}")
 
 
-@contextlib.contextmanager
-def listening_locally(sock: zmq.Socket) -> Iterator[str]:
-    """Bind to a path that only this user can open, which exists during the block. It is "" if none can be had."""
-    _set_limits(sock)
-    with contextlib.ExitStack() as stack:
-        try:
-            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "s")
-            sock.bind(f"ipc://{path}")
-        except (OSError, zmq.ZMQError):  # Such a path has at most 107 bytes, which YARN's folders can exceed.
-            path = ""
-        yield path
-
-
-def connect_locally(sock: zmq.Socket, path: str) -> bool:
-    """Connect to the result of `listening_locally`, unless a sandbox hides it from this process."""
-    if is_visible := os.access(path, os.W_OK):
-        _set_limits(sock)
-        sock.connect(f"ipc://{path}")
-    return is_visible
-
-
 def use_heartbeats(sock: zmq.Socket, seconds: float) -> None:
     """Drop a connection that is silent for so long. ZeroMQ's I/O thread answers heartbeats, however busy Python is."""
     sock.heartbeat_ivl, sock.heartbeat_timeout = milliseconds(seconds / 4), milliseconds(seconds)
@@ -77,15 +52,16 @@ def milliseconds(seconds: float) -> int:
     return max(round(min(seconds * 1000, NEVER_MILLISECONDS)), 1)
 
 
-def _set_limits(sock: zmq.Socket) -> None:
-    sock.linger, sock.maxmsgsize = _LINGER_MILLISECONDS, 2 * CHUNK_BYTES
-    # Workers run in lockstep, which bounds the queues. A full one would block heartbeats, and then crash libzmq 4.3.
-    sock.hwm = 0
+def resolved(host: str) -> tuple[socket.AddressFamily, str]:
+    """The address of a name, in IPv4 if it has one."""
+    family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM))
+    return family, str(address[0])
 
 
 def _prepare(sock: zmq.Socket, host: str) -> str:
     """Set the options that all sockets share, and return the address of `host`, since ZeroMQ does not bind to names."""
-    family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM))
-    sock.ipv6 = family == socket.AF_INET6
-    _set_limits(sock)
-    return f"tcp://[{address[0]}]" if family == socket.AF_INET6 else f"tcp://{address[0]}"
+    family, address = resolved(host)
+    sock.ipv6, sock.linger, sock.maxmsgsize = family == socket.AF_INET6, _LINGER_MILLISECONDS, 2 * CHUNK_BYTES
+    # Requests wait for their replies, which bounds the queues. A full one would block heartbeats, and crash libzmq 4.3.
+    sock.hwm = 0
+    return f"tcp://[{address}]" if family == socket.AF_INET6 else f"tcp://{address}"
