@@ -112,11 +112,13 @@ def main(train_path: str, valid_path: str, rounds: str = "5", network: str = "co
         rows = encoded.collect()
         ids, labels = padded([torch.tensor(row).T for row in vocabulary.encode(valid).collect()])
         for seed in range(int(rounds)):
-            model, started = tagger.new_model(vocabulary, seed, tagger.Network(network)), time.perf_counter()
-            settings = {"batch_size": BATCH, "epochs": EPOCHS, "num_workers": CORES, "seed": seed, "progress": False}
-            run = fit(encoded, model, criterion, optimizer=sdc.Adam(tagger.LEARNING_RATE), **settings)
-            seconds, accuracy = time.perf_counter() - started, tagger.score(valid, run.model, vocabulary, criterion)
-            results[OURS].append((run.history[-1]["targets_per_second"], seconds, accuracy["accuracy"]))
+            model = tagger.new_model(vocabulary, seed, tagger.Network(network))
+            for name, size in {OURS: CORES, "One Spark worker": 1}.items():
+                settings = {"batch_size": BATCH, "epochs": EPOCHS, "num_workers": size, "seed": seed}
+                started, optimizer = time.perf_counter(), sdc.Adam(tagger.LEARNING_RATE)
+                run = fit(encoded, model, criterion, optimizer=optimizer, progress=False, **settings)
+                seconds, scores = time.perf_counter() - started, tagger.score(valid, run.model, vocabulary, criterion)
+                results[name].append((run.history[-1]["targets_per_second"], seconds, scores["accuracy"]))
             for name, (by_length, size) in SIDES.items():
                 given = PEERS[tagger.Network(network)](model.get_weights()), rows, seed, by_length, size
                 started, distributor = time.perf_counter(), TorchDistributor(size, local_mode=False, use_gpu=False)

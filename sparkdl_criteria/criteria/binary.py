@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import as_type_of
-from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, exp_nonpositive, log, log1p_of_fraction
+from sparkdl_criteria.backend.simd.vector_math import ONE, ZERO, exp_nonpositive, log1p_of_fraction, log_of_normal
 from sparkdl_criteria.criteria.engine.batch import weight_array
 from sparkdl_criteria.criteria.engine.domains import (
     SIGNS_EXPECTED,
@@ -57,11 +57,12 @@ class BCECriterion(_Weighted):
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
         epsilon, rest = as_type_of(_EPSILON, x), ONE - x
+        positive, negative = x + epsilon, rest + epsilon
         # Near x = 0 the loss is tiny, so the rounding error of 1 - x + epsilon is added back.
-        log_rest = log(rest + epsilon) + (((ONE - rest) - x) + (epsilon - ((rest + epsilon) - rest)))
-        loss = -(y * log(x + epsilon) + (ONE - y) * log_rest)
+        log_negative = log_of_normal(negative) + (((ONE - rest) - x) + (epsilon - (negative - rest)))
+        loss = -(y * log_of_normal(positive) + (ONE - y) * log_negative)
         loss = nan_if((x < ZERO) | (x > ONE) | outside_unit_interval(y), loss)
-        return loss, (ONE - y) / (rest + epsilon) - y / (x + epsilon)
+        return loss, ((ONE - y) * positive - y * negative) / (positive * negative)
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         expected = "a probability in [0, 1]; for raw scores use BCEWithLogitsCriterion"

@@ -6,7 +6,7 @@ import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate, as_type_of, from_bits, to_bits
-from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log
+from sparkdl_criteria.backend.simd.vector_math import HALF, ONE, ZERO, clip, exp, log, log_of_normal
 from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.core.tables import Activity, ActivityLike, leaves
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
@@ -92,7 +92,7 @@ class KullbackLeiblerDivergenceCriterion(PointwiseCriterion):
         epsilon = as_type_of(KERAS_EPSILON, x)
         target = clip(y, epsilon, ONE)
         ratio = target / clip(x, epsilon, ONE)
-        return target * log(ratio), ZERO if (x < epsilon) | (x > ONE) else -ratio
+        return target * log_of_normal(ratio), ZERO if (x < epsilon) | (x > ONE) else -ratio
 
     def _predictions(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> Predictions:
         return of_distributions(self._name, input, target, info, "probabilities")

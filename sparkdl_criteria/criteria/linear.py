@@ -13,6 +13,7 @@ from sparkdl_criteria.core.parameter import Parameter, checked_weights
 from sparkdl_criteria.core.sequences import Batch, Sequences, describe_shape, like, values_of
 from sparkdl_criteria.core.tables import Activity, ActivityLike
 from sparkdl_criteria.core.trainable import Trainable
+from sparkdl_criteria.criteria.engine import linear_few_classes as few_classes
 from sparkdl_criteria.criteria.engine.base import Decoder
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
 from sparkdl_criteria.criteria.engine.bound_loss import BoundLoss, GradScales
@@ -46,32 +47,46 @@ class _LinearLoss(BoundLoss):
         criterion, info, classes = self._criterion, self._loop.info, np.empty(self._loop.samples, np.int64)
         _read_classes(self._labels, classes)
         weights = info.weights if len(info.weights) else np.ones(len(classes))
-        kept = np.flatnonzero((classes != SKIPPED) & (weights != 0))
+        kept = np.flatnonzero(is_kept := (classes != SKIPPED) & (weights != 0))
         classes, weights, segments = classes[kept], weights[kept], info.segment_ids(len(classes))[kept]
-        class_weights = np.ones(len(kept)) if criterion.weights is None else self._labels.weights[classes]
-        label_weights = (1 - criterion.label_smoothing) * class_weights
         x, projection = self.input.reshape(-1, criterion.input_size), criterion._projection(self.input.dtype)
-        losses, buffer, parameters = np.empty(len(kept)), None, criterion._local_parameters()
+        scales, grads, parameters = weights, [], criterion._local_parameters()
         if grad_scales is not None:
             scales, grad = grad_scales[0][segments] * weights, cast(np.ndarray, grad_input).reshape(x.shape)
-            parameter_grads = _grad_buffers(parameters, x.dtype, criterion.n_classes)
+            grads = [grad.ravel(), *_grad_buffers(parameters, x.dtype, criterion.n_classes)]
             if not accumulate:
-                grad[...] = 0
+                grad[~is_kept] = 0
         with np.errstate(all="ignore"):
-            for chunk in projection.chunks(len(kept)):
-                softmax = ChunkSoftmax(projection, x[kept[chunk]])
-                buffer = softmax.new_buffer() if buffer is None and grad_scales is not None else buffer
-                nll, smoothing_losses = softmax.forward(classes[chunk], buffer)
-                nll[(label_weights[chunk] == 0) & np.isinf(nll)] = 0
-                losses[chunk] = label_weights[chunk] * nll + smoothing_losses
-                if grad_scales is not None:
-                    grad[kept[chunk]] += softmax.backward(
-                        classes[chunk], label_weights[chunk], scales[chunk], *parameter_grads
-                    )
+            if criterion.n_classes <= few_classes.MAX_CLASSES and projection.weight.size <= few_classes.MAX_WEIGHTS:
+                tokens = few_classes.Tokens(kept, classes.astype(np.int32), scales.astype(x.dtype))
+                losses = few_classes.losses_and_grads(
+                    projection, x, tokens, self._labels.weights, criterion._smoothing(), grads, accumulate
+                )
+            else:
+                losses = self._in_tiles(projection, x, kept, classes, scales, grads, accumulate)
             self._loop.sums[SUM] += np.bincount(segments, weights * losses, info.n_segments)
-            for parameter, summed in zip(parameters, parameter_grads, strict=False) if grad_scales is not None else ():
+            for parameter, summed in zip(parameters, grads[1:], strict=False):
                 if parameter.value.dtype != summed.dtype and not parameter.frozen:
                     parameter._grad_values[...] += summed.reshape(parameter.shape)
+
+    def _in_tiles(
+        self, projection: Projection, x: np.ndarray, rows: np.ndarray, classes: np.ndarray, scales: np.ndarray,
+        grads: list[np.ndarray], accumulate: bool,
+    ) -> np.ndarray:  # fmt: skip
+        """As `losses_and_grads`, for any number of classes."""
+        class_weights = self._labels.weights[classes] if len(self._labels.weights) else np.ones(len(rows))
+        label_weights, losses, buffer = (1 - self._criterion.label_smoothing) * class_weights, np.empty(len(rows)), None
+        for chunk in projection.chunks(len(rows)):
+            softmax = ChunkSoftmax(projection, x[rows[chunk]])
+            buffer = softmax.new_buffer() if buffer is None and grads else buffer
+            nll, smoothing_losses = softmax.forward(classes[chunk], buffer)
+            nll[(label_weights[chunk] == 0) & np.isinf(nll)] = 0
+            losses[chunk] = label_weights[chunk] * nll + smoothing_losses
+            if grads:
+                part = softmax.backward(classes[chunk], label_weights[chunk], scales[chunk], *grads[1:])
+                grad = grads[0].reshape(x.shape)
+                grad[rows[chunk]] = grad[rows[chunk]] + part if accumulate else part
+        return losses
 
 
 def _grad_buffers(parameters: list[Parameter], dtype: np.dtype, n_classes: int) -> list[np.ndarray]:
@@ -232,11 +247,12 @@ class LinearCrossEntropyCriterion(LabelReader, Decoder):
     def _class_axis(self) -> str:  # type: ignore[override]
         return str(self.input_size)
 
+    def _smoothing(self) -> Smoothing | None:
+        weights = self._class_weights(self.n_classes)
+        return Smoothing.of(self.label_smoothing, self.n_classes, weights) if self.label_smoothing else None
+
     def _projection(self, dtype: np.dtype) -> Projection:
-        weights, bias = self._class_weights(self.n_classes), self._linear.bias
-        smoothing = np.empty(0)
-        if self.label_smoothing:
-            smoothing = Smoothing.of(self.label_smoothing, self.n_classes, weights).per_class
+        bias, smoothing = self._linear.bias, found.per_class if (found := self._smoothing()) else np.empty(0)
         arrays = self._linear.weight, np.zeros(self.n_classes) if bias is None else bias, smoothing
         with np.errstate(over="ignore"):
             return Projection(*(np.ascontiguousarray(array, dtype).ravel() for array in arrays))

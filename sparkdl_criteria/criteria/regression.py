@@ -1,5 +1,7 @@
 """Criteria for real-valued targets of the input's shape."""
 
+import math
+
 import numpy as np
 
 from sparkdl_criteria.backend.jit import helper
@@ -214,7 +216,8 @@ class MeanSquaredLogarithmicCriterion(PointwiseCriterion):
     @staticmethod
     def formula(x: float, y: float) -> tuple[float, float]:
         epsilon = as_type_of(KERAS_EPSILON, x)
-        error = log1p(epsilon if x < epsilon else x) - log1p(epsilon if y < epsilon else y)
+        a, b = epsilon if x < epsilon else x, epsilon if y < epsilon else y
+        error = math.copysign(log1p(abs(a - b) / (ONE + (a if a < b else b))), a - b)  # One logarithm, not two.
         return error * error, ZERO if x < epsilon else TWO * error / (ONE + x)
 
 

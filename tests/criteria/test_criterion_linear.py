@@ -10,6 +10,13 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.criteria.engine import linear_few_classes
+
+
+@pytest.fixture(autouse=True, params=["by its size", "as if the classes were many"])
+def route(request, monkeypatch):
+    if request.param != "by its size":
+        monkeypatch.setattr(linear_few_classes, "MAX_CLASSES", 0)
 
 
 def head(size, classes, dtype=np.float64, **options):
@@ -41,7 +48,7 @@ def test_any_sizes_and_options(tokens, size, classes, weighted, smoothed, with_b
     assert_agrees_with_pytorch(tokens, size, classes, np.float64, 1e-12, weighted, 0.2 * smoothed, with_bias)
 
 
-@pytest.mark.parametrize(("tokens", "size", "classes"), [(700, 33, 20_011), (5000, 8, 50), (90, 531, 700)])
+@pytest.mark.parametrize(("tokens", "size", "classes"), [(700, 33, 20_011), (5000, 8, 50), (90, 531, 700), (1500, 131, 17)])
 def test_many_blocks_in_float32(tokens, size, classes):
     assert_agrees_with_pytorch(tokens, size, classes, np.float32, 2e-5, True, 0.1)
 

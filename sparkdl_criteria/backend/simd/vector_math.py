@@ -118,29 +118,57 @@ def tanh(real: _FloatType, info: np.finfo) -> _Function:
 
 
 @_per_float_type
+def _log_near_one(real: _FloatType, info: np.finfo) -> _Function:
+    """log(1 + f), with 1 + f between the square roots of a half and of two."""
+    if info.bits == 32:  # At this precision a polynomial in f takes less time than the division below.
+        near = [math.sqrt(0.5) - 1, math.sqrt(2) - 1]
+        fitted = np.polynomial.Chebyshev.interpolate(lambda f: (np.log1p(f) - f) / f**2, 7, near)
+        powers = tuple(map(real, fitted.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+
+        def polynomial(f: float) -> float:
+            series = powers[0]
+            for k in range(1, len(powers)):
+                series = series * f + powers[k]
+            return f * f * series + f
+
+        return polynomial
+    atanh = tuple(2 / k for k in range(21, 1, -2))
+
+    def by_atanh(f: float) -> float:
+        s = f / (TWO + f)
+        square, series = s * s, atanh[0]
+        for k in range(1, len(atanh)):
+            series = series * square + atanh[k]
+        return f - s * (f - square * series)
+
+    return by_atanh
+
+
+@_per_float_type
+def log_of_normal(real: _FloatType, info: np.finfo) -> _Function:
+    """A cheaper logarithm for an x that is at least the smallest normal number, or NaN."""
+    root_half, ln2, infinity, shift = real(math.sqrt(0.5)), real(math.log(2)), real(math.inf), info.nmant
+    whole = np.int32 if info.bits == 32 else np.int64
+
+    def implementation(x: float) -> float:
+        n = whole(to_bits(x) - to_bits(root_half)) >> shift  # numba would widen the difference to 64 bits.
+        result = real(np.int32(n)) * ln2 + _log_near_one(from_bits(to_bits(x) - (n << shift), x) - ONE)
+        return where(x < infinity, result, x)
+
+    return implementation
+
+
+@_per_float_type
 def log(real: _FloatType, info: np.finfo) -> _Function:
     """The natural logarithm."""
-    root_half, smallest, shift = real(math.sqrt(0.5)), real(info.smallest_normal), info.nmant
-    boost, infinity, nan = real(2.0**shift), real(math.inf), real(math.nan)
-    head, tail = map(real, _LN2[info.bits])
-    atanh = tuple(real(2 / k) for k in range(9 if info.bits == 32 else 21, 1, -2))
-    degree, whole = len(atanh), np.int32 if info.bits == 32 else np.int64
+    smallest, boost, log_boost = real(info.smallest_normal), real(2.0**info.nmant), real(info.nmant * math.log(2))
+    infinity, nan = real(math.inf), real(math.nan)
 
     def implementation(x: float) -> float:
         subnormal = x < smallest
-        bits = to_bits(x * boost if subnormal else x)
-        # x = 2**n * (1 + f), with 1 + f between the square roots of a half and of two.
-        n = whole(bits - to_bits(root_half)) >> shift  # numba would widen the difference to 64 bits.
-        f = from_bits(bits - (n << shift), x) - ONE
-        s = f / (TWO + f)
-        square = s * s
-        series = atanh[0]
-        for k in range(1, degree):
-            series = series * square + atanh[k]
-        exponent = real(np.int32(n)) - (real(shift) if subnormal else real(0))
-        result = exponent * head + ((f - s * (f - square * series)) + exponent * tail)
-        special = -infinity if x == ZERO else (x if x > ZERO else nan)
-        return result if (x > ZERO) & (x < infinity) else special
+        result = log_of_normal(where(subnormal, x * boost, x))
+        result = where(subnormal, result - log_boost, result)
+        return where(x <= ZERO, where(x < ZERO, nan, -infinity), result)
 
     return implementation
 

@@ -213,7 +213,7 @@ def _exponentiate(
 
 
 @helper
-def _across_positions(
+def across_positions(
     x: Planes, exps: Planes, grad: Planes, n_classes: int, classes: np.ndarray, weights: np.ndarray,
     scales: np.ndarray, losses: np.ndarray, prefetches: bool, smoothing: Smoothing | None, gamma: float | None,
 ) -> None:  # fmt: skip
@@ -266,7 +266,7 @@ def planes(
         at, run = plane_run(first, done, classes, size, plane)
         x, grad, run = Planes(inputs[0][at:], plane), Planes(grads[0][at:], plane), run[: stride or WIDE]
         exps = Planes(tile, stride) if stride else grad
-        _across_positions(x, exps, grad, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
+        across_positions(x, exps, grad, size, run, weights, scales[done:], losses[done:], True, smoothing, gamma)
         done += len(run)
 
 
@@ -292,7 +292,7 @@ def short_rows(
     for start in range(0, kept, stride):
         tile = kept_rows[start : min(start + stride, kept)]
         transpose_rows(x, tile, size, transposed, stride, True, grad)
-        _across_positions(
+        across_positions(
             scores, scores, tile_grad, size, kept_classes[start : start + len(tile)], weights, kept_scales[start:],
             kept_losses[start:], False, smoothing, gamma,
         )  # fmt: skip
