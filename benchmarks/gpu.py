@@ -16,6 +16,7 @@ import sparkdl_criteria as sdc
 CASES: list[tuple[Any, ...]] = [
     (sdc.CrossEntropyCriterion(index_base=0), F.cross_entropy, (8192, 32_000)),
     (sdc.CrossEntropyCriterion(index_base=0), F.cross_entropy, (1_000_003, 17)),
+    (sdc.CrossEntropyCriterion(index_base=0), F.cross_entropy, (640, 100)),
     (sdc.SpatialCrossEntropyCriterion(index_base=0), F.cross_entropy, (16, 21, 513, 513)),
     (sdc.VolumetricCrossEntropyCriterion(index_base=0), F.cross_entropy, (4, 32, 128, 128, 128)),
     (sdc.SpatialClassNLLCriterion(index_base=0), F.nll_loss, (16, 21, 513, 513)),

@@ -1,6 +1,5 @@
 """Telling that an array lives on a GPU, without loading CUDA."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -28,34 +27,26 @@ def is_on_gpu(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
-@dataclasses.dataclass(frozen=True)
 class DeviceArray:
     """A checked, contiguous array on a GPU, with as much of NumPy's interface as the checks of shapes need."""
 
-    #: numba's vector of all its numbers.
-    flat: Any
-    shape: tuple[int, ...]
-    #: The GPU and stream of the call, as a `backend.cuda.arrays.Device`.
-    device: Any
+    __slots__ = ("address", "device", "dtype", "ndim", "owner", "shape", "size")
 
-    @property
-    def dtype(self) -> np.dtype:
-        """One that kernels are compiled for."""
-        return self.flat.dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
+    def __init__(self, address: int, shape: tuple[int, ...], dtype: np.dtype, device: Any, owner: object) -> None:
+        self.address, self.shape, self.dtype = address, shape, dtype
+        self.ndim, self.size = len(shape), math.prod(shape)
+        #: The GPU and stream of the call, as a `backend.cuda.device.Device`.
+        self.device = device
+        #: What keeps the memory alive.
+        self.owner = owner
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def reshape(self, *shape: int) -> "DeviceArray":
         """The same memory, in a shape of the same size."""
-        return DeviceArray(self.flat, shape, self.device)
+        return DeviceArray(self.address, shape, self.dtype, self.device, self.owner)
+
+    def part(self, start: int, size: int) -> "DeviceArray":
+        """A vector of `size` of its numbers, from `start` on."""
+        return DeviceArray(self.address + start * self.dtype.itemsize, (size,), self.dtype, self.device, self.owner)

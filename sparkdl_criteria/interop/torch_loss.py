@@ -11,6 +11,8 @@ from sparkdl_criteria.core.tables import leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 
 _OWNER = "as_torch_loss"
+# On a GPU, testing whether `grad_output` is 1 waits for the stream. Only a larger gradient repays that with a pass.
+_MOST_SCALED_UNTESTED = 2**22
 
 
 class TorchLoss(torch.nn.Module):
@@ -104,12 +106,13 @@ class _Function(torch.autograd.Function):
         ctx.module, ctx.operands = module, (x, y)
         ctx.save_for_backward(*tensors)
         dtype = torch.promote_types(tensors[0].dtype, torch.float32)
-        return torch.tensor(loss, dtype=dtype, device=tensors[0].device)
+        return torch.tensor(loss, dtype=dtype, device="cpu").to(tensors[0].device, non_blocking=True)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: FunctionCtx, grad_output: torch.Tensor) -> tuple["torch.Tensor | None", ...]:
         tensors = ctx.saved_tensors  # PyTorch refuses if one was changed, or if the graph was not retained.
         grads, ctx.grads = ctx.grads or ctx.module._run(*ctx.operands, True)[1], []
-        scaled = grads if grad_output == 1 else [grad.mul_(grad_output) for grad in grads]
+        skips_test = grad_output.is_cuda and grads[0].numel() <= _MOST_SCALED_UNTESTED
+        scaled = grads if not skips_test and grad_output == 1 else [grad.mul_(grad_output) for grad in grads]
         return *[None] * 4, *scaled, *[None] * (len(tensors) - len(scaled))

@@ -17,9 +17,9 @@ pytest.importorskip("numba_cuda")
 import ptx
 from numba import cuda
 
-from sparkdl_criteria.backend.cuda import arrays
+from sparkdl_criteria.backend.cuda import device, driver
 from sparkdl_criteria.backend.cuda.jit import SIMULATED
-from sparkdl_criteria.criteria.engine.cuda import losses, tiles
+from sparkdl_criteria.criteria.engine.cuda import losses
 
 # The simulator computes with NumPy's numbers, which remark on infinity and NaN.
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.slow]
@@ -37,9 +37,10 @@ BARE = [name for name in ON_GPU if not name.startswith("mask")]
 def _small_blocks(monkeypatch, request):
     """Each simulated thread is one of Python. Small blocks are quick, and give small batches several tiles."""
     if SIMULATED and "full_size" not in request.node.name:
-        monkeypatch.setattr(arrays, "THREADS", 4)
-        monkeypatch.setattr(tiles, "THREADS", 4)
-        monkeypatch.setattr(tiles, "_NUMBERS_PER_THREAD", 2)
+        monkeypatch.setattr(device, "THREADS", 4)
+        monkeypatch.setattr(losses, "THREADS", 4)
+        monkeypatch.setattr(losses, "_NUMBERS_PER_THREAD", 2)
+        monkeypatch.setattr(losses, "_MAX_TILES", 6)
         monkeypatch.setattr(losses, "MOST_THREADS", 8)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)  # The simulator polls its threads, and holds the GIL meanwhile.
@@ -189,6 +190,52 @@ def test_a_bad_label_gets_the_message_of_the_cpu(label):
     assert len(messages) == 1
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("label", [-2, 2**40])
+def test_a_bad_label_leaves_out_as_it_was(label, step):
+    x, y, out = np.zeros((9, 8)), np.ones(9, np.int64), up(np.full((9, 8 * step), 7.0))
+    y[-1] = label
+    with pytest.raises(ValueError, match=rf"target\[8\] is {label}, expected a label in 1..8"):
+        sdc.CrossEntropyCriterion(np.ones(8)).forward_backward(up(x), up(y), out[:, ::step])
+    assert (down(out) == 7).all()
+    assert_like_cpu(sdc.CrossEntropyCriterion(), x[:2], y[:2])
+
+
+@pytest.mark.parametrize("size_average", [True, False])
+@pytest.mark.parametrize("lengths", [[9, 1, 0], [2] * 19 + [1]])
+def test_more_steps_than_blocks_and_several_tiles_in_a_step(lengths, size_average, rng):
+    x, y = rng.standard_normal((sum(lengths), 3)), rng.integers(-1, 4, sum(lengths))
+    criterion = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([0, 1, 2.5], size_average))
+    assert_like_cpu(criterion, sdc.Sequences(x, lengths), sdc.Sequences(y, lengths))
+    x = rng.standard_normal((1, 8, 5))
+    assert_like_cpu(sdc.TimeDistributedMaskCriterion(sdc.MSECriterion(), 0.0), x, rng.integers(2, size=x.shape))
+
+
+def test_scratch_memory_is_never_lent_twice():
+    first, second = device.Device("test", None), device.Device("test", None)
+    with first.activate():
+        with first.scratch(4, []) as (held,), second.scratch(4, []) as (other,):
+            assert held.address != other.address
+        with pytest.raises(KeyError), first.scratch(4, []) as (failed,):
+            raise KeyError
+        assert failed.address == held.address
+        with first.scratch(4, []) as (later,):
+            assert later.address != failed.address
+        table = np.arange(device._SCRATCH_SIZE)
+        with first.scratch(4, [np.ones(3), table]) as (_, ones, uploaded):
+            assert first.download(ones).tolist() == [1, 1, 1]
+            np.testing.assert_array_equal(first.download(uploaded), table, strict=True)
+
+
+@pytest.mark.parametrize("name", ["mse", "smoothed", "mask", "mask-nan"])
+def test_a_call_has_two_launches_and_one_wait_at_most(name, monkeypatch, rng):
+    criterion, batch, calls = RECORDS[name].criterion, list(map(up, RECORDS[name].sample(rng, 2))), []
+    for function in (driver.launch, driver.upload, driver.download):
+        monkeypatch.setattr(driver, function.__name__, lambda *args, f=function: calls.append(f.__name__) or f(*args))
+    criterion.forward_backward(*batch)
+    assert calls[calls[0] == "upload" :] == ["launch"] * (1 if name == "mse" else 2) + ["download"]
+
+
 class Doubled(sdc.MSECriterion):
     @staticmethod
     def formula(x, y):
@@ -227,20 +274,19 @@ def test_refusals(call, message):
 @pytest.mark.skipif(not SIMULATED, reason="On hardware the other tests compile them.")
 def test_every_kernel_compiles_to_ptx(monkeypatch, rng):
     """With the types that it is really launched with, for both kinds of float."""
-    launches, launch = {}, arrays.Device.launch
+    launches, launch = {}, driver.launch
 
-    def noting(place, kernel, threads, *arguments, **options):
-        launches.setdefault((ptx.name_of(kernel), dtype), ptx.describe(arguments))
-        launch(place, kernel, threads, *arguments, **options)
+    def noting(kernel, gpu, stream, blocks, threads, *groups):
+        launches.setdefault((ptx.name_of(kernel), dtype), ptx.describe(groups))
+        launch(kernel, gpu, stream, blocks, threads, *groups)
 
-    monkeypatch.setattr(arrays.Device, "launch", noting)
+    monkeypatch.setattr(driver, "launch", noting)
     for dtype, labels in (("float32", np.int64), ("float64", np.float32)):
         x = up(np.ones((1, 2, 16), dtype))
         for criterion in (sdc.MSECriterion(), sdc.AbsCriterion(), sdc.SmoothL1Criterion()):
             sdc.TimeDistributedMaskCriterion(criterion).backward(x, x)
         for criterion in (sdc.CrossEntropyCriterion(), sdc.ClassNLLCriterion()):
-            for scores in (x[0], x[0, :, :2]):
-                criterion.backward(scores, np.ones(2, labels))
+            criterion.backward(x[0], np.ones(2, labels))
         with pytest.raises(ValueError, match="expected a label"):
             criterion.forward(x[0], np.zeros(2, labels))
     assert {name for name, _ in launches} == set(ptx.kernels())

@@ -3,10 +3,12 @@
 import functools
 import importlib
 import math
+import re
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numba
 import numpy as np
 from numba import config, cuda
 
@@ -18,9 +20,16 @@ if TYPE_CHECKING:
 else:  # Only annotations name these, and the simulator has other classes.
     CUDADispatcher = DeviceNDArray = object
 
+#: An address that a kernel indexes. In the simulator it is an array, which checks the bounds.
+Pointer = np.ndarray
+#: For each tuple that a kernel takes, the dtype of each pointer and the class of each number.
+Kinds = tuple[tuple[np.dtype | type, ...], ...]
+
 SIMULATED = bool(config.ENABLE_CUDASIM)
 #: The most threads of a block.
 MOST_THREADS = 1024
+# Such a block can start only if its threads fit the 65,536 registers of a multiprocessor.
+_MOST_REGISTERS = 65_536 // MOST_THREADS
 # Compiled, math's functions keep the float type and raise nothing. In the simulator only NumPy's do.
 exp: Any = np.exp if SIMULATED else math.exp
 log: Any = np.log if SIMULATED else math.log
@@ -41,24 +50,33 @@ def device_function(function: Callable[..., object]) -> Any:
 
 
 def device_kernel(function: Callable[..., object]) -> Any:
-    """A block of `MOST_THREADS` can start only if they fit the 65,536 registers of a multiprocessor."""
-    return cuda.jit(**{} if SIMULATED else {"max_registers": 65_536 // MOST_THREADS})(function)
+    """For code that the host starts."""
+    return cuda.jit(**{} if SIMULATED else {"max_registers": _MOST_REGISTERS})(function)
 
 
-_specialized: dict[tuple[object, ...], CUDADispatcher] = {}
+def signature_of(kinds: Kinds) -> tuple[object, ...]:
+    """numba's types for tuples of pointers and numbers. Each has 8 bytes, so a flag must be given as an `int`."""
+    numbers: dict[object, object] = {int: numba.int64, float: numba.float64}
+
+    def numba_type(kind: np.dtype | type) -> object:
+        return numba.types.CPointer(numba.from_dtype(kind)) if isinstance(kind, np.dtype) else numbers[kind]
+
+    return tuple(numba.types.Tuple([numba_type(kind) for kind in group]) for group in kinds)
 
 
-def specialized(kernel: CUDADispatcher, gpu: int | None, arguments: tuple[object, ...]) -> CUDADispatcher:
-    """`kernel` for arguments of these types, which numba would take longer to find than the launch takes."""
-    if SIMULATED:
-        return kernel
-    if (key := (kernel, gpu, _type_key(arguments))) not in _specialized:
-        _specialized[key] = kernel.specialize(*arguments)
-    return _specialized[key]
+@functools.cache
+def compiled(kernel: CUDADispatcher, gpu: int, kinds: Kinds) -> object:
+    """`kernel` for the GPU of this number, which must be the current one. Each member of a tuple is a parameter.
 
+    These are the steps that numba takes, but the result can be launched without its work on each argument.
+    """
+    from cuda import core  # The simulator needs none of NVIDIA's packages.
 
-def _type_key(value: object) -> object:
-    return tuple(map(_type_key, value)) if type(value) is tuple else getattr(value, "_numba_type_", type(value))
+    major, minor = cuda.get_current_device().compute_capability
+    ptx, _ = cuda.compile_ptx(kernel.py_func, signature_of(kinds), cc=(major, minor))
+    (name,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
+    options = core.LinkerOptions(arch=f"sm_{major}{minor}", max_register_count=_MOST_REGISTERS)
+    return core.Linker(core.ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").get_kernel(name)
 
 
 @device_function

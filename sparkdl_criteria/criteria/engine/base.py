@@ -1,6 +1,8 @@
 """The criterion contract: the calls that every loss has, and `bind`, through which they all run."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -279,12 +281,7 @@ def bind(
     built_in = cast(BuiltInCriterion, criterion)
     if info.gpu is not None or (type(input) is not np.ndarray and is_on_gpu(input)):
         criterion._require_cuda_kernels(f"{criterion._name}: input is on a GPU", COPY_TO_HOST)
-        from sparkdl_criteria.backend.cuda import require_cuda
-
-        require_cuda(criterion._name)
-        from sparkdl_criteria.criteria.engine.cuda.device_loss import DeviceLoss  # Importing it loads CUDA.
-
-        return DeviceLoss(criterion._name, built_in._bind, input, target, info)
+        return _device_loss(criterion._name)(criterion._name, built_in._bind, input, target, info)
     if not (criterion._built_in or ignore_overrides):
         return NumPyLoss(criterion, input, target, info)
     try:
@@ -292,6 +289,16 @@ def bind(
     except NotANumber as error:
         expected = expected_for_nan(lambda: built_in._bind(input, np.array(target, float), info))
         raise NotANumber(*error.args[:3], expected) from None
+
+
+@functools.cache
+def _device_loss(owner: str) -> Callable[..., BoundLoss]:
+    from sparkdl_criteria.backend.cuda import require_cuda
+
+    require_cuda(owner)
+    from sparkdl_criteria.criteria.engine.cuda.device_loss import DeviceLoss  # Importing it loads CUDA.
+
+    return DeviceLoss
 
 
 def checked_criterion(owner: str, criterion: object) -> Criterion:

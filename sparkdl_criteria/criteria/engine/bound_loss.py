@@ -18,7 +18,8 @@ class BoundLoss(abc.ABC):
 
     Binding fills the divisors and counts of `totals`, and `run` then fills the sums. The steps are apart because a
     gradient is scaled by the divisors, and under `fit` those are first added up over all workers. A gradient
-    that depends on the sums too, as with an `OverlapReduction`, has them filled before `run`.
+    that depends on the sums too, as with an `OverlapReduction`, has them filled before `run`. On a GPU, where
+    a batch always stands alone, `run` also checks the labels and counts, so that a call waits only once.
     """
 
     #: The input as it will be read, an `Activity`. The gradient has the same form.

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -57,15 +57,8 @@ class LabelReader(BuiltInCriterion):
         loop = ReductionLoop(info.for_samples(owner, samples), samples, plane)
         weights = self._class_weights(classes if samples else None)
         (masked, padding), ignored = info.padding_for(y), self._ignored()
-        if type(x) is DeviceArray:
-            from sparkdl_criteria.criteria.engine.cuda import losses  # Importing it loads CUDA.
-
-            labels = Labels(
-                y.flat, classes, x.device.upload(weights), float(self.index_base), float(ignored), masked, padding
-            )
-            if (bad := losses.count_labels(x.device, labels, loop)) >= 0:
-                shown = np.broadcast_to(x.device.download(y.flat[bad : bad + 1])[0], y.shape)
-                raise self._bad_label(shown, bad, classes, masked)
+        if type(x) is DeviceArray:  # Its labels are checked and counted by `run`.
+            labels = Labels(y, classes, weights, self.index_base, ignored, masked, padding)
             return x, labels, loop  # type: ignore[return-value]
         number = int if y.dtype.kind != "f" and padding.is_integer() and abs(padding) + ignored < 2**53 else float
         labels = Labels(y.ravel(), classes, weights, number(self.index_base), number(ignored), masked, number(padding))
@@ -167,7 +160,9 @@ class LabelCriterion(LabelReader):
     def _bind(self, input: ActivityLike, target: "ActivityLike | None", info: BatchInfo) -> BoundLoss:
         x, labels, loop = self._read(input, target, info)
         if isinstance(x, DeviceArray):
-            return self._cuda_loss(x, labels, loop)
+            bound: Any = self._cuda_loss(x, labels, loop)
+            bound.bad_label = self._bad_label
+            return bound
         kernel, settings = self._kernel(labels.n_classes, loop.per_sample, labels.weights)
         row_size = labels.n_classes if self._buffered else None
         return KernelLoss(x, loop, Reduction(self.size_average), kernel, (labels, *settings), row_size)

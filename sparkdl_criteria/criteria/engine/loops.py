@@ -7,7 +7,6 @@ weights, and add each item's result to its segment. `KernelLoss` runs them.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -199,9 +198,6 @@ def _add_chunks(chunk_sums: np.ndarray, sums: np.ndarray) -> None:
 
 class ReductionLoop:
     """The items of one batch, and the `sums` of its segments, to which kernels add."""
-
-    #: On a GPU, the weights and segments once they are uploaded.
-    cuda_tiling: Any = None
 
     def __init__(self, info: BatchInfo, samples: int, per_sample: int) -> None:
         self.info, self.samples, self.per_sample = info, samples, per_sample

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparkdl_criteria.backend.jit import kernel
+from sparkdl_criteria.backend.jit import helper, kernel
 
 # Each term of a loss keeps a [3, segments] array of sums. These are its rows.
 SUM, DIVISOR, COUNT = range(3)
@@ -26,20 +26,23 @@ _MEAN, _MASKED = int(OverTime.MEAN), int(OverTime.MASKED)
 _OVERLAP_TAG = 2.0
 
 
+@helper
+def step_factor(divisor: float, count: float, averages: bool, weight: float, masked: bool) -> float:
+    """What multiplies the sum of one time step, before the steps are averaged."""
+    if not averages:
+        return weight
+    if divisor == 0:
+        return 0.0
+    return weight * (count / divisor) if masked else weight / divisor
+
+
 @kernel
 def _reduce_steps(sums: np.ndarray, averages: bool, weight: float, over_time: int, grad_scales: np.ndarray) -> float:
     """The loss of segments that are time steps. In NumPy this took a quarter of the time of a small masked call."""
     masked, steps = over_time == _MASKED, sums.shape[1]
     loss, count = 0.0, 0.0
     for t in range(steps):
-        if not averages:
-            factor = weight
-        elif sums[DIVISOR, t] == 0:
-            factor = 0.0
-        elif masked:
-            factor = weight * (sums[COUNT, t] / sums[DIVISOR, t])
-        else:
-            factor = weight / sums[DIVISOR, t]
+        factor = step_factor(sums[DIVISOR, t], sums[COUNT, t], averages, weight, masked)
         grad_scales[t] = factor
         loss += factor * sums[SUM, t]
         count += sums[COUNT, t]

@@ -7,7 +7,6 @@ import os
 import struct
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -15,46 +14,26 @@ from criterion_records import RECORDS
 from numba import cuda
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.backend.cuda import arrays
+from sparkdl_criteria.backend.cuda.device import Device, copy
+from sparkdl_criteria.core.devices import DeviceArray
 from sparkdl_criteria.criteria.engine.base import bind
 from sparkdl_criteria.criteria.engine.batch import BatchInfo
-from sparkdl_criteria.criteria.engine.cuda import kernels, tiles
+from sparkdl_criteria.criteria.engine.cuda import kernels
 
 LOG = Path(os.environ["STAND_IN_LOG"])
 LEGACY_STREAM = 1
 MSE, CROSS_ENTROPY = sdc.MSECriterion(), sdc.CrossEntropyCriterion()
 
 
-class Array(NamedTuple):
-    """An array argument, which does not keep its memory alive."""
-
-    address: int
-    dtype: np.dtype
-    shape: tuple
-    strides: tuple
-
-    def parameters(self):
-        """numba's layout: two unused pointers, size, item size, data, shape and strides."""
-        return [0, 0, int(np.prod(self.shape)), self.dtype.itemsize, self.address, *self.shape, *self.strides]
-
-    def span(self):
-        offsets = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        first, last = sum(min(offset, 0) for offset in offsets), sum(max(offset, 0) for offset in offsets)
-        return self.address + first, self.address + last + self.dtype.itemsize
+def as_parameter(value):
+    """[size, bits], as the stand-in records them."""
+    packed = struct.pack("d" if type(value) is float else "q", getattr(value, "address", value))
+    return [8, int.from_bytes(packed, "little")]
 
 
-def flattened(value):
-    if isinstance(value, tuple):
-        return [leaf for member in value for leaf in flattened(member)]
-    if cuda.is_cuda_array(value):
-        return [Array(address(value), value.dtype, value.shape, value.strides)]
-    return [np.asarray(value)[()]]
-
-
-def as_parameters(arguments):
-    """[size, bits] of each, as the stand-in records them."""
-    arrays_spread = [map(np.int64, leaf.parameters()) if isinstance(leaf, Array) else [leaf] for leaf in arguments]
-    return [[n.nbytes, int.from_bytes(n.tobytes(), "little")] for numbers in arrays_spread for n in numbers]
+def array_parameters(start, shape, strides):
+    """numba's layout for float32: two unused pointers, size, item size, data, shape and strides."""
+    return [as_parameter(n) for n in (0, 0, int(np.prod(shape)), 4, start, *shape, *strides)]
 
 
 def address(array):
@@ -69,8 +48,8 @@ class Driver:
     """The calls that the stand-in has recorded. Each launch is checked against what `Device.launch` was asked for."""
 
     def __init__(self):
-        #: No kernel runs, so a test puts here what each `add_segments` in turn is to leave in its result.
-        self.sums = []
+        #: No kernel runs, so a test puts here what each download in turn is to find. Otherwise it finds zeros.
+        self.results = []
         self._calls, self._allocations, self._types = [], {}, {}
         self._log = LOG.open("a+")
         self._log.seek(0)
@@ -96,29 +75,34 @@ class Driver:
         return sum(allocation.size for allocation in self._allocations.values())
 
     def checking(self, launch):
-        def checked_launch(device, kernel, threads, *arguments, **options):
-            _, calls = self.during(lambda: launch(device, kernel, threads, *arguments, **options))
+        def checked_launch(device, kernel, blocks, threads, *groups):
+            _, calls = self.during(launch, device, kernel, blocks, threads, *groups)
             (call,) = only("launch", calls)
-            call.function, call.arguments = kernel, flattened(arguments)
-            self._check(call, threads)
-            if kernel is tiles.add_segments and self.sums:
-                sums, out = np.array(self.sums.pop(0), np.float64), call.arguments[-1]
-                assert out.shape == sums.shape
-                ctypes.memmove(out.address, sums.ctypes.data, sums.nbytes)
+            # Without the owners, so that the record keeps no memory alive.
+            call.function, call.groups = kernel, [[getattr(a, "address", a) for a in group] for group in groups]
+            assert (call.grid, call.block) == (max(blocks, 128), threads)
+            self._check(call, [argument for group in groups for argument in group])
 
         return checked_launch
 
-    def _check(self, launch, threads):
-        assert launch.parameters == as_parameters(launch.arguments)
-        assert launch.grid * launch.block >= threads
+    def answering(self, download):
+        def answered_download(device, array):
+            numbers = np.full(array.size, self.results.pop(0) if self.results else 0, array.dtype)
+            ctypes.memmove(array.address, numbers.ctypes.data, numbers.nbytes)
+            return download(device, array)
+
+        return answered_download
+
+    def _check(self, launch, arguments):
+        assert launch.parameters == list(map(as_parameter, arguments))
         assert launch.shared >= 8 * launch.block, "group_reduce has a float64 for each thread"
         assert 0 < launch.registers <= 64, "any kernel may get a block of 1,024"
         # The parameters alone cannot tell that a kernel was compiled for other elements.
-        types = [argument.dtype for argument in launch.arguments]
+        types = [getattr(argument, "dtype", type(argument)) for argument in arguments]
         assert self._types.setdefault(launch.kernel, types) == types
-        for array in launch.arguments:
-            if isinstance(array, Array) and all(array.shape):
-                low, high = array.span()
+        for array in arguments:
+            if isinstance(array, DeviceArray) and array.size:
+                low, high = array.address, array.address + array.size * array.dtype.itemsize
                 holders = [a for a in self._allocations.values() if a.address <= low and high <= a.address + a.size]
                 assert [holder.gpu for holder in holders] == [launch.gpu]
 
@@ -140,7 +124,8 @@ def driver():
     driver = Driver()
     assert [gpu.name for gpu in cuda.gpus] == ["stand-in"] * 2
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arrays.Device, "launch", driver.checking(arrays.Device.launch))
+        patch.setattr(Device, "launch", driver.checking(Device.launch))
+        patch.setattr(Device, "download", driver.answering(Device.download))
         yield driver
 
 
@@ -156,75 +141,75 @@ def test_each_kernel_is_loaded_once_and_nothing_leaks(name, dtype, driver, rng):
     criterion, (x, y) = RECORDS[name].criterion, RECORDS[name].sample(rng, 5)
     x, y = cuda.to_device(x.astype(dtype)), cuda.to_device(y)
     assert_finished(driver.during(criterion.forward_backward, x, y)[1])
-    in_use, calls = driver.bytes_in_use(), driver.during(criterion.forward_backward, x, y)[1]
-    assert not only("load", calls)
-    assert len(only("launch", calls)) <= 5
-    assert len(only("wait", calls)) <= 2
+    in_use, out = driver.bytes_in_use(), cuda.device_array_like(x)
+    launches = ["launch"] * (1 if criterion.elementwise else 2)
+    for call, arguments in ((criterion.forward, ()), (criterion.forward_backward, (out,)), (criterion.backward, ())):
+        calls = [made.call for made in driver.during(call, x, y, *arguments)[1]]
+        if call == criterion.backward:
+            assert calls.pop(0) == "allocate", "the gradient"
+        assert calls[calls[0] == "upload" :] == [*launches, "download", "wait"]
+    del out, arguments
     assert driver.bytes_in_use() == in_use
 
 
-def test_the_loss_comes_from_the_gpu_and_the_divisor_goes_there(driver):
+def test_the_totals_come_from_the_gpu_in_one_copy(driver):
     x = ones(4, 3)
-    driver.sums = [[4, 4], [10, 0]]  # The divisor and the count, then the sum.
+    driver.results = [[4, 4, 10]]  # The divisor, the count and the sum.
     (loss, gradient), calls = driver.during(CROSS_ENTROPY.forward_backward, x, [3, 1, 2, 2])
     assert (loss, gradient.shape, gradient.dtype) == (2.5, (4, 3), np.float32)
-    parameters = only("launch", calls)[2].parameters
-    for bits in (address(x), address(gradient), *struct.unpack("Q", struct.pack("d", 1 / 4))):
-        assert [8, bits] in parameters
+    assert only("launch", calls)[1].groups[-1][:2] == [address(x), address(gradient)]
     assert [call.size for call in only("upload", calls)] == [4 * 8], "the labels alone"
-    assert [call.size for call in only("download", calls)] == [16, 16], "the sums alone"
+    assert [call.size for call in only("download", calls)] == [3 * 8], "the sums alone"
 
 
 def test_each_time_step_gets_its_own_sums(driver):
     criterion = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([1, 2, 3]))
-    driver.sums = [[2, 4, 2, 2], [6, 4, 0, 0]]
+    driver.results = [[2, 4, 2, 2, 6, 4]]
     assert criterion.totals(ones(2, 2, 3), [[1, 2], [1, 2]]).per_step == [(3, 2), (1, 2)]
 
 
-def test_an_upload_has_the_bytes_of_the_array(driver):
-    device, values = arrays.Device("test", None), np.arange(12, dtype=np.int32).reshape(3, 4)
-    vector = device.upload(values)
-    assert ctypes.string_at(address(vector), values.nbytes) == values.tobytes()
-    np.testing.assert_array_equal(device.download(vector), values.ravel(), strict=True)
+def test_the_tables_go_up_in_one_copy(driver):
+    criterion = sdc.TimeDistributedMaskCriterion(sdc.CrossEntropyCriterion([1, 2, 5], label_smoothing=0.75))
+    x, y = sdc.Sequences(ones(3, 3), [2, 1]), sdc.Sequences(ones(3), [2, 1])
+    (upload,) = only("upload", driver.during(lambda: criterion.totals(x, y, sample_weights=[7, 9]))[1])
+    order = np.array([3, 5, 6, 0, 2, 1]).tobytes()
+    assert (
+        ctypes.string_at(upload.address, upload.size) == order + np.array([7, 7, 9, 1, 2, 5, 0.25, 0.5, 1.25]).tobytes()
+    )
 
 
-@pytest.mark.parametrize("size", [1, 4097, 5_000_001])
-def test_the_tiles_cover_the_batch(size, driver):
+@pytest.mark.parametrize(("size", "tiles"), [(1, 1), (4097, 2), (50_000_001, 4096)])
+def test_the_tiles_are_bounded(size, tiles, driver):
     x = cuda.device_array(size, np.float32)
-    first, second = only("launch", driver.during(MSE.forward, x, x)[1])
-    samples, width, tiles_per_sample, tile_length, lanes = (bits for _, bits in first.parameters[:5])
-    assert samples * width == size
-    assert tiles_per_sample * tile_length >= width
-    assert first.grid * first.block >= samples * tiles_per_sample * lanes
-    assert first.block % lanes == 0
-    assert second.arguments[-2].shape == (2 * samples * tiles_per_sample,)
+    _, calls = driver.during(MSE.forward, x, x)
+    assert [call.grid for call in only("launch", calls)] == [max(tiles, 128)]
+    assert [call.size for call in only("download", calls)] == [8 * tiles]
 
 
-@pytest.mark.parametrize(("classes", "block", "rows_per_block"), [(64, 256, 16), (2048, 512, 1), (32_001, 1024, 1)])
-def test_a_group_of_threads_for_each_row(classes, block, rows_per_block, driver):
+@pytest.mark.parametrize(
+    ("classes", "lanes", "block"), [(7, 1, 256), (64, 16, 256), (2048, 512, 512), (32_001, 1024, 1024)]
+)
+def test_a_group_of_threads_for_each_row(classes, lanes, block, driver):
     x = cuda.device_array((3001, classes), np.float32)
-    launches = only("launch", driver.during(CROSS_ENTROPY.forward, x, np.ones(3001, np.int64))[1])
-    (launch,) = (launch for launch in launches if launch.function is kernels.cross_entropy[1])
-    assert (launch.grid, launch.block) == (-(-3001 // rows_per_block), block)
+    _, launch = only("launch", driver.during(CROSS_ENTROPY.forward, x, np.ones(3001, np.int64))[1])
+    assert (launch.function, launch.groups[1][0], launch.block) == (kernels.cross_entropy, lanes, block)
 
 
-def test_a_bad_label_is_looked_for_before_any_is_used(driver):
-    driver.sums = [[np.nan, 2]]
-    launches = only("launch", driver.during(CROSS_ENTROPY.forward, ones(2, 3), [1, 9])[1])
-    assert [launch.function for launch in launches[:3]] == [
-        kernels.count_labels,
-        tiles.add_segments,
-        kernels.find_bad_label,
-    ]
+def test_a_bad_label_is_fetched_for_the_message(driver):
+    driver.results = [[1, np.nan, 0], 1, 9]
+    start = len(driver.calls())
+    with pytest.raises(ValueError, match=r"target\[1\] is 9, expected a label in 1..3"):
+        CROSS_ENTROPY.forward(ones(2, 3), [1, 9])
+    assert only("launch", driver.calls()[start:])[-1].function is kernels.find_bad_label
 
 
 def test_strided_arrays_are_copied_on_the_gpu(driver):
     wide, out = ones(4, 10), ones(4, 10)
     _, calls = driver.during(MSE.forward_backward, wide[:, 1::2], ones(4, 5), out[:, ::2])
-    first, *_, last = only("launch", calls)
-    assert first.function is last.function is arrays.copy
-    assert first.arguments[0] == (address(wide) + 4, np.float32, (4, 5), (40, 8))
-    assert last.arguments[1] == (address(out), np.float32, (4, 5), (40, 8))
+    first, loss, last = only("launch", calls)
+    x, gradient, _ = loss.groups[-1]
+    assert first.parameters == array_parameters(address(wide) + 4, (4, 5), (40, 8)) + array_parameters(x, [20], [4])
+    assert last.parameters == array_parameters(gradient, [20], [4]) + array_parameters(address(out), (4, 5), (40, 8))
     assert_finished(calls)
 
 
@@ -264,9 +249,16 @@ def test_a_batch_on_the_host_goes_to_the_gpu_of_the_task(driver):
         bind(MSE, x, x, BatchInfo(gpu=2))
 
 
+def test_scratch_memory_is_not_used_after_a_reset(driver):
+    with cuda.gpus[1]:
+        MSE.forward(ones(4), ones(4))
+        cuda.current_context().memory_manager.reset()
+        assert_finished(driver.during(MSE.forward, ones(4), ones(4))[1])
+
+
 def test_the_stand_in_refuses_an_illegal_launch(driver):
     vector = ones(4)
     with pytest.raises(Exception, match="refused by the stand-in"):
-        arrays.copy[128, 2048](vector, vector)
+        copy[128, 2048](vector, vector)
     with pytest.raises(AssertionError, match="MAX_THREADS"):
         driver.calls()

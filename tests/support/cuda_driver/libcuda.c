@@ -1,7 +1,7 @@
 // A stand-in for NVIDIA's driver library, with two GPUs whose memory is the host's. It runs no kernel.
 //
 // It refuses what the driver's documentation forbids, and appends each allocation, copy, load, launch and wait as a
-// line of JSON to the file that STAND_IN_LOG names. Only the calls that our launches need exist, for one thread.
+// line of JSON to the file that STAND_IN_LOG names, if any. It has only the calls that we need, for one thread.
 #include <cuda.h>
 #include <elf.h>
 #include <stdarg.h>
@@ -26,7 +26,10 @@ static CUstream streams;
 static struct allocation *allocations;
 
 static void record(const char *format, ...) {
-    FILE *log = fopen(getenv("STAND_IN_LOG"), "a");
+    static const char *path;
+    if (!path) path = getenv("STAND_IN_LOG") ?: "";
+    if (!*path) return;
+    FILE *log = fopen(path, "a");
     va_list values;
     va_start(values, format);
     vfprintf(log, format, values);

@@ -1,39 +1,31 @@
 """The reduction loops that all criteria share on a GPU, as `engine/loops.py` has them for the CPU.
 
-A group of neighbouring threads takes a tile of positions from one sample, and adds up their results. A second kernel
-adds the tiles of each segment. No sum is atomic, and the groups depend on the shapes alone, so each run gives the same
-bits. Groups reduce in shared memory, since numba's simulator has no warp shuffles.
+The positions of each segment are dealt out to a few tiles. Neighbouring threads of one block take a tile and write its
+sum. A count kernel does so for the divisors and counts. The loss kernel follows it on the stream and adds those up for
+the gradient's scale, so the host need not wait in between. Last, the host adds the tiles of each segment.
 
-Launches pass plain tuples, which the device code unpacks.
+No sum is atomic, no block reads what another block of its kernel writes, and the tiles depend on the shapes alone, so
+each run gives the same bits. Groups reduce in shared memory, since numba's simulator has no warp shuffles.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from sparkdl_criteria.backend.cuda.arrays import THREADS, Device
-from sparkdl_criteria.backend.cuda.jit import CUDADispatcher, cuda, device_function, device_kernel
+from sparkdl_criteria.backend.cuda.jit import CUDADispatcher, Pointer, cuda, device_function, device_kernel, ported
 from sparkdl_criteria.core.checks import FLOAT64
-from sparkdl_criteria.criteria.engine.batch import BatchInfo
+from sparkdl_criteria.criteria.engine import totals
 
-#: What `Tiling.scaling` makes and `sample_scale` reads: (segments, their period, weights, grad_scales, single scale).
-Scaling = tuple[np.ndarray, int, np.ndarray, np.ndarray, float]
+#: (segments, samples in each, positions in a sample, order, weights, whether there are weights, sums, tiles of a
+#: segment, threads of a tile). Sample i is in segment i % segments. But if the samples in each are given as 0, those
+#: of segment s are `order[order[s] : order[s + 1]]`. `sums` has the tiles' divisors, then counts, then losses.
+Layout = tuple[int, int, int, Pointer, Pointer, int, Pointer, int, int]
+#: (threads of a position, the count kernel's tiles of a segment or 0, then `step_factor`'s averages, weight, masked)
+Scaling = tuple[int, int, int, float, int]
+#: What a group of threads gets in place of a position beyond the last.
+NO_POSITION = -1
 
-# A thread takes about so many numbers, or more if a sample would otherwise have more tiles than this.
-_NUMBERS_PER_THREAD, _MAX_TILES = 16, 8192
-_NO_INDICES = np.empty(0, np.int64)
-
-
-def group_size(items: int, limit: int) -> int:
-    """The number of threads for so many items: a power of two, up to `limit`."""
-    return min(1 << max(items - 1, 0).bit_length(), limit)
-
-
-@device_function
-def group_and_lane(lanes: int) -> tuple[int, int]:
-    """The number of this thread's group, and its lane in that group."""
-    thread = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
-    return thread // lanes, thread & (lanes - 1)
+_step_factor = ported(totals.step_factor)
 
 
 @device_function
@@ -58,98 +50,90 @@ def group_reduce(value: float, lanes: int, is_max: bool) -> float:
 
 
 @device_function
-def sample_scale(sample: int, scaling: Scaling) -> tuple[float, bool]:
-    """The gradient scale of a sample's segment times the sample's weight, and whether that weight is above 0."""
-    segments, period, weights, grad_scales, scale = scaling
-    if len(grad_scales):
-        scale = grad_scales[segments[sample % period] if len(segments) else sample % period]
-    weight = weights[sample] if len(weights) else 1.0
-    return scale * weight, weight != 0
+def _group_sum(values: Pointer, start: int, length: int, lanes: int) -> float:
+    total = 0.0
+    for k in range(cuda.threadIdx.x & (lanes - 1), length, lanes):
+        total += values[start + k]
+    return group_reduce(total, lanes, False)
 
 
-def tile_kernel(body: Callable[..., tuple[float, float]]) -> CUDADispatcher:
-    """The kernel that sums, over each tile, the two results of the device function `body`.
+@device_function
+def _segment_size(segment: int, layout: Layout) -> int:
+    """Its number of positions, which is 0 beyond the last segment."""
+    n_segments, members, width, order = layout[:4]
+    if segment >= n_segments:
+        return 0
+    return width * (members if members else order[segment + 1] - order[segment])
 
-    It is called as `body(position, scale, present, args)`, where `present` is false for a sample of weight 0.
+
+@device_function
+def _locate(segment: int, k: int, layout: Layout) -> tuple[int, float]:
+    """Where position k of a segment lies in the batch, and the weight of its sample."""
+    n_segments, members, width, order, weights, weighted = layout[:6]
+    nth = k // width if k >= width else 0
+    sample = nth * n_segments + segment if members else order[order[segment] + nth]
+    return (sample - nth) * width + k, weights[sample] if weighted else 1.0
+
+
+def count_kernel(body: Callable[..., tuple[float, float]]) -> CUDADispatcher:
+    """The kernel that sums the divisor and the count that `body(position, target)` gives. A NaN count marks an error.
+
+    Its grid must have the threads of all tiles.
     """
 
-    def tiles(geometry: tuple[int, ...], scaling: Scaling, tile_sums: np.ndarray, args: tuple[object, ...]) -> None:
-        samples, width, tiles_per_sample, tile_length, lanes = geometry
-        tile, lane = group_and_lane(lanes)
-        sample, first, second = tile // tiles_per_sample, 0.0, 0.0
-        if sample < samples:
-            scale, present = sample_scale(sample, scaling)
-            start = sample * width + tile % tiles_per_sample * tile_length
-            for position in range(start + lane, min(start + tile_length, (sample + 1) * width), lanes):
-                a, b = body(position, scale, present, args)
-                first, second = first + a, second + b
-        first, second = group_reduce(first, lanes, False), group_reduce(second, lanes, False)
-        if sample < samples and lane == 0:
-            tile_sums[2 * tile], tile_sums[2 * tile + 1] = first, second
+    def count(layout: Layout, target: tuple[object, ...]) -> None:
+        n_segments, (sums, tiles, threads) = layout[0], layout[6:]
+        thread = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+        tile = thread // threads
+        segment, divisor, count = tile // tiles, 0.0, 0.0
+        for k in range(thread - segment * tiles * threads, _segment_size(segment, layout), tiles * threads):
+            position, weight = _locate(segment, k, layout)
+            a, b = body(position, target)
+            divisor, count = divisor + weight * a, count + weight * b
+        divisor, count = group_reduce(divisor, threads, False), group_reduce(count, threads, False)
+        if segment < n_segments and thread == tile * threads:
+            sums[tile], sums[n_segments * tiles + tile] = divisor, count
 
-    return device_kernel(tiles)
+    return device_kernel(count)
 
 
-@device_kernel
-def add_segments(
-    geometry: tuple[int, ...], order: np.ndarray, offsets: np.ndarray, weights: np.ndarray, tile_sums: np.ndarray,
-    out: np.ndarray,
-) -> None:  # fmt: skip
-    """Add the weighted sums of the tiles into `out`, which is [2, segments] and so has a column for each segment.
+def loss_kernel(body: Callable[..., float]) -> CUDADispatcher:
+    """The kernel that sums `body(position, lane, lanes, scale, present, target, args)`, unless a count is NaN.
 
-    In each period, segment s has the samples `order[offsets[s] : offsets[s + 1]]`, or just s if `order` is empty.
+    A group of `lanes` threads shares each position, and `present` is false for a sample of weight 0. All threads of a
+    block call `body` equally often, so it may use `group_reduce`.
     """
-    n_segments, period, repeats, tiles_per_sample, lanes = geometry
-    segment, lane = group_and_lane(lanes)
-    first, second = 0.0, 0.0
-    if segment < n_segments:
-        members = offsets[segment + 1] - offsets[segment] if len(order) else 1
-        for k in range(lane, members * repeats * tiles_per_sample, lanes):
-            nth = k // tiles_per_sample
-            sample = nth // members * period + (order[offsets[segment] + nth % members] if len(order) else segment)
-            tile, weight = sample * tiles_per_sample + k % tiles_per_sample, weights[sample] if len(weights) else 1.0
-            first, second = first + weight * tile_sums[2 * tile], second + weight * tile_sums[2 * tile + 1]
-    first, second = group_reduce(first, lanes, False), group_reduce(second, lanes, False)
-    if segment < n_segments and lane == 0:
-        out[segment], out[n_segments + segment] = first, second
 
+    def loss(layout: Layout, scaling: Scaling, target: tuple[object, ...], args: tuple[object, ...]) -> None:
+        n_segments, (sums, tiles, threads) = layout[0], layout[6:]
+        lanes, count_tiles, averages, factor, masked = scaling
+        block, thread, counted = np.int64(cuda.blockDim.x), np.int64(cuda.threadIdx.x), n_segments * count_tiles
+        tiles_per_block, groups, lane = block // threads, threads // lanes, thread & (lanes - 1)
+        if cuda.blockIdx.x * tiles_per_block >= n_segments * tiles:
+            return
+        total = _group_sum(sums, counted, counted, block) if counted else 0.0
+        if total != total:  # Every block finds this, so the gradient stays as it was.
+            return
+        for first in range(cuda.blockIdx.x * tiles_per_block, n_segments * tiles, cuda.gridDim.x * tiles_per_block):
+            tile = first + thread // threads
+            segment, scale, tile_sum = tile // tiles, factor, 0.0
+            if averages:
+                start, length = segment * count_tiles, count_tiles if segment < n_segments else 0
+                divisor = _group_sum(sums, start, length, threads)
+                count = _group_sum(sums, counted + start, length, threads) if masked else 0.0
+                scale = _step_factor(divisor, count, True, factor, masked != 0)
+            if masked and total != 0:
+                scale /= total
+            size, offset = _segment_size(segment, layout), tile % tiles * groups + (thread & (threads - 1)) // lanes
+            # Tiles share a block only if one round covers any segment, so all its threads take the same rounds.
+            for done in range(0, max(size, 1), tiles * groups):
+                position, weight = NO_POSITION, 0.0
+                if done + offset < size:
+                    position, weight = _locate(segment, done + offset, layout)
+                value = body(position, lane, lanes, scale * weight, weight != 0, target, args)
+                tile_sum += weight * value if lane == 0 else 0.0
+            tile_sum = group_reduce(tile_sum, threads, False)
+            if segment < n_segments and thread & (threads - 1) == 0:
+                sums[2 * counted + tile] = tile_sum
 
-class Tiling:
-    """A batch that is not empty, of samples with `width` positions each, with their weights and segments on the GPU."""
-
-    def __init__(self, device: Device, info: BatchInfo, samples: int, width: int) -> None:
-        self.device, self._n_segments = device, info.n_segments
-        segments = info.segments if info.n_segments > 1 else np.arange(1)
-        if info.n_segments == 1 and not len(info.weights):  # Nothing tells the samples apart.
-            samples, width = 1, samples * width
-        self._samples, self.width, self._period = samples, width, len(segments)
-        self._weights, self._max_members = device.upload(info.weights), 1
-        if np.array_equal(segments, np.arange(info.n_segments)):
-            self._segments = self._order = self._offsets = device.upload(_NO_INDICES)
-        else:
-            sizes = np.bincount(segments, minlength=info.n_segments)
-            arrays = segments, np.argsort(segments, kind="stable"), np.append(0, sizes.cumsum())
-            self._segments, self._order, self._offsets = (device.upload(array.astype(np.int64)) for array in arrays)
-            self._max_members = int(sizes.max())
-
-    def scaling(self, grad_scales: np.ndarray | None = None) -> Scaling:
-        """The argument of `sample_scale`. A single scale is passed by value, which saves a copy to the GPU."""
-        scales = np.zeros(1) if grad_scales is None else grad_scales
-        uploaded = self.device.upload(scales if len(scales) > 1 else scales[:0])
-        return self._segments, self._period, self._weights, uploaded, float(scales[0])
-
-    def sum(self, kernel: CUDADispatcher, scaling: tuple[object, ...], cost: int, *args: object) -> np.ndarray:
-        """The sums, as [2, segments], of a `tile_kernel` whose positions each read about `cost` numbers."""
-        device, samples, width, n_segments = self.device, self._samples, self.width, self._n_segments
-        lanes = group_size(width, THREADS)
-        tile_length = lanes * max(_NUMBERS_PER_THREAD // cost, -(-width // (lanes * _MAX_TILES)))
-        tiles_per_sample, repeats = -(-width // tile_length), samples // self._period
-        tile_sums, out = device.vector(2 * samples * tiles_per_sample), device.vector(2 * n_segments)
-        geometry = samples, width, tiles_per_sample, tile_length, lanes
-        device.launch(kernel, samples * tiles_per_sample * lanes, geometry, scaling, tile_sums, args)
-        lanes = group_size(self._max_members * repeats * tiles_per_sample, THREADS)
-        geometry = n_segments, self._period, repeats, tiles_per_sample, lanes
-        device.launch(
-            add_segments, n_segments * lanes, geometry, self._order, self._offsets, self._weights, tile_sums, out
-        )
-        return device.download(out).reshape(2, -1)
+    return device_kernel(loss)
