@@ -96,7 +96,8 @@ def main() -> None:
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve()
+        serve()
+        return
     if options.against and not (options.against / "sparkdl_criteria").is_dir():
         parser.error(f"--against is {options.against}, which holds no sparkdl_criteria")
     counts, times = measure([ROOT, *filter(None, [options.against])], options.rounds)

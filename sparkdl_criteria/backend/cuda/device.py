@@ -5,7 +5,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -20,8 +20,17 @@ from sparkdl_criteria.core.devices import DeviceArray
 THREADS = 256
 # The numbers in a scratch buffer, which is 1 MiB. A call that needs more allocates its own.
 _SCRATCH_SIZE = 2**17
+
+
+class _Scratch(NamedTuple):
+    array: object
+    address: int
+    #: It tells if a reset of the GPU's context has freed the memory.
+    allocation_id: int | None
+
+
 # For each GPU, the buffers that no call holds and no queued work uses. So any thread and stream may take one.
-_spare_scratch: dict[int, collections.deque[DeviceNDArray]] = collections.defaultdict(collections.deque)
+_spare_scratch: dict[int, collections.deque[_Scratch]] = collections.defaultdict(collections.deque)
 
 
 @device_kernel
@@ -71,7 +80,8 @@ class Device:
         """
         filled = [table.view(FLOAT64) for table in tables if len(table)]
         total = size + sum(map(len, filled))
-        buffer, address = self._take_scratch(total)
+        buffer = self._take_scratch(total)
+        address = buffer.address
         parts = [DeviceArray(address, (size,), FLOAT64, self, buffer)]
         address += 8 * size
         if filled:
@@ -84,14 +94,17 @@ class Device:
         if total <= _SCRATCH_SIZE:
             _spare_scratch[self._gpu].append(buffer)
 
-    def _take_scratch(self, size: int) -> tuple[object, int]:
-        """A buffer and its address. numba raises ReferenceError for memory that a reset of its context has freed."""
-        try:
-            buffer = _spare_scratch[self._gpu].pop() if size <= _SCRATCH_SIZE else self.new((size,), FLOAT64)
-            return buffer, interface_of(buffer)["data"][0]
-        except (IndexError, ReferenceError):
-            buffer = cuda.device_array(max(size, _SCRATCH_SIZE), FLOAT64)
-            return buffer, interface_of(buffer)["data"][0]
+    def _take_scratch(self, size: int) -> _Scratch:
+        if size > _SCRATCH_SIZE:
+            array = self.new((size,), FLOAT64)
+        else:
+            with contextlib.suppress(IndexError):
+                spare = _spare_scratch[self._gpu].pop()
+                if spare.allocation_id is not None and driver.allocation_id(spare.address) == spare.allocation_id:
+                    return spare
+            array = cuda.device_array(_SCRATCH_SIZE, FLOAT64)
+        address = interface_of(array)["data"][0]
+        return _Scratch(array, address, driver.allocation_id(address))
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """An uninitialised array of the input's library, whose allocator is faster than the driver's."""

@@ -51,6 +51,15 @@ def gpu_of(address: int) -> int | None:
     return None if failure else int(number)
 
 
+def allocation_id(address: int) -> int | None:
+    """A number that no other allocation of the process ever has, or None if the address is not allocated."""
+    if SIMULATED:
+        return address
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    failure, number = driver.cuPointerGetAttribute(attribute, address)
+    return None if failure else int(number)
+
+
 def launch(kernel: CUDADispatcher, gpu: int, stream: int, blocks: int, threads: int, *groups: tuple[Any, ...]) -> None:
     """Start at least so many blocks, with a shared float64 for each thread.
 

@@ -17,13 +17,14 @@ struct CUctx_st { int gpu; };
 struct CUstream_st { CUcontext context; CUstream next; };
 struct CUlib_st { char *image; };
 struct CUkern_st { char *name; int registers, parameters, sizes[MAX_PARAMETERS]; };
-struct allocation { CUdeviceptr start; size_t size; int gpu; struct allocation *next; };
+struct allocation { CUdeviceptr start; size_t size; int gpu; uint64_t id; struct allocation *next; };
 
 static struct CUctx_st contexts[GPUS] = {{0}, {1}};
 static CUcontext stack[64];
 static int depth;
 static CUstream streams;
 static struct allocation *allocations;
+static uint64_t last_id;
 
 static void record(const char *format, ...) {
     static const char *path;
@@ -140,7 +141,7 @@ CUresult cuMemAlloc(CUdeviceptr *start, size_t size) {
     REQUIRE(current(), CUDA_ERROR_INVALID_CONTEXT);
     REQUIRE(size > 0, CUDA_ERROR_INVALID_VALUE);
     struct allocation *made = malloc(sizeof *made);
-    *made = (struct allocation){(CUdeviceptr)calloc(size, 1), size, current()->gpu, allocations};
+    *made = (struct allocation){(CUdeviceptr)calloc(size, 1), size, current()->gpu, ++last_id, allocations};
     if (!(*start = made->start)) return free(made), CUDA_ERROR_OUT_OF_MEMORY;
     allocations = made;
     record("{\"call\": \"allocate\", \"address\": %llu, \"size\": %zu, \"gpu\": %d}\n", *start, size, made->gpu);
@@ -169,6 +170,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     if (!found) return CUDA_ERROR_INVALID_VALUE;
     if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)value = found->gpu;
     else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) *(CUdeviceptr *)value = address;
+    else if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) *(uint64_t *)value = found->id;
     else REQUIRE(!attribute, CUDA_ERROR_NOT_SUPPORTED);
     return CUDA_SUCCESS;
 }

@@ -70,7 +70,7 @@ def pointwise(formula: Callable[..., object]) -> CUDADispatcher:
             grad[position] = derivative * real(scale) if is_kept else real(0)
         return np.float64(loss) if is_kept else 0.0
 
-    return loss_kernel(device_function(element))
+    return loss_kernel(device_function(element), has_groups=False)
 
 
 @device_function
@@ -117,7 +117,7 @@ def _label_kernel(loss_at: Callable[..., float]) -> CUDADispatcher:
             label = _read_label(position, target)[0] if present else SKIPPED
         return loss_at(first, first_class, lanes, label, scale, target, args)
 
-    return loss_kernel(device_function(row))
+    return loss_kernel(device_function(row), has_groups=True)
 
 
 @_label_kernel

@@ -97,16 +97,16 @@ def count_kernel(body: Callable[..., tuple[float, float]]) -> CUDADispatcher:
     return device_kernel(count)
 
 
-def loss_kernel(body: Callable[..., float]) -> CUDADispatcher:
+def loss_kernel(body: Callable[..., float], has_groups: bool) -> CUDADispatcher:
     """The kernel that sums `body(position, lane, lanes, scale, present, target, args)`, unless a count is NaN.
 
-    A group of `lanes` threads shares each position, and `present` is false for a sample of weight 0. All threads of a
-    block call `body` equally often, so it may use `group_reduce`.
+    If it `has_groups`, `lanes` threads share each position. `present` is false for a sample of weight 0. All threads of
+    a block call `body` equally often, so it may use `group_reduce`.
     """
 
     def loss(layout: Layout, scaling: Scaling, target: tuple[object, ...], args: tuple[object, ...]) -> None:
         n_segments, (sums, tiles, threads) = layout[0], layout[6:]
-        lanes, count_tiles, averages, factor, masked = scaling
+        lanes, (count_tiles, averages, factor, masked) = scaling[0] if has_groups else 1, scaling[1:]
         block, thread, counted = np.int64(cuda.blockDim.x), np.int64(cuda.threadIdx.x), n_segments * count_tiles
         tiles_per_block, groups, lane = block // threads, threads // lanes, thread & (lanes - 1)
         if cuda.blockIdx.x * tiles_per_block >= n_segments * tiles:
