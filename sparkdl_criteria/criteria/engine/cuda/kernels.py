@@ -20,7 +20,7 @@ from sparkdl_criteria.backend.cuda.jit import (
     ported,
 )
 from sparkdl_criteria.criteria.engine import batch, label_kernels, softmax
-from sparkdl_criteria.criteria.engine.cuda.tiles import NO_POSITION, count_kernel, group_reduce, loss_kernel
+from sparkdl_criteria.criteria.engine.cuda.tiles import NO_POSITION, count_kernel, group_reduce, loss_kernel, quotient
 from sparkdl_criteria.criteria.engine.label_kernels import SKIPPED, Labels
 from sparkdl_criteria.criteria.engine.likelihood import likelihood as cpu_likelihood
 
@@ -113,7 +113,7 @@ def _label_kernel(loss_at: Callable[..., float]) -> CUDADispatcher:
         # A group without a position must still reach every `syncthreads`. It starts beyond the last class.
         first, first_class, label = 0, n_classes, SKIPPED
         if position != NO_POSITION:
-            first, first_class = position + position // plane * (n_classes - 1) * plane, lane
+            first, first_class = position + quotient(position, plane) * (n_classes - 1) * plane, lane
             label = _read_label(position, target)[0] if present else SKIPPED
         return loss_at(first, first_class, lanes, label, scale, target, args)
 

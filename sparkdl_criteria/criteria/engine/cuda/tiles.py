@@ -50,6 +50,12 @@ def group_reduce(value: float, lanes: int, is_max: bool) -> float:
 
 
 @device_function
+def quotient(a: int, b: int) -> int:
+    """`a // b` for numbers that are not negative. Like `while` in place of `range`, it saves a kernel registers."""
+    return np.int64(np.uint64(a) // np.uint64(b))  # type: ignore[return-value]
+
+
+@device_function
 def _group_sum(values: Pointer, start: int, length: int, lanes: int) -> float:
     total = 0.0
     for k in range(cuda.threadIdx.x & (lanes - 1), length, lanes):
@@ -70,7 +76,7 @@ def _segment_size(segment: int, layout: Layout) -> int:
 def _locate(segment: int, k: int, layout: Layout) -> tuple[int, float]:
     """Where position k of a segment lies in the batch, and the weight of its sample."""
     n_segments, members, width, order, weights, weighted = layout[:6]
-    nth = k // width if k >= width else 0
+    nth = quotient(k, width) if k >= width else 0
     sample = nth * n_segments + segment if members else order[order[segment] + nth]
     return (sample - nth) * width + k, weights[sample] if weighted else 1.0
 
@@ -108,15 +114,15 @@ def loss_kernel(body: Callable[..., float], has_groups: bool) -> CUDADispatcher:
         n_segments, (sums, tiles, threads) = layout[0], layout[6:]
         lanes, (count_tiles, averages, factor, masked) = scaling[0] if has_groups else 1, scaling[1:]
         block, thread, counted = np.int64(cuda.blockDim.x), np.int64(cuda.threadIdx.x), n_segments * count_tiles
-        tiles_per_block, groups, lane = block // threads, threads // lanes, thread & (lanes - 1)
-        if cuda.blockIdx.x * tiles_per_block >= n_segments * tiles:
+        tile, groups = quotient(cuda.blockIdx.x * block + thread, threads), quotient(threads, lanes)
+        first, lane = quotient(cuda.blockIdx.x * block, threads), thread & (lanes - 1)
+        if first >= n_segments * tiles:
             return
         total = _group_sum(sums, counted, counted, block) if counted else 0.0
         if total != total:  # Every block finds this, so the gradient stays as it was.
             return
-        for first in range(cuda.blockIdx.x * tiles_per_block, n_segments * tiles, cuda.gridDim.x * tiles_per_block):
-            tile = first + thread // threads
-            segment, scale, tile_sum = tile // tiles, factor, 0.0
+        while first < n_segments * tiles:  # The first tile of the block.
+            segment, scale, tile_sum = quotient(tile, tiles), factor, 0.0
             if averages:
                 start, length = segment * count_tiles, count_tiles if segment < n_segments else 0
                 divisor = _group_sum(sums, start, length, threads)
@@ -124,16 +130,19 @@ def loss_kernel(body: Callable[..., float], has_groups: bool) -> CUDADispatcher:
                 scale = _step_factor(divisor, count, True, factor, masked != 0)
             if masked and total != 0:
                 scale /= total
-            size, offset = _segment_size(segment, layout), tile % tiles * groups + (thread & (threads - 1)) // lanes
+            size, done = _segment_size(segment, layout), 0
+            offset = (tile - segment * tiles) * groups + quotient(thread & (threads - 1), lanes)
             # Tiles share a block only if one round covers any segment, so all its threads take the same rounds.
-            for done in range(0, max(size, 1), tiles * groups):
+            while done < max(size, 1):
                 position, weight = NO_POSITION, 0.0
                 if done + offset < size:
                     position, weight = _locate(segment, done + offset, layout)
                 value = body(position, lane, lanes, scale * weight, weight != 0, target, args)
-                tile_sum += weight * value if lane == 0 else 0.0
+                tile_sum, done = tile_sum + (weight * value if lane == 0 else 0.0), done + tiles * groups
             tile_sum = group_reduce(tile_sum, threads, False)
             if segment < n_segments and thread & (threads - 1) == 0:
                 sums[2 * counted + tile] = tile_sum
+            step = quotient(cuda.gridDim.x * block, threads)
+            first, tile = first + step, tile + step
 
     return device_kernel(loss)
