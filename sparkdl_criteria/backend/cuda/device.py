@@ -108,7 +108,8 @@ class Device:
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """An uninitialised array of the input's library, whose allocator is faster than the driver's."""
-        library, like = (self._input.library, self._input.array) if self._input else (None, None)
+        library = self._input and self._input.library
+        like: Any = self._input and self._input.array
         if library == "torch":
             return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
         if library == "cupy":

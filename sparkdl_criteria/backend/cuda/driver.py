@@ -71,7 +71,7 @@ def launch(kernel: CUDADispatcher, gpu: int, stream: int, blocks: int, threads: 
         arguments = [tuple(_on_host(a) if type(a) is DeviceArray else a for a in group) for group in groups]
         kernel[blocks, threads, 0, 8 * threads](*arguments)
         return
-    kinds = tuple([tuple([a.dtype if type(a) is DeviceArray else type(a) for a in group]) for group in groups])
+    kinds: Any = tuple([tuple([a.dtype if type(a) is DeviceArray else type(a) for a in group]) for group in groups])
     parameters = [a.address if type(a) is DeviceArray else a for group in groups for a in group]
     config = core.LaunchConfig(grid=blocks, block=threads, shmem_size=8 * threads)
     core.launch(core.Stream.from_handle(stream), config, compiled(kernel, gpu, kinds), *parameters)
@@ -113,4 +113,4 @@ def _check(result: tuple[Any]) -> None:
 
 def _on_host(array: DeviceArray) -> np.ndarray:
     memory = (ctypes.c_char * (array.size * array.dtype.itemsize)).from_address(array.address)
-    return np.frombuffer(memory, array.dtype) if array.size else np.empty(0, array.dtype)
+    return np.frombuffer(memoryview(memory), array.dtype) if array.size else np.empty(0, array.dtype)

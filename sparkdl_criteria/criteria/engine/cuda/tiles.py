@@ -104,8 +104,9 @@ def count_kernel(body: Callable[..., tuple[float, float]]) -> CUDADispatcher:
 
 
 def loss_kernel(body: Callable[..., float], has_groups: bool) -> CUDADispatcher:
-    """The kernel that sums `body(position, lane, lanes, scale, present, target, args)`, unless a count is NaN.
+    """The kernel that sums `body(position, lane, lanes, scale, present, target, args)`.
 
+    `args` starts with x, the gradient and whether that is wanted. If it is and a count is NaN, nothing is written.
     If it `has_groups`, `lanes` threads share each position. `present` is false for a sample of weight 0. All threads of
     a block call `body` equally often, so it may use `group_reduce`.
     """
@@ -118,7 +119,7 @@ def loss_kernel(body: Callable[..., float], has_groups: bool) -> CUDADispatcher:
         first, lane = quotient(cuda.blockIdx.x * block, threads), thread & (lanes - 1)
         if first >= n_segments * tiles:
             return
-        total = _group_sum(sums, counted, counted, block) if counted else 0.0
+        total = _group_sum(sums, counted, counted, block) if counted and args[2] else 0.0
         if total != total:  # Every block finds this, so the gradient stays as it was.
             return
         while first < n_segments * tiles:  # The first tile of the block.
