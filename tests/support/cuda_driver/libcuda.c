@@ -1,7 +1,7 @@
 // A stand-in for NVIDIA's driver library, with two GPUs whose memory is the host's. It runs no kernel.
 //
 // It refuses what the driver's documentation forbids, and appends each allocation, copy, load, launch and wait as a
-// line of JSON to the file that STAND_IN_LOG names. Only the calls that our launches need exist, for one thread.
+// line of JSON to the file that STAND_IN_LOG names, if any. It has only the calls that we need, for one thread.
 #include <cuda.h>
 #include <elf.h>
 #include <stdarg.h>
@@ -17,16 +17,20 @@ struct CUctx_st { int gpu; };
 struct CUstream_st { CUcontext context; CUstream next; };
 struct CUlib_st { char *image; };
 struct CUkern_st { char *name; int registers, parameters, sizes[MAX_PARAMETERS]; };
-struct allocation { CUdeviceptr start; size_t size; int gpu; struct allocation *next; };
+struct allocation { CUdeviceptr start; size_t size; int gpu; uint64_t id; struct allocation *next; };
 
 static struct CUctx_st contexts[GPUS] = {{0}, {1}};
 static CUcontext stack[64];
 static int depth;
 static CUstream streams;
 static struct allocation *allocations;
+static uint64_t last_id;
 
 static void record(const char *format, ...) {
-    FILE *log = fopen(getenv("STAND_IN_LOG"), "a");
+    static const char *path;
+    if (!path) path = getenv("STAND_IN_LOG") ?: "";
+    if (!*path) return;
+    FILE *log = fopen(path, "a");
     va_list values;
     va_start(values, format);
     vfprintf(log, format, values);
@@ -137,7 +141,7 @@ CUresult cuMemAlloc(CUdeviceptr *start, size_t size) {
     REQUIRE(current(), CUDA_ERROR_INVALID_CONTEXT);
     REQUIRE(size > 0, CUDA_ERROR_INVALID_VALUE);
     struct allocation *made = malloc(sizeof *made);
-    *made = (struct allocation){(CUdeviceptr)calloc(size, 1), size, current()->gpu, allocations};
+    *made = (struct allocation){(CUdeviceptr)calloc(size, 1), size, current()->gpu, ++last_id, allocations};
     if (!(*start = made->start)) return free(made), CUDA_ERROR_OUT_OF_MEMORY;
     allocations = made;
     record("{\"call\": \"allocate\", \"address\": %llu, \"size\": %zu, \"gpu\": %d}\n", *start, size, made->gpu);
@@ -166,6 +170,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     if (!found) return CUDA_ERROR_INVALID_VALUE;
     if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)value = found->gpu;
     else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) *(CUdeviceptr *)value = address;
+    else if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) *(uint64_t *)value = found->id;
     else REQUIRE(!attribute, CUDA_ERROR_NOT_SUPPORTED);
     return CUDA_SUCCESS;
 }
