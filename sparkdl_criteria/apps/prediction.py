@@ -20,8 +20,8 @@ from sparkdl_criteria.apps.tagger import Tagger
 from sparkdl_criteria.apps.tagger.folder import read_vocabulary
 from sparkdl_criteria.apps.vocabulary import clitics_in
 from sparkdl_criteria.core.files import local_path
-from sparkdl_criteria.spark import predict
 from sparkdl_criteria.spark._perplexity import load_scorer
+from sparkdl_criteria.spark._predict import predicted
 from sparkdl_criteria.spark.data import columns
 
 OWNER = "predict"
@@ -204,5 +204,7 @@ def _apply(spark: SparkSession, model: sdc.Layer, settings: Settings) -> None:
         rows = output.rename_clashing(
             dataset.rows.select("*", features.alias(role := f"{_INPUT} {name}")), ["prediction"]
         )
-        scored = predict(rows, model, role).drop(role)
+        # `features` is the column `name` itself if that is an array of numbers.
+        copies = dict(zip(rows.columns, [*dataset.rows.columns, name], strict=True))
+        scored = predicted(dataset.scan(rows, copies), model, role, "prediction", kept=rows.columns[:-1])
         output.print_result(output.write(OWNER, scored, settings.out), settings.out, ["prediction"])

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pyspark.sql import Column, DataFrame, SparkSession, types
+from pyspark.sql import Column, DataFrame, Row, SparkSession, types
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import criterion_text, metric_text, report
 from sparkdl_criteria.apps.advice import EVALUATE_FLAGS
-from sparkdl_criteria.apps.data import datasets, output, spark_errors, totals_row, values
+from sparkdl_criteria.apps.data import datasets, output, totals_row, values
 from sparkdl_criteria.apps.data.messages import printable
 from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.data.sources import FileFormat
@@ -21,8 +21,9 @@ from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.core import remedies
 from sparkdl_criteria.criteria.engine.base import Decoder
 from sparkdl_criteria.criteria.engine.scores import ScoreFormat
-from sparkdl_criteria.spark import evaluate, with_loss
+from sparkdl_criteria.spark._evaluate import evaluated
 from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.worst_rows import WorstRows
 
 _OWNER = "evaluate"
 _PRINTED_ROWS = 10
@@ -111,18 +112,19 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
     roles = _one_or_list(settings.prediction_col), _one_or_list(targets)
     by = settings.by and f"--by {settings.by}"
     key = [columns.key(_OWNER, dataset.rows, "--by", settings.by).alias(by)] if by else []
+    shown = _shown_columns(dataset, settings) if settings.worst and not criterion._needs_batches() else {}
+    worst = WorstRows(settings.worst, list(shown)) if shown else None
     with dataset.naming_files(), remedies.worded(EVALUATE_FLAGS):
-        rows = dataset.rows.select(*selected, *key)
-        result = evaluate(
-            rows, criterion, *roles, settings.weight_col, by=by, metrics=counted, batch_size=settings.batch_size
+        rows = (dataset.located if shown else dataset.rows).select(
+            *selected, *key, *(column.alias(name) for name, column in shown.items())
         )
+        scan = dataset.scan(rows, _unchanged_arrays(dataset, selected))
+        result = evaluated(scan, criterion, *roles, settings.weight_col, by, counted, settings.batch_size, worst=worst)
     if result.totals._counts_nothing():
         raise ValueError(
             f"{_OWNER}: no label of {settings.input} counts, so there is no loss; "
             "check --label-col, --padding-value and --weight-col"
         )
-    with spark_errors.reading(_OWNER, settings.input):
-        worst = _worst(dataset, selected, criterion, roles, settings)
     counts = by_class.by_class(result.metric_totals[_CLASSES]) if _CLASSES in counted else {}
     if settings.classes and any(label not in names for label in counts):
         raise ValueError(f"{_OWNER}: --classes has {len(names)} names, but the label {max(counts)} occurs; add one")
@@ -137,7 +139,7 @@ def run(spark: SparkSession, settings: Settings, folder: ResultFolder | None) ->
             for key, group in result.groups.items()
         ],
         "classes": report.class_records({names.get(label, label): figures for label, figures in counts.items()}),
-        "worst_rows": worst,
+        "worst_rows": _worst_records(dataset, worst, settings.id_col) if worst else [],
         "settings": settings._replace(criterion=repr(criterion))._asdict(),
     }
     if _FIRST_LABEL in counted and not math.isnan(first := result.metrics[_FIRST_LABEL]):
@@ -172,6 +174,19 @@ def _as_one_step(names: list[str], selected: list[Column], weight_col: str | Non
     """Each row as a sequence of one step, so that a mask over steps can leave out whole rows."""
     pairs = zip(names, selected, strict=True)
     return [column if name == weight_col else sql.array(column).alias(name) for name, column in pairs]
+
+
+def _unchanged_arrays(dataset: datasets.Dataset, selected: list[Column]) -> dict[str, str]:
+    """The selected columns that are arrays as Parquet stores them, in the form that `Dataset.scan` takes."""
+    if dataset.parquet is None:
+        return {}
+    rows = dataset.rows
+    return {
+        name: name
+        for name, column in zip(rows.select(*selected).columns, selected, strict=True)
+        if dataset.parquet.reads(name)
+        and rows.select(column).sameSemantics(rows.select(sql.col(columns.quoted(name)).alias(name)))
+    }
 
 
 def _one_or_list(names: Sequence[str]) -> Any:
@@ -251,29 +266,21 @@ def _ignoring(dataset: datasets.Dataset, labels: Column, ignored: float | None) 
     )
 
 
-def _without_zero_weights(df: DataFrame, settings: Settings) -> DataFrame:
-    """A row of weight 0 counts as absent."""
-    return df.where(sql.col(columns.quoted(settings.weight_col)).cast("double") != 0) if settings.weight_col else df
+def _shown_columns(dataset: datasets.Dataset, settings: Settings) -> dict[str, Column]:
+    """What is shown of the worst rows: the file, the number there, and then each --id-col."""
+    location = sql.col(datasets.LOCATION)
+    ids = (dataset.field("--id-col", name).column.cast("string").substr(1, 200) for name in settings.id_col)
+    return {f"--shown {k}": column for k, column in enumerate([location["file"], location["row"], *ids])}
 
 
-def _worst(
-    dataset: datasets.Dataset,
-    selected: list[Column],
-    criterion: sdc.Criterion,
-    roles: tuple[Any, Any],
-    settings: Settings,
-) -> list[dict[str, Any]]:
-    if not settings.worst or criterion._needs_batches():
-        return []
-    id_columns = [dataset.field("--id-col", name).column.cast("string").substr(1, 200) for name in settings.id_col]
-    rows = _without_zero_weights(
-        dataset.located.select(*selected, datasets.LOCATION, sql.array(sql.lit(""), *id_columns).alias("--id")),
-        settings,
-    )
-    scored = with_loss(rows, criterion, *roles, "--loss").select("--loss", datasets.LOCATION, "--id")
+def _worst_records(dataset: datasets.Dataset, worst: WorstRows, id_col: Sequence[str]) -> list[dict[str, Any]]:
     return [
-        {"loss": loss, "place": dataset.describe(location), "columns": dict(zip(settings.id_col, ids[1:], strict=True))}
-        for loss, location, ids in scored.orderBy(sql.desc("--loss"), datasets.LOCATION).take(settings.worst)
+        {
+            "loss": loss,
+            "place": dataset.describe(Row(file=file, row=row)),
+            "columns": dict(zip(id_col, ids, strict=True)),
+        }
+        for loss, file, row, *ids in worst.result()
     ]
 
 

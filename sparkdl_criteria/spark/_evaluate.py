@@ -1,30 +1,35 @@
 """The loss and the metrics of a whole DataFrame, and of groups of its rows."""
 
+import copy
+import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
 
 from sparkdl_criteria.core.checks import whole_number
 from sparkdl_criteria.core.remedies import Remedy
 from sparkdl_criteria.criteria.engine.base import Criterion, checked_criterion
 from sparkdl_criteria.layers.base import Layer
-from sparkdl_criteria.metrics.base import Metrics, named
+from sparkdl_criteria.metrics.base import Metric, Metrics, named
 from sparkdl_criteria.metrics.no_loss import NoLoss, criterion_or_shapes
 from sparkdl_criteria.spark import data_checks, training_batches
 from sparkdl_criteria.spark.cluster import cancelling, gpus, tasks
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay
-from sparkdl_criteria.spark.data import arrow, columns
+from sparkdl_criteria.spark.data import arrow, columns, row_groups
 from sparkdl_criteria.spark.data.batch_size import by_bytes
 from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.data.scan import Scan
 from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.spark.tally import Evaluation, Tally
+from sparkdl_criteria.spark.worst_rows import WorstRows
 from sparkdl_criteria.training.diagnosis import NOTHING_COUNTS
 
 
 def evaluate(
-    df: DataFrame,
+    df: DataFrame | str | os.PathLike[str],
     criterion: Criterion | None,
     input_col: str | Sequence[str] | None = None,
     target_col: str | Sequence[str] | None = "label",
@@ -45,8 +50,9 @@ def evaluate(
 
     Parameters
     ----------
-    df : DataFrame
-        The predictions and targets.
+    df : DataFrame, str or Path
+        The predictions and targets. A path to Parquet stands for `spark.read.parquet(path)`
+        of the active session, and is faster for columns of arrays.
     criterion : Criterion or None
         The loss. With None there are only `metrics`, which then read the columns as `Metric.totals` reads arrays.
     input_col : str or list of str, optional
@@ -89,26 +95,44 @@ def evaluate(
     >>> evaluate(df, sdc.MSECriterion(), metrics={"mae": sdc.MAE()})
     Evaluation(loss=6.0, rows=4, metrics={'mae': 2.0})
     """
-    columns.checked_frame("evaluate", "df", df)
-    metrics = named("evaluate", metrics)
+    scan, metrics = Scan.of("evaluate", df), named("evaluate", metrics)
     if not metrics:
         checked_criterion("evaluate", criterion)
     criterion = criterion_or_shapes("evaluate", criterion, index_base, padding_value)
+    return evaluated(scan, criterion, input_col, target_col, weight_col, by, metrics, batch_size, device, model)
+
+
+def evaluated(
+    scan: Scan,
+    criterion: Criterion,
+    input_col: str | Sequence[str] | None,
+    target_col: str | Sequence[str] | None,
+    weight_col: str | None,
+    by: str | None,
+    metrics: dict[str, Metric],
+    batch_size: int | None,
+    device: str = "cpu",
+    model: Layer | None = None,
+    worst: WorstRows | None = None,
+) -> Evaluation:
+    """`evaluate`, which in the same pass may fill `worst`. That needs a criterion that gives a row alone a loss."""
+    df = scan.df
     criterion._require_additive("evaluate")
     batch_size = _checked_batch_size(criterion, batch_size)
     task_gpu = gpus.chooser("evaluate", df.sparkSession, criterion, device)
     scorer, selected = Scorer.of("evaluate", df, criterion, model, input_col, target_col, weight_col, lazy=False)
     roles, width = scorer.roles, len(selected)
     key = [] if by is None else [columns.key("evaluate", df, "by", by)]
+    shown = [] if worst is None else [sql.col(columns.quoted(name)) for name in worst.shown]
 
     def new_checks(criterion: Criterion) -> list[data_checks.Check]:
         scores = roles.input if scorer.model is None else None
         return [data_checks.TrueZeros(criterion), data_checks.of_scores(criterion, scores)]
 
     def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[bytes]:
-        """Yields the state of each check, and then the partition's totals."""
+        """Yields the state of each check, the partition's worst rows, and then its totals."""
         criterion, chunks, gpu = scorer.criterion.value, Chunks(), task_gpu()
-        tally, checks = Tally(by, metrics), new_checks(criterion)
+        tally, checks, highest = Tally(by, metrics), new_checks(criterion), copy.copy(worst)
         for batch, origins in training_batches.of_task(batches) if batch_size else _with_origins(batches):
             samples = arrow.to_samples("evaluate", roles, batch.columns[:width], origins, scorer.bind, criterion)
             start = 0
@@ -118,20 +142,24 @@ def evaluate(
                 start += len(chunk.origins)
             for check in [] if samples.is_blank else checks:
                 check.add(samples)
+            if highest:
+                highest.score(scorer, batch.columns[:width], batch.columns[width + len(key) :], origins)
         for check in checks:
             yield check.maxima.tobytes()
+        yield highest.encode() if highest else b""
         yield tally.encode()
 
     joined, checks, relay = Tally(by, metrics), new_checks(criterion), Relay()
-    with by_bytes(df.sparkSession, (df, selected)), cancelling.cancellable(df.sparkSession):
-        if batch_size:
+    if batch_size:
+        with by_bytes(df.sparkSession, (df, selected)), cancelling.cancellable(df.sparkSession):
             rows = training_batches.shuffled(df, selected, key, weight_col is not None, batch_size)
-        else:
-            chosen = [*(source.column for source in selected), *key]
-            rows = df.select(*(column.alias(f"c{k}") for k, column in enumerate(chosen)))
-        results = iter(_collect(rows, add_up, relay))
-    for *maxima, tally in zip(*[results] * (len(checks) + 1), strict=True):
+            results = iter(_collect(rows, add_up, relay))
+    else:
+        results = iter(_collect_scan(scan, selected, key + shown, add_up, relay))
+    for *maxima, highest, tally in zip(*[results] * (len(checks) + 2), strict=True):
         joined.add_encoded(tally)
+        if worst:
+            worst.add_encoded(highest)
         for check, data in zip(checks, maxima, strict=True):
             check.merge(np.frombuffer(data))
     result = joined.result(has_loss := not isinstance(criterion, NoLoss))
@@ -159,6 +187,24 @@ def _with_origins(batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[pa.Record
     for batch in batches:
         yield batch, arrow.origins(tasks.context().partitionId(), rows, len(batch))
         rows += len(batch)
+
+
+def _collect_scan(
+    scan: Scan, selected: list[columns.Numeric], others: list[Column], task: tasks.Task, relay: Relay
+) -> list[bytes]:
+    """If a worker cannot read a file, all results are dropped and Spark reads every file."""
+    df, names = scan.df, [*(source.name for source in selected), *[None] * len(others)]
+    if not scan.is_local:  # Under other settings than Spark's, a URI may lead to another file.
+        scan = scan.checked("evaluate", names)
+    rows, complete = scan.select([*(source.column for source in selected), *others], names)
+    sent = [source for source in selected if not scan.reads(source.name)]
+    try:
+        with by_bytes(df.sparkSession, (df, sent)), cancelling.cancellable(df.sparkSession):
+            return _collect(rows, lambda batches: task(complete(batches)), relay)
+    except OSError as error:
+        if len(sent) == len(selected) or not str(error).startswith(row_groups.UNREADABLE):
+            raise
+    return _collect_scan(Scan.through_spark(df), selected, others, task, relay)
 
 
 def _collect(rows: DataFrame, task: tasks.Task, relay: Relay) -> list[bytes]:

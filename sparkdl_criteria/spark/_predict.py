@@ -1,5 +1,6 @@
 """A model's output, or a criterion's loss, as a new column."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,16 +16,17 @@ from sparkdl_criteria.layers.branches import Identity
 from sparkdl_criteria.spark import data_checks
 from sparkdl_criteria.spark.cluster import worker_warnings
 from sparkdl_criteria.spark.cluster.shipping import ship
-from sparkdl_criteria.spark.data import columns, outputs, selection
+from sparkdl_criteria.spark.data import outputs, selection
 from sparkdl_criteria.spark.data.append import NewColumns, append
 from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.data.scan import Scan
 from sparkdl_criteria.spark.data.step_shapes import with_step_shapes
 from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.training.samples import Samples
 
 
 def predict(
-    df: DataFrame,
+    df: DataFrame | str | os.PathLike[str],
     model: Layer,
     input_col: str | Sequence[str] = "features",
     output_col: str | Sequence[str] = "prediction",
@@ -40,8 +42,9 @@ def predict(
 
     Parameters
     ----------
-    df : DataFrame
-        One sample in each row.
+    df : DataFrame, str or Path
+        One sample in each row. A path to Parquet stands for `spark.read.parquet(path)`
+        of the active session, and is faster for columns of arrays. A small job checks its files at once.
     model : Layer or torch.nn.Module
         The model, such as the `model` of a `Run`. If it holds a `TorchModule` or a layer of your own, the type of the
         new column comes from a trial on the first row, which this call runs at once.
@@ -72,8 +75,21 @@ def predict(
     >>> [row.prediction for row in predict(df, sdc.Identity(), criterion=criterion, top_k=2).collect()]
     [[2, 1], [1, 2]]
     """
-    columns.checked_frame("predict", "df", df)
-    model = checked_layer("predict", "model", model)
+    return predicted(Scan.of("predict", df), model, input_col, output_col, criterion, top_k, score_col)
+
+
+def predicted(
+    scan: Scan,
+    model: Layer,
+    input_col: str | Sequence[str],
+    output_col: str | Sequence[str],
+    criterion: Criterion | None = None,
+    top_k: int | None = None,
+    score_col: str | None = None,
+    kept: Sequence[str] | None = None,
+) -> DataFrame:
+    """`predict`, perhaps with only the `kept` columns beside the new ones. Spark cannot tell that others are unused."""
+    df, model = scan.df, checked_layer("predict", "model", model)
     chosen = selection.select("predict", df, model, input_col)
     form, shipped = outputs.form_of("predict", df, model, chosen), ship(df, with_step_shapes(df, model, chosen))
     output = NewColumns(
@@ -85,7 +101,7 @@ def predict(
         raise ValueError(
             "predict: top_k and score_col need a LinearCrossEntropyCriterion; pass criterion=run.criterion"
         )
-    return append("predict", df, *chosen, output)
+    return append("predict", scan, *chosen, output, kept=kept)
 
 
 def _decoded(
@@ -120,7 +136,7 @@ def _decoded(
 
 
 def with_loss(
-    df: DataFrame,
+    df: DataFrame | str | os.PathLike[str],
     criterion: Criterion,
     input_col: str | Sequence[str] | None = None,
     target_col: str | Sequence[str] | None = "label",
@@ -134,8 +150,8 @@ def with_loss(
 
     Parameters
     ----------
-    df : DataFrame
-        The predictions and targets, with one sample in each row.
+    df : DataFrame, str or Path
+        The predictions and targets, with one sample in each row. A path to Parquet is read as by `predict`.
     criterion : Criterion
         The loss.
     input_col : str or list of str, optional
@@ -161,7 +177,7 @@ def with_loss(
     >>> with_loss(df, sdc.MSECriterion()).orderBy("loss", ascending=False).first()
     Row(prediction=4.0, label=1.0, loss=9.0)
     """
-    columns.checked_frame("with_loss", "df", df)
+    df = (scan := Scan.of("with_loss", df)).df
     if checked_criterion("with_loss", criterion)._needs_batches():
         raise ValueError(
             f"with_loss: this {criterion._name} compares the rows of a batch, so a row alone has no loss; use evaluate "
@@ -181,4 +197,4 @@ def with_loss(
         return bound.totals._group_losses(bound.group_offsets())
 
     new = NewColumns(output_col, ArraySpec(1, checks.FLOAT64), losses, scorer.criterion)
-    return append("with_loss", df, scorer.roles, sources, new)
+    return append("with_loss", scan, scorer.roles, sources, new)

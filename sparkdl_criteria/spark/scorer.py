@@ -45,7 +45,7 @@ class Scorer(NamedTuple):
             model._check_input(chosen.input_specs)
             model = with_step_shapes(df, model, chosen)
         elif kind := binary_scores.kind_of(df, input_col):
-            sources[0] = binary_scores.as_input_of(criterion, kind, sources[0])
+            sources[0] = binary_scores.as_input_of(criterion, kind, sources[0]._replace(name=None))
         return cls(roles, ship(df, criterion, lazy), None if model is None else ship(df, model, lazy)), sources
 
     def bind(self, samples: Samples) -> BoundLoss:

@@ -1,7 +1,7 @@
 """A user's files as one DataFrame, whose rows can be traced back to their file and their number in it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pyspark.sql import Column, DataFrame, Row, SparkSession, Window, types
@@ -12,7 +12,8 @@ from sparkdl_criteria.apps.data.messages import HIDDEN, display_path
 from sparkdl_criteria.apps.data.sources import FileFormat, Source
 from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.spark.cluster.settings import set_default
-from sparkdl_criteria.spark.data import columns
+from sparkdl_criteria.spark.data import columns, logged_tables
+from sparkdl_criteria.spark.data.scan import Scan
 from sparkdl_criteria.training.samples import describe_origin, replace_origins
 
 #: The column of `Dataset.located` that has a row's `file`, and its number there from 1 as `row`.
@@ -40,6 +41,13 @@ class Dataset(NamedTuple):
     source: Source
     rows: DataFrame
     located: DataFrame
+    #: Set for plain Parquet files, whose arrays the workers can read themselves.
+    parquet: Scan | None = None
+
+    def scan(self, df: DataFrame, copies: Mapping[str, str]) -> Scan:
+        """`df`, which selects from `rows` or `located`, for scoring. `copies` has the origin of unchanged columns."""
+        columns.checked_frame(self.source.owner, "df", df)
+        return Scan.through_spark(df) if self.parquet is None else self.parquet.derived(df, copies)
 
     def field(self, flag: str, given: str | None, *usual: str) -> Field:
         """The column that was `given` with `flag`, or by default the first of the `usual` names that exists."""
@@ -168,8 +176,14 @@ def _is_column_file(source: Source, text: DataFrame, wanted: Sequence[str], word
 def _parquet(source: Source) -> Dataset:
     # Spark rejects a file with pandas' nanosecond timestamps, unless it may read them as numbers.
     set_default(source.spark, "spark.sql.legacy.parquet.nanosAsLong", True)
-    rows = source.reader.option("mergeSchema", True).parquet(source.path)
-    return _with_locations(source, rows.select("*", "_metadata.file_path", sql.col("_metadata.row_index") + 1))
+    file, row, scan = "_metadata.file_path", "_metadata.row_index", None
+    if table_format := logged_tables.format_of(source.owner, source.spark, source.path, source.files):
+        rows = logged_tables.read(source.owner, source.spark, source.path, table_format, mergeSchema="true")
+        file, row = ("_file", "_pos") if table_format == "iceberg" else (file, row)
+    else:
+        rows = source.reader.option("mergeSchema", True).parquet(source.path)
+        scan = Scan.of_parquet(rows, source.files)
+    return _with_locations(source, rows.select("*", file, sql.col(row) + 1))._replace(parquet=scan)
 
 
 def _json(source: Source, text: Dataset) -> Dataset:

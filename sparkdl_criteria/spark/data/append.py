@@ -1,6 +1,6 @@
 """Adding computed columns to a DataFrame."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.cluster.shipping import Shipped
 from sparkdl_criteria.spark.data import arrow, columns
 from sparkdl_criteria.spark.data.chunks import Chunks
+from sparkdl_criteria.spark.data.scan import Scan
 from sparkdl_criteria.training.samples import Roles, Samples
 
 _FLOATS = {"float32": types.FloatType(), "float64": types.DoubleType()}
+_Compute = Callable[[int, list[pa.Array]], Iterable[list[pa.Array]]]
 
 
 class NewColumns(NamedTuple):
@@ -66,13 +68,15 @@ class NewColumns(NamedTuple):
 
 def append(
     owner: str,
-    df: DataFrame,
+    df: DataFrame | Scan,
     roles: Roles,
     sources: list[columns.Numeric],
     new: NewColumns,
     where: Column | None = None,
+    kept: Sequence[str] | None = None,
 ) -> DataFrame:
-    """`df` with more columns, computed from `sources`. They are null in rows for which `where` is false."""
+    """`df`, or its `kept` columns, with more that are computed from `sources`. They are null unless `where` is true."""
+    scan = df if isinstance(df, Scan) else Scan.through_spark(df)
     chunks, width = Chunks(), len(sources)
 
     def computed(given: list[pa.Array], origins: np.ndarray) -> Iterator[list[pa.Array]]:
@@ -87,17 +91,19 @@ def append(
         if len(given) == width:
             yield from computed(given, origins)
             return
-        kept, start = np.flatnonzero(given[width].to_numpy(zero_copy_only=False)), 0
-        for added in computed([column.take(kept) for column in given[:width]], origins[kept]) if len(kept) else ():
-            rows, kept = np.split(kept, [len(added[0])])
+        chosen, start = np.flatnonzero(given[width].to_numpy(zero_copy_only=False)), 0
+        for added in (
+            computed([column.take(chosen) for column in given[:width]], origins[chosen]) if len(chosen) else ()
+        ):
+            rows, chosen = np.split(chosen, [len(added[0])])
             places = np.full(rows[-1] + 1 - start, -1)
             places[rows - start], start = np.arange(len(rows)), rows[-1] + 1
             yield [array.take(pa.array(places, mask=places < 0)) for array in added]
         if start < len(origins):
             yield [pa.nulls(len(origins) - start, arrow_type) for arrow_type in new.arrow_types]
 
-    read = [source.column for source in sources] + ([] if where is None else [where])
-    return with_columns(owner, df, read, new.fields(owner, df.columns), compute)
+    read = [(source.column, source.name) for source in sources] + ([] if where is None else [(where, None)])
+    return _extended(owner, scan, kept, read, new.fields(owner, scan.df.columns), compute)
 
 
 def with_columns(
@@ -105,7 +111,7 @@ def with_columns(
     df: DataFrame,
     sources: list[Column],
     added: list[types.StructField],
-    compute: Callable[[int, list[pa.Array]], Iterable[list[pa.Array]]],
+    compute: _Compute,
 ) -> DataFrame:
     """`df` with `added` columns.
 
@@ -114,9 +120,25 @@ def with_columns(
     """
     if taken := [field.name for field in added if field.name.lower() in map(str.lower, df.columns)]:
         raise ValueError(f"{owner}: there is already a column {taken[0]!r}; rename or drop it")
-    fields, kept = [*df.schema.fields, *added], len(df.columns)
+    return _extended(owner, Scan.through_spark(df), None, [(source, None) for source in sources], added, compute)
+
+
+def _extended(
+    owner: str,
+    scan: Scan,
+    kept_names: Sequence[str] | None,
+    sources: list[tuple[Column, str | None]],
+    added: list[types.StructField],
+    compute: _Compute,
+) -> DataFrame:
+    """Each source comes with its name in the DataFrame if it is unchanged."""
+    first = ["*"] if kept_names is None else list(map(columns.quoted, kept_names))
+    present = (scan.df if kept_names is None else scan.df.select(*first)).schema.fields
+    fields, kept = [*present, *added], len(present)
+    unchanged = [*(field.name for field in present), *(name for _, name in sources)]
+    sent, complete = scan.checked(owner, unchanged).select([*first, *(column for column, _ in sources)], unchanged)
     # Columns go by position and not by their names, which may repeat or hold dots.
-    names = [f"c{k}" for k in range(max(kept + len(sources), len(fields)))]
+    names = [f"c{k}" for k in range(len(fields))]
     schema = [
         types.StructField(names[k], field.dataType, field.nullable, field.metadata) for k, field in enumerate(fields)
     ]
@@ -124,13 +146,12 @@ def with_columns(
     def extend(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         rows = 0
         with parallel.limited_to(tasks.context().cpus()):
-            for batch in filter(len, batches):
+            for batch in filter(len, complete(batches)):
                 start = 0
                 for arrays in compute(rows, batch.columns[kept:]):
                     before = batch.slice(start, len(arrays[0])).columns[:kept]
-                    yield pa.RecordBatch.from_arrays([*before, *arrays], names[: len(fields)])
+                    yield pa.RecordBatch.from_arrays([*before, *arrays], names)
                     start += len(arrays[0])
                 rows += len(batch)
 
-    extended = df.select("*", *sources).toDF(*names[: kept + len(sources)])
-    return extended.mapInArrow(extend, types.StructType(schema)).toDF(*(field.name for field in fields))
+    return sent.mapInArrow(extend, types.StructType(schema)).toDF(*(field.name for field in fields))

@@ -33,6 +33,8 @@ class Numeric(NamedTuple):
     dtype: np.dtype
     #: Whether the column holds the `arrow.VECTOR_FIELDS` of vectors, in place of an array of all their numbers.
     is_sparse: bool = False
+    #: The user's name for the column, if it is read unchanged.
+    name: str | None = None
 
     @property
     def numbers(self) -> Column:
@@ -96,10 +98,9 @@ def numeric(owner: str, df: DataFrame, argument: str, name: object) -> Numeric:
             "or Spark ML vectors; cast it, or turn names into ids first"
         )
     if isinstance(element, types.DecimalType | types.NullType):
-        element = types.DoubleType()
-        column = column.cast(nested(element, depth))
-    dtypes = {types.FloatType(): np.float32, types.DoubleType(): np.float64}
-    return Numeric(column, depth, np.dtype(dtypes.get(element, np.int64)))  # type: ignore[call-overload]
+        return Numeric(column.cast(nested(types.DoubleType(), depth)), depth, np.dtype(np.float64))
+    dtypes: dict[types.DataType, str] = {types.FloatType(): "float32", types.DoubleType(): "float64"}
+    return Numeric(column, depth, np.dtype(dtypes.get(element, "int64")), name=str(name))
 
 
 def sparse(owner: str, df: DataFrame, argument: str, name: str) -> Numeric:

@@ -1,0 +1,70 @@
+"""On the driver: noticing a table with a log, whose folders also hold Parquet files of deleted or uncommitted rows."""
+
+import os
+import re
+from urllib.parse import unquote
+
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkdl_criteria.spark.cluster import tasks
+from sparkdl_criteria.spark.cluster.sessions import is_connect
+
+#: Spark's name for the format, by the folder of its log. The Parquet reader itself follows that of a stream.
+_FORMATS = {"_delta_log": "delta", ".hoodie": "hudi", "metadata": "iceberg", "_spark_metadata": "parquet"}
+_NAMES = {"delta": "Delta table", "hudi": "Hudi table", "iceberg": "Iceberg table", "parquet": "output of a stream"}
+
+
+def format_of(owner: str, spark: SparkSession, path: str, files: list[str]) -> str | None:
+    """The format of the table at `path`, or None if its `files` belong to none. A part of a table is refused."""
+    for folder in _folders_above(files):
+        for log, table_format in _FORMATS.items():
+            names = _names_in(spark, f"{folder}/{log}")
+            if names is None or (log == "metadata" and not any(".metadata.json" in name for name in names)):
+                continue
+            if set(path) & set("*?[{") or folder.rpartition("/")[2] != os.path.basename(os.path.abspath(path)):
+                raise ValueError(
+                    f"{owner}: {path} has files of the {_NAMES[table_format]} at {folder}, and only its log says "
+                    "which rows count; pass that folder, or read it as a DataFrame and filter that"
+                )
+            return table_format
+    return None
+
+
+def read(owner: str, spark: SparkSession, path: str, table_format: str, **options: str) -> DataFrame:
+    """The table's present rows, from the reader of its format."""
+    try:
+        df = spark.read.options(**options).load(path, table_format)
+        df.schema  # noqa: B018 (Spark Connect looks for the reader only now)
+    except tasks.SPARK_ERRORS as error:
+        if "DATA_SOURCE_NOT_FOUND" not in str(error):
+            raise
+        raise ValueError(
+            f"{owner}: the {_NAMES[table_format]} at {path} needs Spark's reader for the format {table_format!r}, "
+            "since only its log says which rows count; start Spark with that package, or export the table as Parquet"
+        ) from None
+    return df
+
+
+def _folders_above(files: list[str]) -> list[str]:
+    """Innermost first. Of the partition folders, such as day=3, which may be thousands, only those of one file."""
+    found: dict[str, None] = {}
+    for k, folder in enumerate(sorted({unquote(file.rpartition("/")[0]) for file in files})):
+        while not re.fullmatch(r"[^/]*/?", folder):  # Until only the scheme is left.
+            if not k or "=" not in folder.rpartition("/")[2]:
+                found[folder] = None
+            folder = folder.rpartition("/")[0]
+    return list(found)
+
+
+def _names_in(spark: SparkSession, folder: str) -> list[str] | None:
+    """None if there is no such folder, or the user may not see it."""
+    if folder.startswith("file:") and not is_connect(spark):
+        try:
+            return os.listdir("/" + folder.removeprefix("file:").lstrip("/"))
+        except OSError:
+            return None
+    try:
+        # Given a single path that is missing, Spark would log a stack trace.
+        return spark.read.option("__globPaths__", False).load([folder, folder], "binaryFile").inputFiles()
+    except tasks.SPARK_ERRORS:
+        return None
