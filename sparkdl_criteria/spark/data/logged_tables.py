@@ -1,5 +1,6 @@
 """On the driver: noticing a table with a log, whose folders also hold Parquet files of deleted or uncommitted rows."""
 
+import glob
 import os
 import re
 from urllib.parse import unquote
@@ -57,12 +58,10 @@ def _folders_above(files: list[str]) -> list[str]:
 
 
 def _names_in(spark: SparkSession, folder: str) -> list[str] | None:
-    """None if there is no such folder, or the user may not see it."""
+    """None for a folder that is missing or out of reach. Python looks at a local one without a call to the JVM."""
     if folder.startswith("file:") and not is_connect(spark):
-        try:
-            return os.listdir("/" + folder.removeprefix("file:").lstrip("/"))
-        except OSError:
-            return None
+        local = "/" + folder.removeprefix("file:").lstrip("/")
+        return glob.glob("*", root_dir=local) if os.path.isdir(local) else None
     try:
         # Given a single path that is missing, Spark would log a stack trace.
         return spark.read.option("__globPaths__", False).load([folder, folder], "binaryFile").inputFiles()

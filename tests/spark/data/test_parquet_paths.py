@@ -223,12 +223,12 @@ def test_the_jobs_let_the_workers_read(spark, tmp_path, command, passes):
     metrics = json.loads((tmp_path / "report" / "metrics.json").read_text())
     assert metrics["loss"] == pytest.approx(losses.sum() / 20)
     assert [int(row["place"].split()[1]) - 1 for row in metrics["worst_rows"]] == np.argsort(-losses)[:10].tolist()
-    print("JOBS evaluate", len(jobs), file=sys.__stderr__)
+    assert len(jobs) == 3  # For the schema, for a first row, and for the totals with the worst rows.
     assert passes == ["workers"]
     sdc.ReLU().save(model := tmp_path / "model.npz")
     with counting_jobs(spark) as jobs:
         command("predict", "--model", model, "--input", path, "--input-col", "prediction", "--out", tmp_path / "out")
-    print("JOBS predict", len(jobs), file=sys.__stderr__)
+    assert len(jobs) == 7  # Two as above, one that tries the files, one that writes, and three to print the result.
     written = pq.read_table(tmp_path / "out")
     assert written["input_prediction"].to_pylist() == scores.tolist()
     assert written["prediction"].to_pylist() == np.maximum(scores, 0).tolist()
