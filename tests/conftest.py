@@ -1,5 +1,6 @@
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,29 @@ def bucket():
     name = f"models-{server.get_host_and_port()[1]}"
     yield f"s3://me:hunter2@{name}/run/?{options}&allow_bucket_creation=true"
     server.stop()
+
+
+@pytest.fixture
+def connect_url(tmp_path):
+    """The address of a new Spark Connect server on loopback."""
+    from tripwire import eventually
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = "ui.enabled=false", "connect.grpc.binding.address=127.0.0.1", f"connect.grpc.binding.port={port}"
+    command = [Path(sys.executable).with_name("spark-submit"), "--master", "local[2]"]
+    command += [f"--conf=spark.{setting}" for setting in settings]
+    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
+    (home := tmp_path / "server").mkdir()
+    with open(log := home / "log", "w") as file:
+        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+        server = subprocess.Popen(command, cwd=home, env=environment, stdout=file, stderr=file)
+    try:
+        assert eventually(lambda: "Spark Connect server started" in log.read_text(), 180)
+        yield f"sc://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait()
 
 
 @pytest.fixture(scope="session")

@@ -143,7 +143,7 @@ def evaluated(
             for check in [] if samples.is_blank else checks:
                 check.add(samples)
             if highest:
-                highest.score(scorer, batch.columns[:width], batch.columns[width + len(key) :], origins)
+                highest.score(scorer, batch.columns[:width], batch.columns[-len(highest.shown) :], origins)
         for check in checks:
             yield check.maxima.tobytes()
         yield highest.encode() if highest else b""

@@ -4,8 +4,6 @@ import json
 import math
 import os
 import re
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +14,6 @@ import pyarrow as pa
 import pytest
 import tiny_language_models as tiny
 from tiny_language_models import TEXTS
-from tripwire import eventually
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import perplexity as job
@@ -135,26 +132,6 @@ scored = with_perplexity(spark.createDataFrame([(text,) for text in {texts!r}], 
 shutil.rmtree("model")
 print(json.dumps([[row[1:] for row in scored.collect()], corpus_perplexity(scored).first()]))
 """
-
-
-@pytest.fixture
-def connect_url(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    settings = "ui.enabled=false", "connect.grpc.binding.address=127.0.0.1", f"connect.grpc.binding.port={port}"
-    command = [Path(sys.executable).with_name("spark-submit"), "--master", "local[2]"]
-    command += [f"--conf=spark.{setting}" for setting in settings]
-    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
-    (home := tmp_path / "server").mkdir()
-    with open(log := home / "log", "w") as file:
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-        server = subprocess.Popen(command, cwd=home, env=environment, stdout=file, stderr=file)
-    try:
-        assert eventually(lambda: "Spark Connect server started" in log.read_text(), 180)
-        yield f"sc://127.0.0.1:{port}"
-    finally:
-        server.terminate()
-        server.wait()
 
 
 @pytest.mark.long

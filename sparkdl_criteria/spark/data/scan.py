@@ -17,6 +17,7 @@ from pyspark.sql import functions as sql
 
 from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.cluster.cancelling import cancellable
+from sparkdl_criteria.spark.cluster.settings import setting
 from sparkdl_criteria.spark.data import columns, logged_tables, row_groups
 
 #: In a task: turns the batches that Spark sends into those of all selected columns.
@@ -65,15 +66,16 @@ class Scan(NamedTuple):
     @classmethod
     def of_parquet(cls, df: DataFrame, files: list[str]) -> "Scan":
         """For a DataFrame that comes straight from Spark's Parquet reader."""
-        conf, names = df.sparkSession.conf, [name.lower() for name in df.columns]
+        spark, names = df.sparkSession, [name.lower() for name in df.columns]
         schemes = {urlsplit(file).scheme for file in files}
         if (
             not schemes <= row_groups.SCHEMES.keys()
             or "_metadata" in names
-            or "parquet" not in str(conf.get("spark.sql.sources.useV1SourceList", "parquet")).lower()
-            or any(str(conf.get(key, "false")).lower() == "true" for key in _OTHER_READING)
+            # Only the first version of the reader has `_metadata`.
+            or "parquet" not in _lower(setting(spark, "spark.sql.sources.useV1SourceList"), "parquet")
+            or any(_lower(setting(spark, key), "false") == "true" for key in _OTHER_READING)
             # pyarrow would look for the bucket at AWS.
-            or (schemes & {"s3", "s3a"} and any(conf.get(key, None) for key in _S3_ENDPOINTS))
+            or (schemes & {"s3", "s3a"} and any(setting(spark, key) for key in _S3_ENDPOINTS))
         ):
             return cls.through_spark(df)
         arrays = {
@@ -167,6 +169,10 @@ def _read(owner: str, path: str) -> Scan:
     if table_format := logged_tables.format_of(owner, spark, path, files):
         return Scan.through_spark(logged_tables.read(owner, spark, path, table_format))
     return Scan.of_parquet(df, files)
+
+
+def _lower(value: str | None, default: str) -> str:
+    return default if value is None else value.strip().lower()
 
 
 def _is_array_of_numbers(data_type: types.DataType) -> bool:

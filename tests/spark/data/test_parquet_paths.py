@@ -4,12 +4,15 @@ import contextlib
 import datetime
 import decimal
 import json
+import os
 import re
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import numpy as np
+import processes
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -210,6 +213,44 @@ def test_a_path_needs_a_session():
     program = "from sparkdl_criteria.spark import evaluate; evaluate('scores', None)"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "evaluate: there is no active Spark session to read scores" in printed
+
+
+ON_ANOTHER_RUNTIME = """
+import sparkdl_criteria as sdc
+from pyspark.sql import SparkSession
+from sparkdl_criteria.apps import scoring
+from sparkdl_criteria.spark import evaluate, with_loss
+from sparkdl_criteria.spark.data.scan import Scan
+
+spark, path, criterion = SparkSession.builder.{session}.getOrCreate(), {path!r}, sdc.CrossEntropyCriterion()
+df = spark.read.parquet(path)
+assert Scan.of("evaluate", path).checked("evaluate", ["prediction"]).reads("prediction")
+result = evaluate(path, criterion, by="day")
+assert result == evaluate(df, criterion, by="day")
+assert with_loss(path, criterion).collect() == with_loss(df, criterion).collect()
+assert abs(scoring.run(spark, scoring.Settings(path, "cross-entropy"), None)["loss"] - result.loss) < 1e-12
+try:
+    evaluate(path + "-delta", criterion)
+except ValueError as error:
+    print(result.rows, error)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["connect", "spark-3.5"])
+def test_a_path_on_other_runtimes(kind, request, tmp_path):
+    for day in range(2):
+        write(tmp_path / "a b" / f"day={day}" / "0.parquet", table(10, day), row_group_size=4)
+    write(tmp_path / "a b-delta" / "0.parquet", table(1))
+    (tmp_path / "a b-delta" / "_delta_log").mkdir()
+    if kind == "connect":
+        session, variables = f"remote({request.getfixturevalue('connect_url')!r})", {}
+    else:
+        old = Path(sys.prefix, "spark-3.5")
+        session, variables = 'master("local[1]")', {"SPARK_HOME": old / "pyspark"}
+        variables["PYTHONPATH"] = f"{old}{os.pathsep}{os.environ['PYTHONPATH']}"
+    printed = processes.run(tmp_path, ON_ANOTHER_RUNTIME.format(session=session, path=f"{tmp_path}/a b"), **variables)
+    assert "20 evaluate: the Delta table at" in printed
 
 
 def test_the_jobs_let_the_workers_read(spark, tmp_path, command, passes):
