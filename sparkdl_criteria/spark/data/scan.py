@@ -23,7 +23,7 @@ from sparkdl_criteria.spark.data import columns, logged_tables, row_groups
 #: In a task: turns the batches that Spark sends into those of all selected columns.
 Complete: TypeAlias = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
-_ELEMENTS = {
+_ELEMENTS: dict[types.DataType, pa.DataType] = {
     types.FloatType(): pa.float32(),
     types.DoubleType(): pa.float64(),
     types.LongType(): pa.int64(),

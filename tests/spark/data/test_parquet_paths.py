@@ -140,6 +140,7 @@ def test_one_file_is_spread_over_tasks_and_a_bad_row_has_the_same_place(spark, t
     ],
     ids=["letter case", "missing", "fixed size"],
 )
+@pytest.mark.slow
 def test_files_that_differ(spark, tmp_path, passes, change, readers):
     write(tmp_path / "0.parquet", table(10, id=np.arange(10.0)))
     write(tmp_path / "1.parquet", change(table(9, 1, id=np.arange(9.0))))
@@ -151,6 +152,7 @@ def test_files_that_differ(spark, tmp_path, passes, change, readers):
     assert ours.collect() == predict(df, sdc.ReLU(), "id", "y").collect()
 
 
+@pytest.mark.slow
 def test_legacy_lists_nulls_and_vectors(spark, tmp_path):
     rows = [([[1, 2], [], [3]], [0.5], Vectors.sparse(2, {1: 4.0})), (None, [], Vectors.dense(1, 2))]
     df = spark.createDataFrame([*rows, ([None, [None]], None, Vectors.dense(3, 4))], ["a.b", "c", "features"])
@@ -161,6 +163,7 @@ def test_legacy_lists_nulls_and_vectors(spark, tmp_path):
     assert "a.b" not in re.search("ReadSchema: (.*)", ours._jdf.queryExecution().executedPlan().toString())[1]
 
 
+@pytest.mark.slow
 def test_a_file_system_that_only_spark_knows(spark, tmp_path, passes):
     write(tmp_path / "plain" / "0.parquet", table(10))
     write(tmp_path / "table" / "0.parquet", table(10))
@@ -253,6 +256,7 @@ def test_a_path_on_other_runtimes(kind, request, tmp_path):
     assert "20 evaluate: the Delta table at" in printed
 
 
+@pytest.mark.slow
 def test_the_jobs_let_the_workers_read(spark, tmp_path, command, passes):
     rows = table(30, w=[0.0, 1.0, 1.0] * 10)
     path = write(tmp_path / "scores.parquet", rows, row_group_size=8)
@@ -275,6 +279,7 @@ def test_the_jobs_let_the_workers_read(spark, tmp_path, command, passes):
     assert written["prediction"].to_pylist() == np.maximum(scores, 0).tolist()
 
 
+@pytest.mark.slow
 def test_the_worst_rows_start_with_nan_and_ties_go_by_place(spark, tmp_path, command):
     for name, scores in {"a": [1.0, 2.0, 2.0], "b": [2.0] * 9 + [np.inf, np.nan]}.items():
         write(tmp_path / "in" / f"{name}.parquet", pa.table({"prediction": scores, "label": [0.0] * len(scores)}))
