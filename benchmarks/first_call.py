@@ -19,8 +19,6 @@ SCRIPTS = {
     "`CrossEntropyCriterion`, 50 classes": "sdc.CrossEntropyCriterion().forward_backward(ones(4, 50), [1] * 4)",
     "`CrossEntropyCriterion`, 5 classes": "sdc.CrossEntropyCriterion().forward_backward(ones(4, 5), [1] * 4)",
     "`SpatialCrossEntropyCriterion`": "sdc.SpatialCrossEntropyCriterion().backward(ones(1, 5, 4, 4), ones(1, 4, 4))",
-    "`train-tagger`, the whole job": "import sys; from sparkdl_criteria.apps.main import main\n"
-    "sys.argv[1:] = 'train-tagger --epochs 1 --out out --overwrite'.split(); main()",
 }
 
 

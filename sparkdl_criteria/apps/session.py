@@ -1,12 +1,14 @@
 """The Spark session of a job."""
 
 import contextlib
+import importlib
 import math
 import os
 import re
 import shutil
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -41,10 +43,12 @@ def started(
     pairs: Sequence[str] = (),
     workers: int = 1,
     local_tasks: int | None = None,
+    modules: Sequence[str] = (),
 ) -> Iterator[SparkSession]:
     """A session with the NAME=VALUE settings in `pairs`. The files in `conf` supply what the user has not set.
 
     In a local run, `local_tasks` tasks share all cores, unless the user has set the cores of a task.
+    `modules` are imported while this process would only wait for Spark.
     """
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # Nothing here uses pandas.
     builder, given = SparkSession.builder.appName(name), dict(_pair(name, pair) for pair in pairs)
@@ -58,7 +62,8 @@ def started(
             with _logging_file(conf) as logging:
                 given |= {"spark.master": master} if master else {}
                 builder = builder.config(conf=_settings(name, conf, logging, given, workers, local_tasks))
-        spark = builder.getOrCreate()
+        with _importing(["pandas", *modules]):  # PySpark imports pandas for any mapInArrow.
+            spark = builder.getOrCreate()
     except (Py4JJavaError, PySparkException) as error:
         cause = error.java_exception.getMessage() if isinstance(error, Py4JJavaError) else error
         raise OSError(
@@ -70,6 +75,20 @@ def started(
         yield spark
     finally:
         spark.stop()
+
+
+@contextlib.contextmanager
+def _importing(modules: Sequence[str]) -> Iterator[None]:
+    """Import in another thread during the block. An import that fails will fail again where it is needed."""
+
+    def run() -> None:
+        for name in modules:
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    yield
+    thread.join()
 
 
 def _pair(owner: str, pair: str) -> tuple[str, str]:

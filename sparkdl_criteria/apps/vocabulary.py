@@ -9,17 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as sql
 
+from sparkdl_criteria.apps import tag_counts
+from sparkdl_criteria.apps.tag_counts import TagCounts
 from sparkdl_criteria.interop.word_encoder.pieces import WordPieces
 from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.data.arrow import to_arrow, with_offsets
 
-MAX_WORDS, MAX_SHAPES, MAX_TAGS = 1_000_000, 100_000, 10_000
 #: The id of a tag that does not occur in training. It is also the criterion's padding value.
 UNKNOWN_TAG = 0
-#: What Hugging Face's data sets give to a word without a tag. It is neither learnt nor scored.
-NO_TAG = "-100"
 _CLITIC, _MAX_CLITICS = r"n?['\u2019][a-z]{1,2}", 50
 
 
@@ -40,12 +38,8 @@ class Vocabulary:
 
         Words that occur once get only their shape's id, which trains the ids that unseen words will have.
         """
-        tags = _tags(owner, pairs)
-        counts = pairs.groupBy("word").agg(sql.sum("count").alias("count"))
-        shapes = counts.where("count = 1").mapInArrow(_with_shapes, "shape string, count long")
-        return cls(
-            _commonest(counts.where("count > 1"), "word", MAX_WORDS), _commonest(shapes, "shape", MAX_SHAPES), tags
-        )
+        counts = TagCounts.of_pairs(owner, pairs)
+        return cls(counts.words, counts.shapes, counts.tags)
 
     @property
     def size(self) -> int:
@@ -57,7 +51,7 @@ class Vocabulary:
         known, shapes, decomposed = self._arrays
         # An accented letter may be one code point, or a letter followed by a combining mark.
         by_decomposed = pc.index_in(pc.utf8_normalize(words, "NFD"), decomposed)
-        by_shape = pc.add(pc.index_in(_shapes(words), shapes), len(known))
+        by_shape = pc.add(pc.index_in(tag_counts.shapes(words), shapes), len(known))
         return pc.add(pc.coalesce(pc.index_in(words, known), by_decomposed, by_shape, self.size - 1), 1).cast(
             pa.int32()
         )
@@ -85,12 +79,6 @@ class PieceVocabulary:
     #: Only the clitics among the words of training, by which `predict` splits a text as the corpus was split.
     words: list[str]
 
-    @classmethod
-    def build(cls, owner: str, pairs: DataFrame, pieces: WordPieces) -> "PieceVocabulary":
-        """Build it from the `count` of each `word` and `tag`."""
-        counts = pairs.where(pairs.word.rlike(f"^{_CLITIC}$")).groupBy("word").agg(sql.sum("count").alias("count"))
-        return cls(pieces, _tags(owner, pairs), _commonest(counts.where("count > 1"), "word", _MAX_CLITICS))
-
     def features(self, words: pa.Array) -> np.ndarray:
         """The model's input, with a step for each word."""
         return self.pieces.ids(words)
@@ -108,13 +96,6 @@ def clitics_in(words: list[str]) -> list[str]:
     return [*filter(re.compile(_CLITIC).fullmatch, words)][:_MAX_CLITICS]
 
 
-def _tags(owner: str, pairs: DataFrame) -> list[str]:
-    tags = _commonest(pairs.where(pairs.tag != NO_TAG), "tag", MAX_TAGS + 1)
-    if len(tags) > MAX_TAGS:
-        raise ValueError(f"{owner}: there are more than {MAX_TAGS:,} different tags; are words and tags swapped?")
-    return tags
-
-
 def _encode(vocabulary: AnyVocabulary, sentences: DataFrame, features_type: str) -> DataFrame:
     shipped = ship(sentences, vocabulary)
 
@@ -129,19 +110,3 @@ def _encode(vocabulary: AnyVocabulary, sentences: DataFrame, features_type: str)
             yield pa.RecordBatch.from_arrays(columns, ["features", "label"])
 
     return sentences.select("words", "tags").mapInArrow(encode_batches, f"features {features_type}, label array<int>")
-
-
-def _shapes(words: pa.Array) -> pa.Array:
-    case = pc.if_else(pc.utf8_is_upper(pc.utf8_slice_codeunits(words, 0, 1)), "A", "a")
-    return pc.binary_join_element_wise(case, pc.utf8_lower(pc.utf8_slice_codeunits(words, -2)), "")
-
-
-def _with_shapes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        yield pa.RecordBatch.from_pydict({"shape": _shapes(batch["word"].cast(pa.string())), "count": batch["count"]})
-
-
-def _commonest(counts: DataFrame, column: str, limit: int) -> list[str]:
-    """The most frequent values. Ties are sorted alphabetically, so that ids do not depend on the partitioning."""
-    totals = counts.groupBy(column).agg(sql.sum("count").alias("count"))
-    return [row[0] for row in totals.orderBy(sql.desc("count"), column).limit(limit).collect()]

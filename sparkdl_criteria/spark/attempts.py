@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.spark import gathering, sharding, waiting
 from sparkdl_criteria.spark.cluster import cancelling, failures, slots, tasks
-from sparkdl_criteria.spark.cluster.sessions import steady_splits
+from sparkdl_criteria.spark.cluster.sessions import is_connect, is_local, steady_splits
 from sparkdl_criteria.spark.cluster.settings import setting
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.transport import addresses, sockets
@@ -154,6 +154,15 @@ class Attempts:
         terms = Terms(self._size, sizes.most - self._size, job.timeouts.heartbeat, wait)
         setup = gathering.Setup(keys, terms, job.network, job.timeouts)
         local = stack.enter_context(gathering.listening(setup, self._hosts, self._files, cancel))
+        # In local mode the tasks run on this machine, where nothing stands between them and the address that is bound.
+        if (
+            local
+            and self._hosts
+            and len(set(self._hosts)) == 1
+            and is_local(self._spark)
+            and not is_connect(self._spark)
+        ):
+            return local
         with wait.for_first_slot(cancel, lambda: True) if self._limits_wait else contextlib.nullcontext():
             met = gathering.reachable(self._spark, setup, local)
         self._await_executors()

@@ -1,5 +1,6 @@
 """The DataFrame that the workers of `fit` read: each row with its hash, in the partition of its worker."""
 
+import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
@@ -36,9 +37,20 @@ def by_worker(rows: DataFrame, workers: int, virtual_workers: int | None) -> Dat
     if workers == 1:
         return rows.repartition(1, "shard")
     parts = virtual_workers or workers
-    # Spark partitions by hash(key) mod workers, so ask it for a key that leads to each partition. This starts no task.
-    trials = f"transform(sequence(0, {30 * workers}), key -> pmod(hash(key), {workers}))"
-    partitions = rows.sparkSession.sql("VALUES (0)").selectExpr(trials).collect()[0][0]
-    key_of = {partition: key for key, partition in enumerate(partitions)}
+    # Spark partitions by hash(key) mod workers, so find a key that leads to each partition.
+    key_of = {partition: key for key, partition in enumerate((int_hashes(30 * workers + 1) % workers).tolist())}
     keys = ", ".join(str(key_of[part * workers // parts]) for part in range(parts))
     return rows.repartition(workers, sql.expr(f"array({keys})[int(shard % {SHARDS} * {parts} DIV {SHARDS})]"))
+
+
+def int_hashes(count: int) -> np.ndarray:
+    """Spark's `hash` of the first integers, without a query. It is Murmur3 with seed 42, fixed by bucketed tables."""
+
+    def rotated(bits: np.ndarray, by: int) -> np.ndarray:
+        return bits << by | bits >> (32 - by)
+
+    bits = rotated(np.arange(count, dtype=np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
+    bits = (rotated(bits ^ 42, 13) * 5 + np.uint32(0xE6546B64)) ^ 4
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return bits.view(np.int32)

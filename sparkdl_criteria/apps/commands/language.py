@@ -69,7 +69,7 @@ def train_language_model(
     check_workers(workers, min_workers, virtual_workers)
     folder = result_folder("train_language_model", out, language_model.FILES, overwrite, train, valid)
     settings = language_job.Settings(**values_of(context, language_job.Settings._fields))
-    with spark_session(context) as spark:
+    with spark_session(context, warm_up=language_job.warm_up) as spark:
         language_job.train(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )

@@ -2,24 +2,35 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import typer
 from pyspark.sql import SparkSession
 
-from sparkdl_criteria.apps import session, settings_file
+from sparkdl_criteria.apps import session, settings_file, warming
+from sparkdl_criteria.apps.report import charts
 from sparkdl_criteria.apps.results import ResultFolder
 
 
-def spark_session(context: typer.Context, large_model: bool = False) -> contextlib.AbstractContextManager[SparkSession]:
-    """With a `large_model`, a local run has only a task for each worker, and these share the cores."""
+@contextlib.contextmanager
+def spark_session(
+    context: typer.Context, large_model: bool = False, warm_up: Callable[[], None] | None = None
+) -> Iterator[SparkSession]:
+    """With a `large_model`, a local run has only a task for each worker, and these share the cores.
+
+    `warm_up` compiles the job's kernels while Spark starts and reads the data.
+    """
     name, given = (context.command.name or "").replace("-", "_"), context.params
     pairs = settings_file.pairs(context, "conf")
     needed = given.get("min_workers") or given.get("workers", 1)
-    return session.started(
-        name, context.obj, given["master"], pairs, needed, given.get("workers", 1) if large_model else None
-    )
+    local_tasks = given.get("workers", 1) if large_model else None
+    modules = charts.MODULES if "epochs" in given else ()  # Each job that trains draws its losses.
+    with (
+        warming.in_background(warm_up) if warm_up else contextlib.nullcontext(),
+        session.started(name, context.obj, given["master"], pairs, needed, local_tasks, modules) as spark,
+    ):
+        yield spark
 
 
 def check_workers(workers: int, min_workers: int | None, virtual_workers: int | None) -> None:

@@ -1,5 +1,6 @@
 """The flags of `train-tagger`."""
 
+import functools
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from sparkdl_criteria.apps.commands.shared import (
     values_of,
 )
 from sparkdl_criteria.apps.tagger.folder import CRF, ENCODER
+from sparkdl_criteria.apps.tagger.warm_up import warm_up
 
 
 def train_tagger(
@@ -96,7 +98,8 @@ def train_tagger(
     files = [*tagger.FILES, *[CRF] * crf, *[ENCODER] * (encoder is not None)]
     folder = result_folder("train_tagger", out, files, overwrite, train, valid)
     settings = tagger.Settings(**values_of(context, tagger.Settings._fields))._replace(model=model, metric=metric or ())
-    with spark_session(context, large_model=encoder is not None) as spark:
+    warm = functools.partial(warm_up, model, crf) if encoder is None else None
+    with spark_session(context, large_model=encoder is not None, warm_up=warm) as spark:
         tagger.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )

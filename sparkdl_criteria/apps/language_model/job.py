@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import example_text, report
+from sparkdl_criteria.apps import example_text, holding_out, report, warming
 from sparkdl_criteria.apps.data import output
 from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.apps.language_model import corpus
@@ -18,11 +18,12 @@ from sparkdl_criteria.apps.language_model.model import LanguageModel, LineScore,
 from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW, Lexicon, Tokenizer
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.spark import fit
-from sparkdl_criteria.spark.cluster.sessions import cached
 from sparkdl_criteria.spark.cluster.slots import check_slots
+from sparkdl_criteria.training.plan import Plan
 
 WARM_UP_STEPS, MAX_GRAD_NORM = 50, 1.0
 _WORDS_PER_STEP, _MIN_STEPS = 1024, 100
+_MADE_UP_WORDS = 1000
 _OWNER, _SHOWN_WORDS = "train_language_model", 30
 
 
@@ -59,9 +60,9 @@ def train(
 ) -> None:
     """Read, train, score and write. `folders` are the `checkpoint_dir` and `tensorboard_dir` of `fit`."""
     check_slots(spark, settings.workers, settings.min_workers)
-    training, held_out = _lines(spark, train, valid, settings)
+    training, held_out, both = _lines(spark, train, valid, settings)
     tokenizer = Tokenizer(settings.lowercase, settings.pretokenized)
-    lexicon, counts = Lexicon.build(training, tokenizer, settings.max_words, settings.min_count)
+    lexicon, counts, held_out_counts = Lexicon.with_counts(both, tokenizer, settings.max_words, settings.min_count)
     if not lexicon.words:
         raise ValueError(
             f"{_OWNER}: no word occurs {settings.min_count} times in the {counts[UNKNOWN - 1]:,} words to train on; "
@@ -72,8 +73,6 @@ def train(
             f"{_OWNER}: every word to train on in {train} is {lexicon.words[0]!r:.60}, expected a text; "
             "choose its column with --text-col"
         )
-    validation = lexicon.encode(held_out)
-    held_out_counts = _count_ids(validation, lexicon.size)
     if not held_out_counts.any():
         cause = f"{valid} holds no words" if valid else f"{train} has too few different lines to hold out a tenth"
         raise ValueError(f"{_OWNER}: {cause}; pass some held-out text as --valid")
@@ -93,7 +92,7 @@ def train(
         virtual_workers=settings.virtual_workers,
         start_timeout=settings.start_timeout,
         seed=settings.seed,
-        validation=validation,
+        validation=lexicon.encode(held_out),
         max_grad_norm=MAX_GRAD_NORM,
         patience=settings.patience,
         **folders,
@@ -123,6 +122,13 @@ def train(
     print(_summary(metrics, folder.path), flush=True)
 
 
+def warm_up() -> None:
+    """Put the kernels that train and validate a language model into the disk cache, without Spark."""
+    body, head = new_network(np.ones(_MADE_UP_WORDS, np.int64), 128, 1, 0.3, 0)
+    plan = Plan(body, sdc.TimeDistributedMaskCriterion(head), sdc.Adam(), warming.ROWS // 2, 1, 0, MAX_GRAD_NORM)
+    warming.train(plan, warming.sentences(_MADE_UP_WORDS, _MADE_UP_WORDS))
+
+
 def score(
     spark: SparkSession,
     model: LanguageModel,
@@ -149,19 +155,17 @@ def score(
     print(f"Result    {out}", flush=True)
 
 
-def _lines(
-    spark: SparkSession, train: str | None, valid: str | None, settings: Settings
-) -> tuple[DataFrame, DataFrame]:
+def _lines(spark: SparkSession, train: str | None, valid: str | None, settings: Settings) -> holding_out.Split:
     if train is None:
         print("No --train given: learning from Python's documentation", flush=True)
-        everything = cached(spark.createDataFrame([(text,) for text in example_text.prose()], "text string"))
+        everything = spark.createDataFrame([(text,) for text in example_text.prose()], "text string")
     else:
         everything = corpus.read(spark, _OWNER, train, settings.text_col, settings.encoding).lines
     if valid is not None:
-        return everything, corpus.read(spark, _OWNER, valid, settings.text_col, settings.encoding).lines
-    # Split by a hash of the text, so that duplicates of a line are never on both sides.
-    is_held_out = sql.pmod(sql.xxhash64("text"), sql.lit(10)) == 0
-    return everything.where(~is_held_out), everything.where(is_held_out)
+        return holding_out.given(
+            everything, corpus.read(spark, _OWNER, valid, settings.text_col, settings.encoding).lines
+        )
+    return holding_out.tenth(everything, "text")
 
 
 def _breakdown(model: LanguageModel, lines: DataFrame) -> dict[str, Any]:
@@ -173,13 +177,6 @@ def _breakdown(model: LanguageModel, lines: DataFrame) -> dict[str, Any]:
         "per_step": report.step_records(losses[len(words) :]),
         "commonest_words": [{"word": words[k], "count": losses[k].count, "loss": losses[k].loss} for k in commonest],
     }
-
-
-def _count_ids(windows: DataFrame, size: int) -> np.ndarray:
-    counts = np.zeros(size, np.int64)
-    for label, count in windows.select(sql.explode("label")).groupBy("col").count().collect():
-        counts[label - 1] = count
-    return counts
 
 
 def _batch_size(counts: np.ndarray) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +13,9 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
+from sparkdl_criteria.apps import word_counts
 from sparkdl_criteria.core.sequences import Sequences, offsets_of
 from sparkdl_criteria.io import checksums
-from sparkdl_criteria.spark.cluster.sessions import cached, uncache
 from sparkdl_criteria.spark.data.arrow import to_arrow
 
 FORMAT_VERSION = 1
@@ -41,18 +42,15 @@ class Tokenizer(NamedTuple):
         line_indices = parts.value_parent_indices().filter(filled)
         return parts.flatten().filter(filled), np.bincount(line_indices.to_numpy(), minlength=len(lines))
 
-    def count_words(self, lines: DataFrame) -> DataFrame:
-        """The `count` of each `word` in the column `text`. The empty word stands for the end of a line."""
-
-        def count_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for batch in filter(len, batches):
-                words, lengths = self.split(batch.column(0))
-                found, counts = pc.value_counts(words).flatten()
-                yield pa.RecordBatch.from_pydict({"word": found.cast(pa.string()), "count": counts})
-                yield pa.RecordBatch.from_pydict({"word": [""], "count": [np.count_nonzero(lengths)]})
-
-        counts = lines.select("text").mapInArrow(count_batches, "word string, count long")
-        return counts.groupBy("word").agg(sql.sum("count").alias("count"))
+    def count_batches(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The `COUNTS` of each `word`, from `text` and the boolean `held_out`. The empty word is the end of a line."""
+        for batch in filter(len, batches):
+            words, lengths = self.split(batch["text"])
+            is_held_out, ends = batch["held_out"].to_numpy(zero_copy_only=False), np.count_nonzero(lengths)
+            sides = np.concatenate([is_held_out.repeat(lengths), is_held_out[lengths > 0]]).astype(np.int64)
+            targets = pa.concat_arrays([words.cast(pa.string()), pa.repeat("", ends)])
+            counts = pa.table([targets, 1 - sides, sides], ["word", *word_counts.COUNTS])
+            yield from word_counts.added_up(counts).to_batches()
 
 
 class Windows(NamedTuple):
@@ -79,15 +77,33 @@ class Lexicon:
         cls, lines: DataFrame, tokenizer: Tokenizer, max_words: int, min_count: int
     ) -> tuple["Lexicon", np.ndarray]:
         """The most frequent words, with ties in alphabetical order, and how often each id is a target in `lines`."""
-        counts, is_end = cached(tokenizer.count_words(lines)), sql.col("word") == ""
-        sums = sql.sum("count"), sql.sum(sql.when(is_end, sql.col("count"))), sql.count_if(~is_end)
-        targets, ends, different = (value or 0 for value in counts.agg(*sums).collect()[0])
-        common = counts.where(~is_end & (sql.col("count") >= min_count)).orderBy(sql.desc("count"), "word")
-        rows = common.limit(max_words).collect()
-        uncache(counts)
-        known = [row["count"] for row in rows]
-        lexicon = cls([row.word for row in rows], different - len(rows), tokenizer)
-        return lexicon, np.array([ends, targets - ends - sum(known), *known], np.int64)
+        return cls.with_counts(lines.withColumn("held_out", sql.lit(False)), tokenizer, max_words, min_count)[:2]
+
+    @classmethod
+    def with_counts(
+        cls, lines: DataFrame, tokenizer: Tokenizer, max_words: int, min_count: int
+    ) -> tuple["Lexicon", np.ndarray, np.ndarray]:
+        """`build` for the lines that are not `held_out`, and from the same pass the targets of those that are."""
+
+        def summarize(counts: pa.Table) -> word_counts.Summary:
+            is_end = pc.equal(counts["word"], "")
+            ends, words = counts.filter(is_end), counts.filter(pc.invert(is_end))
+            totals = {
+                name: Counter({side: int(part[side].to_numpy().sum()) for side in word_counts.COUNTS})
+                for name, part in (("ends", ends), ("words", words))
+            }
+            totals["words"]["different"] = int(np.count_nonzero(words["count"].to_numpy()))
+            return word_counts.Summary(words.filter(pc.greater_equal(words["count"], max(min_count, 1))), totals)
+
+        schema = "word string, count long, held_out long"
+        counts = lines.select("text", "held_out").mapInArrow(tokenizer.count_batches, schema)
+        known, totals = word_counts.summary("train_language_model", counts, summarize, max_words)
+        ends, words = (totals.get(name, Counter()) for name in ("ends", "words"))
+        training, held_out = (
+            np.append([ends[side], words[side] - known[side].to_numpy().sum()], known[side].to_numpy())
+            for side in word_counts.COUNTS
+        )
+        return cls(known["word"].to_pylist(), words["different"] - len(known), tokenizer), training, held_out
 
     @classmethod
     def load(cls, path: Path) -> "Lexicon":

@@ -8,6 +8,8 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+#: What the first chart imports.
+MODULES = "matplotlib.figure", "matplotlib.backends.backend_svg"
 FEW_TARGETS, _MAX_POINTS = 30, 400
 _BLUE, _ORANGE, _GREY = "#1f6fb2", "#d9730d", "#c9ced6"
 

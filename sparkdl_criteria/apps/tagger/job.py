@@ -1,5 +1,6 @@
 """The job that trains a tagger."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,20 +11,22 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import example_text, metric_text, report
+from sparkdl_criteria.apps import example_text, holding_out, metric_text, report
 from sparkdl_criteria.apps.data import tagged_text
 from sparkdl_criteria.apps.results import ResultFolder
+from sparkdl_criteria.apps.tag_counts import NO_TAG, TagCounts
 from sparkdl_criteria.apps.tagger import networks, schemes, scores, training
 from sparkdl_criteria.apps.tagger.folder import optional_files
 from sparkdl_criteria.apps.tagger.model import Tagger
 from sparkdl_criteria.apps.tagger.networks import Network
 from sparkdl_criteria.apps.tagger.scores import ENTITY_F1, OWNER
-from sparkdl_criteria.apps.vocabulary import NO_TAG, UNKNOWN_TAG, AnyVocabulary, PieceVocabulary, Vocabulary
+from sparkdl_criteria.apps.vocabulary import UNKNOWN_TAG, AnyVocabulary, PieceVocabulary, Vocabulary, clitics_in
 from sparkdl_criteria.spark import fit
-from sparkdl_criteria.spark.cluster.sessions import cached
 from sparkdl_criteria.spark.cluster.slots import check_slots
 
 _MAX_PRINTED_TYPES = 30
+# Each task that scores takes two Python workers. A new one needs longer to start than our networks for so many words.
+_WORDS_PER_TASK = 1 << 18
 
 
 class Settings(NamedTuple):
@@ -66,14 +69,16 @@ def run(
     """Read, train, score and write. `folders` are the `checkpoint_dir` and `tensorboard_dir` of `fit`."""
     check_slots(spark, settings.workers, settings.min_workers)
     encoder = None if settings.encoder is None else networks.load_encoder(OWNER, settings.encoder)
-    sentences, held_out = _sentences(spark, train, valid, settings)
-    length = sql.size("words")
-    corpus = training.Corpus(*sentences.agg(sql.count("*"), sql.sum(length), sql.max(length)).collect()[0])
-    pairs, chosen = cached(count_pairs(sentences)), (settings.batch_size, settings.epochs, settings.learning_rate)
+    sentences, held_out, both = _sentences(spark, train, valid, settings)
+    _check_counts(counts := TagCounts.of_sentences(OWNER, both), train, valid)
+    lengths, tags = counts.lengths, counts.tags
+    corpus = training.Corpus(sum(lengths.values()), sum(map(math.prod, lengths.items())), max(lengths))
+    chosen = settings.batch_size, settings.epochs, settings.learning_rate
     vocabulary: AnyVocabulary = (
-        Vocabulary.build(OWNER, pairs) if encoder is None else PieceVocabulary.build(OWNER, pairs, encoder.pieces)
+        Vocabulary(counts.words, counts.shapes, tags)
+        if encoder is None
+        else PieceVocabulary(encoder.pieces, tags, clitics_in(counts.words))
     )
-    _check_tags(tags := vocabulary.tags, held_out, train, valid)
     schemes.warn_of_strays(OWNER, tags)
     if isinstance(vocabulary, Vocabulary):
         recipe, known = training.from_scratch(corpus, *chosen), f"{vocabulary.size:,} word ids"
@@ -104,10 +109,12 @@ def run(
     )
     seconds, last = time.perf_counter() - started, trained.history[-1]
     # One small file is one partition, which is too little work to share unless the model is large.
-    spread = held_out if encoder is None else held_out.repartition(last["workers"])
+    few = math.ceil(counts.held_out_tags.total() / _WORDS_PER_TASK)
+    spread = held_out.coalesce(few) if encoder is None else held_out.repartition(last["workers"])
     used = {"batch_size": recipe.batch_size, "epochs": recipe.epochs, "learning_rate": recipe.optimizer.learning_rate}
-    figures = scores.score(spread, trained.model, vocabulary, trained.criterion, settings.metric) | {
-        "baseline_accuracy": _baseline(pairs, count_pairs(held_out), tags[0]),
+    figures = scores.score(spread, trained.model, vocabulary, trained.criterion, settings.metric, counts.held_out_tags)
+    figures |= {
+        "baseline_accuracy": counts.baseline_hits / figures["valid_tokens"],
         "tokens_per_second": last["targets_per_second"],
         "fit_seconds": seconds,
         "train_tokens": int(last["targets"]),
@@ -147,47 +154,32 @@ def _watched(settings: Settings, tags: list[str], criterion: sdc.Criterion) -> t
     return metrics, monitor
 
 
-def _sentences(
-    spark: SparkSession, train: str | None, valid: str | None, settings: Settings
-) -> tuple[DataFrame, DataFrame]:
+def _sentences(spark: SparkSession, train: str | None, valid: str | None, settings: Settings) -> holding_out.Split:
     names = settings.words_col, settings.tags_col, settings.sentence_col, settings.encoding
     if train is None:
         print("No --train given: restoring capitals and punctuation in Python's documentation", flush=True)
-        everything = cached(
-            spark.createDataFrame(list(example_text.paragraphs()), "words array<string>, tags array<string>")
-        )
+        everything = spark.createDataFrame(list(example_text.paragraphs()), "words array<string>, tags array<string>")
     else:
         everything = tagged_text.read(spark, OWNER, train, *names)
     if valid is not None:
-        return everything, tagged_text.read(spark, OWNER, valid, *names)
-    # Split by a hash of the words, so that duplicates of a sentence are never on both sides.
-    is_held_out = sql.pmod(sql.xxhash64("words"), sql.lit(10)) == 0
-    if everything.where(sql.size("words") > 0).select(is_held_out).distinct().count() < 2:
-        raise ValueError(f"{OWNER}: {train} has too few different sentences to hold out a tenth; pass --valid")
-    return everything.where(~is_held_out), everything.where(is_held_out)
+        return holding_out.given(everything, tagged_text.read(spark, OWNER, valid, *names))
+    return holding_out.tenth(everything, "words")
 
 
-def _check_tags(tags: list[str], held_out: DataFrame, train: str | None, valid: str | None) -> None:
+def _check_counts(counts: TagCounts, train: str | None, valid: str | None) -> None:
     """Reject data on which the accuracy would be meaningless."""
-    if len(tags) < 2:
+    if valid is None and not (any(counts.lengths) and counts.held_out_tags):
+        raise ValueError(f"{OWNER}: {train} has too few different sentences to hold out a tenth; pass --valid")
+    if len(tags := counts.tags) < 2:
         raise ValueError(
             f"{OWNER}: every word to train on in {train} has the tag {[*tags, NO_TAG][0]!r:.60}, "
             "expected two or more tags; choose their column with --tags-col"
         )
-    if held_out.where(sql.arrays_overlap("tags", sql.lit(tags))).isEmpty():
+    if counts.held_out_tags.keys().isdisjoint(tags):
         raise ValueError(
             f"{OWNER}: {valid or 'the held-out tenth'} has none of the tags of training, such as {tags[:5]!r:.200}; "
             "pass a --valid whose tags are in the same column and spelt alike"
         )
-
-
-def _baseline(training: DataFrame, held_out: DataFrame, commonest: str) -> float:
-    """The accuracy of giving each word its commonest tag in training, and an unseen word the commonest of all."""
-    training, held_out = (pairs.where(pairs.tag != NO_TAG) for pairs in (training, held_out))
-    predictions = training.groupBy("word").agg(sql.max(sql.struct("count", "tag"))["tag"].alias("predicted"))
-    is_correct = sql.coalesce("predicted", sql.lit(commonest)) == sql.col("tag")
-    accuracy = sql.sum(sql.when(is_correct, sql.col("count")).otherwise(0)) / sql.sum("count")
-    return held_out.join(predictions, "word", "left").agg(accuracy).collect()[0][0]
 
 
 def _summary(metrics: dict[str, Any], folder: Path) -> str:

@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from sparkdl_criteria.apps.vocabulary import NO_TAG
+from sparkdl_criteria.apps.tag_counts import NO_TAG
 from sparkdl_criteria.core.tags import split_tag
 from sparkdl_criteria.core.warn import warn
 

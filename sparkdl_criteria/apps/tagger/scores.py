@@ -1,7 +1,7 @@
 """Scoring a tagger on held-out sentences."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.apps import metric_text, report
+from sparkdl_criteria.apps.tag_counts import NO_TAG
 from sparkdl_criteria.apps.tagger import schemes
 from sparkdl_criteria.apps.tagger.model import best_classes
-from sparkdl_criteria.apps.vocabulary import NO_TAG, UNKNOWN_TAG, AnyVocabulary
+from sparkdl_criteria.apps.vocabulary import UNKNOWN_TAG, AnyVocabulary
 from sparkdl_criteria.core.context import Context
 from sparkdl_criteria.core.sequences import Batch, as_sequences
 from sparkdl_criteria.spark import Evaluation, evaluate, predict
@@ -36,14 +37,17 @@ def score(
     vocabulary: AnyVocabulary,
     criterion: sdc.Criterion,
     metric_texts: Sequence[str] = (),
+    tag_counts: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
     """The figures of metrics.json. The model runs once.
 
     A tag that does not occur in training counts as wrong and its entity as missed, but it has no loss.
+    `tag_counts` saves a pass, if the caller knows how many of the words have each tag.
     """
-    by_tag = sentences.select(sql.explode("tags").alias("tag")).groupBy("tag").count()
-    counts = {row["tag"]: row["count"] for row in by_tag.collect()}
-    counts.pop(NO_TAG, None)
+    if tag_counts is None:
+        by_tag = sentences.select(sql.explode("tags").alias("tag")).groupBy("tag").count()
+        tag_counts = {row["tag"]: row["count"] for row in by_tag.collect()}
+    counts = {tag: count for tag, count in tag_counts.items() if tag != NO_TAG}
     known, unseen = vocabulary.tags, sorted(counts.keys() - set(vocabulary.tags))
     tags, has_spans = [*known, *unseen], schemes.marks_spans(known)
     # A word whose tag is of no scheme is surely not one outside all entities.
