@@ -68,9 +68,8 @@ def main(rounds: str = "3") -> None:
     print(f"{race.machine()}\n\n| Job | Seconds | Over the bare job |\n|---|---|---|")
     print(f"| The bare job | {statistics.median(times['bare']):.1f} | |")
     for cache in ("cold", "warm"):
-        print(
-            f"| The demo, {cache} | {statistics.median(times[cache]):.1f} | {race.ratio(times[cache], times['bare'])} |"
-        )
+        ratio = race.ratio(times[cache], times["bare"])
+        print(f"| The demo, {cache} | {statistics.median(times[cache]):.1f} | {ratio} |")
 
 
 if __name__ == "__main__":

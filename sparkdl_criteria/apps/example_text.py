@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
 _WORD = re.compile(r"(\w+(?:['\u2019.-]\w+)*)(\W*)")
 _NOT_PROSE = re.compile(r">>>|::=|[-=*]{4}|^\s*\||^ {3,}\S.*[=(:]\s*$", re.MULTILINE)
-_MIN_WORDS = 5
+_MIN_WORDS, _PARTITIONS = 5, 2
 
 
 def prose() -> list[str]:
@@ -21,6 +24,24 @@ def paragraphs() -> Iterator[tuple[list[str], list[str]]]:
         found = _WORD.findall(text)
         if len(found) >= _MIN_WORDS:
             yield [word.lower() for word, _ in found], [_tag(word, gap) for word, gap in found]
+
+
+def lines(spark: SparkSession) -> DataFrame:
+    """The `prose` as the column `text`."""
+    return _frame(spark, prose())
+
+
+def sentences(spark: SparkSession) -> DataFrame:
+    """The `paragraphs` as the columns `words` and `tags`."""
+    rows = _frame(spark, ["\t".join(map(" ".join, pair)) for pair in paragraphs()])
+    words, tags = (sql.split(sql.substring_index("text", "\t", side), " ") for side in (1, -1))
+    return rows.select(words.alias("words"), tags.alias("tags"))
+
+
+def _frame(spark: SparkSession, texts: list[str]) -> DataFrame:
+    """The texts travel as one constant. `createDataFrame` would start Python workers of its own to read them."""
+    text = sql.split(sql.lit("\n".join(texts)), "\n")[sql.col("id")]
+    return spark.range(0, len(texts), 1, _PARTITIONS).select(text.alias("text"))
 
 
 def _tag(word: str, gap: str) -> str:

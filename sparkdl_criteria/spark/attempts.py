@@ -154,14 +154,7 @@ class Attempts:
         terms = Terms(self._size, sizes.most - self._size, job.timeouts.heartbeat, wait)
         setup = gathering.Setup(keys, terms, job.network, job.timeouts)
         local = stack.enter_context(gathering.listening(setup, self._hosts, self._files, cancel))
-        # In local mode the tasks run on this machine, where nothing stands between them and the address that is bound.
-        if (
-            local
-            and self._hosts
-            and len(set(self._hosts)) == 1
-            and is_local(self._spark)
-            and not is_connect(self._spark)
-        ):
+        if local and self._is_surely_reachable():
             return local
         with wait.for_first_slot(cancel, lambda: True) if self._limits_wait else contextlib.nullcontext():
             met = gathering.reachable(self._spark, setup, local)
@@ -171,6 +164,11 @@ class Attempts:
             self._hosts = None
             wait.show(0)
         return met
+
+    def _is_surely_reachable(self) -> bool:
+        """Whether the tasks run on this machine and dial the very address that is bound, so that none need try it."""
+        is_direct = self._hosts is not None and self._hosts.bound == self._hosts.announced
+        return is_direct and is_local(self._spark) and not is_connect(self._spark)
 
     def _task(self, keys: sockets.Keys, driver: addresses.Address | None, met: gathering.Gathering | None) -> Attempt:
         is_direct, has_folder = bool(met and met.rendezvous), self._plan.checkpointing is not None

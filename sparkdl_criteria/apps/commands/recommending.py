@@ -19,7 +19,7 @@ from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.recommender import folder as saved
 from sparkdl_criteria.apps.recommender import job
 from sparkdl_criteria.apps.recommender.model import MAX_K
-from sparkdl_criteria.apps.recommender.training import Model, Recipe
+from sparkdl_criteria.apps.recommender.training import Model, Recipe, warm_up
 
 _MAX_RECENCY = 4
 
@@ -133,5 +133,5 @@ def train_recommender(
     folder = result_folder("train_recommender", out, saved.FILES, overwrite, train, valid)
     recipe = Recipe(**values_of(context, Recipe._fields))._replace(model=model)
     settings = job.Settings(**values_of(context, job.Settings._fields))
-    with spark_session(context) as spark:
+    with spark_session(context, warm_up=lambda: warm_up(recipe, train is not None and not implicit)) as spark:
         job.run(spark, job.Files(train, valid, layout), folder, recipe, settings)

@@ -71,7 +71,7 @@ def train_segmenter(
     settings = segmenter.Settings(**values_of(context, segmenter.Settings._fields))._replace(
         classes=listed_names(classes), loss=loss
     )
-    with spark_session(context) as spark:
+    with spark_session(context, warm_up=lambda: segmenter.warm_up(settings)) as spark:
         segmenter.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )

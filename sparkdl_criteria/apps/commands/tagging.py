@@ -1,6 +1,5 @@
 """The flags of `train-tagger`."""
 
-import functools
 from typing import Annotated
 
 import typer
@@ -98,8 +97,7 @@ def train_tagger(
     files = [*tagger.FILES, *[CRF] * crf, *[ENCODER] * (encoder is not None)]
     folder = result_folder("train_tagger", out, files, overwrite, train, valid)
     settings = tagger.Settings(**values_of(context, tagger.Settings._fields))._replace(model=model, metric=metric or ())
-    warm = functools.partial(warm_up, model, crf) if encoder is None else None
-    with spark_session(context, large_model=encoder is not None, warm_up=warm) as spark:
+    with spark_session(context, encoder is not None, None if encoder else lambda: warm_up(model, crf)) as spark:
         tagger.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )

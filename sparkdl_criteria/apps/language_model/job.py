@@ -158,13 +158,12 @@ def score(
 def _lines(spark: SparkSession, train: str | None, valid: str | None, settings: Settings) -> holding_out.Split:
     if train is None:
         print("No --train given: learning from Python's documentation", flush=True)
-        everything = spark.createDataFrame([(text,) for text in example_text.prose()], "text string")
+        everything = example_text.lines(spark)
     else:
         everything = corpus.read(spark, _OWNER, train, settings.text_col, settings.encoding).lines
     if valid is not None:
-        return holding_out.given(
-            everything, corpus.read(spark, _OWNER, valid, settings.text_col, settings.encoding).lines
-        )
+        held_out = corpus.read(spark, _OWNER, valid, settings.text_col, settings.encoding).lines
+        return holding_out.given(everything, held_out)
     return holding_out.tenth(everything, "text")
 
 

@@ -158,7 +158,7 @@ def _sentences(spark: SparkSession, train: str | None, valid: str | None, settin
     names = settings.words_col, settings.tags_col, settings.sentence_col, settings.encoding
     if train is None:
         print("No --train given: restoring capitals and punctuation in Python's documentation", flush=True)
-        everything = spark.createDataFrame(list(example_text.paragraphs()), "words array<string>, tags array<string>")
+        everything = example_text.sentences(spark)
     else:
         everything = tagged_text.read(spark, OWNER, train, *names)
     if valid is not None:
