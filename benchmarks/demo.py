@@ -2,7 +2,8 @@
 
 Usage: python benchmarks/demo.py [ROUNDS]
 
-Both run on local[2] with the settings of conf/. Cold is with an empty kernel cache, and warm with what that run left.
+Both run on local[2] with the settings of conf/, and make their DataFrame in the same way. Cold is with an empty kernel
+cache, and warm with what that run left.
 """
 
 import json
@@ -23,12 +24,13 @@ BARE = """
 import json
 import sys
 
+import pandas as pd
 from pyspark.sql import SparkSession
 
 spark = SparkSession.builder.getOrCreate()
 with open(sys.argv[1]) as file:
     rows = json.load(file)
-sentences = spark.createDataFrame(rows, "words array<string>, tags array<string>")
+sentences = spark.createDataFrame(pd.DataFrame(rows, dtype=object), "words array<string>, tags array<string>")
 assert len(sentences.mapInArrow(lambda batches: batches, sentences.schema).collect()) == len(rows)
 spark.stop()
 """

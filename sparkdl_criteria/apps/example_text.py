@@ -1,15 +1,14 @@
 """Example data that needs no download: Python's documentation, in which a tagger restores case and punctuation."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as sql
 
 _WORD = re.compile(r"(\w+(?:['\u2019.-]\w+)*)(\W*)")
 _NOT_PROSE = re.compile(r">>>|::=|[-=*]{4}|^\s*\||^ {3,}\S.*[=(:]\s*$", re.MULTILINE)
-_MIN_WORDS, _PARTITIONS = 5, 2
+_MIN_WORDS = 5
 
 
 def prose() -> list[str]:
@@ -28,20 +27,19 @@ def paragraphs() -> Iterator[tuple[list[str], list[str]]]:
 
 def lines(spark: SparkSession) -> DataFrame:
     """The `prose` as the column `text`."""
-    return _frame(spark, prose())
+    return _frame(spark, [(text,) for text in prose()], "text string")
 
 
 def sentences(spark: SparkSession) -> DataFrame:
     """The `paragraphs` as the columns `words` and `tags`."""
-    rows = _frame(spark, ["\t".join(map(" ".join, pair)) for pair in paragraphs()])
-    words, tags = (sql.split(sql.substring_index("text", "\t", side), " ") for side in (1, -1))
-    return rows.select(words.alias("words"), tags.alias("tags"))
+    return _frame(spark, list(paragraphs()), "words array<string>, tags array<string>")
 
 
-def _frame(spark: SparkSession, texts: list[str]) -> DataFrame:
-    """The texts travel as one constant. `createDataFrame` would start Python workers of its own to read them."""
-    text = sql.split(sql.lit("\n".join(texts)), "\n")[sql.col("id")]
-    return spark.range(0, len(texts), 1, _PARTITIONS).select(text.alias("text"))
+def _frame(spark: SparkSession, rows: Sequence[tuple[object, ...]], schema: str) -> DataFrame:
+    """Where Spark takes a pandas frame through Arrow, the JVM keeps it. A list needs Python workers in each pass."""
+    import pandas as pd  # It is slow to import, and `--help` needs none.
+
+    return spark.createDataFrame(pd.DataFrame(rows, dtype=object), schema)
 
 
 def _tag(word: str, gap: str) -> str:

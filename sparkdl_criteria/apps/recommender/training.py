@@ -110,7 +110,7 @@ def warm_up(recipe: Recipe, may_have_ratings: bool) -> None:
         roles = Roles(["user", "item"], "label", None if has_ratings else "weight")
         columns = [numbers, numbers, *[ones] * (not has_ratings), ones.astype(np.float32)]
         plan = Plan(network, criterion, sdc.Adam(), size // 2, 1, 0, math.inf)
-        warming.train(plan, Samples(roles, [*columns], np.arange(size)))
+        warming.train(plan, Samples(roles, list(columns), np.arange(size)))
     best_unseen(network.tile_scores, np.arange(size), size, Seen(np.arange(size + 1), numbers), 1)
 
 
