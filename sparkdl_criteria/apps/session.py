@@ -1,6 +1,8 @@
 """The Spark session of a job."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import math
 import os
@@ -50,7 +52,8 @@ def started(
     In a local run, `local_tasks` tasks share all cores, unless the user has set the cores of a task.
     `modules` are imported while this process would only wait for Spark.
     """
-    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # Nothing here uses pandas.
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # Nothing computes with it.
+    atexit.register(gc.freeze)  # Python would spend a third of a second on collecting the objects of all modules.
     builder, given = SparkSession.builder.appName(name), dict(_pair(name, pair) for pair in pairs)
     master = master or given.pop("spark.master", None)
     try:

@@ -48,7 +48,7 @@ def in_background(warm_up: Callable[[], None]) -> Iterator[None]:
     if threading.active_count() > 1:
         yield
         return
-    child = multiprocessing.get_context("fork").Process(target=_run_quietly, args=[warm_up], daemon=True)
+    child = multiprocessing.get_context("fork").Process(target=_run_quietly, args=[warm_up])
     with contextlib.suppress(OSError):  # The system may have no room for another process.
         child.start()
     try:
