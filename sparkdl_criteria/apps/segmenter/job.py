@@ -158,7 +158,7 @@ def run(
 
 
 def warm_up(settings: Settings) -> None:
-    """Put the kernels that train on volumes into the disk cache, without Spark. Images use most of them too."""
+    """Put the kernels that train into the disk cache, without Spark. Images use those of volumes."""
     rank, size, classes = 3, 2, 3
     shape = size, *[patches.SIDES[rank]] * rank
     columns = np.ones(shape, np.float32)[:, None], np.zeros(shape, np.int32)
