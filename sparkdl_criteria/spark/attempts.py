@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 
 from sparkdl_criteria.spark import gathering, sharding, waiting
 from sparkdl_criteria.spark.cluster import cancelling, failures, slots, tasks
-from sparkdl_criteria.spark.cluster.sessions import steady_splits
+from sparkdl_criteria.spark.cluster.sessions import is_connect, is_local, steady_splits
 from sparkdl_criteria.spark.cluster.settings import setting
 from sparkdl_criteria.spark.progress import Display
 from sparkdl_criteria.spark.transport import addresses, sockets
@@ -154,6 +154,8 @@ class Attempts:
         terms = Terms(self._size, sizes.most - self._size, job.timeouts.heartbeat, wait)
         setup = gathering.Setup(keys, terms, job.network, job.timeouts)
         local = stack.enter_context(gathering.listening(setup, self._hosts, self._files, cancel))
+        if local and self._is_surely_reachable():
+            return local
         with wait.for_first_slot(cancel, lambda: True) if self._limits_wait else contextlib.nullcontext():
             met = gathering.reachable(self._spark, setup, local)
         self._await_executors()
@@ -162,6 +164,11 @@ class Attempts:
             self._hosts = None
             wait.show(0)
         return met
+
+    def _is_surely_reachable(self) -> bool:
+        """Whether the tasks run on this machine and dial the very address that is bound, so that none need try it."""
+        is_direct = self._hosts is not None and self._hosts.bound == self._hosts.announced
+        return is_direct and is_local(self._spark) and not is_connect(self._spark)
 
     def _task(self, keys: sockets.Keys, driver: addresses.Address | None, met: gathering.Gathering | None) -> Attempt:
         is_direct, has_folder = bool(met and met.rendezvous), self._plan.checkpointing is not None
