@@ -11,7 +11,9 @@ from sparkdl_criteria.spark._evaluate import evaluate
 from sparkdl_criteria.spark._fit import Run, fit
 from sparkdl_criteria.spark._perplexity import corpus_perplexity, with_perplexity
 from sparkdl_criteria.spark._predict import predict, with_loss
+from sparkdl_criteria.spark.cluster import tasks
 from sparkdl_criteria.spark.tally import Evaluation
+from sparkdl_criteria.spark.transport import kernel_sharing
 
 if TYPE_CHECKING:
     from sparkdl_criteria.spark.ml import CriterionEvaluator, NetworkEstimator, NetworkModel, loading_like
@@ -32,6 +34,8 @@ __all__ = [
     "with_loss",
     "with_perplexity",
 ]
+
+tasks.register_setup(kernel_sharing.setup_for)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from py4j.protocol import Py4JJavaError
 from pyspark import TaskContext
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core import remedies
@@ -22,6 +22,8 @@ from sparkdl_criteria.spark.cluster.java import arrow_error
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay, forwarding
 
 Task = Callable[[Iterator[pa.RecordBatch]], Iterable[bytes]]
+#: What a task calls before its first row.
+Setup = Callable[[], None]
 #: What a failed job raises on the driver.
 SPARK_ERRORS = (Py4JJavaError, PySparkException)
 
@@ -31,6 +33,7 @@ _RESULT, _WARNING, _ERROR = _TAGS = range(3)
 _KEPT_TYPES = {
     cls.__name__: cls for cls in (ValueError, TypeError, FloatingPointError, MemoryError, OSError, ModuleNotFoundError)
 }
+_setup_makers: list[Callable[[SparkSession], Setup]] = []
 
 
 class Fault(Exception):
@@ -44,15 +47,32 @@ def context() -> TaskContext:
     return running
 
 
+def register_setup(make: Callable[[SparkSession], Setup]) -> None:
+    """Add to `setup_for`. This is how `transport`, which imports this package, takes part in every task."""
+    _setup_makers.append(make)
+
+
+def setup_for(spark: SparkSession) -> Setup:
+    """On the driver: the function that a task of this session calls before it runs a kernel."""
+    steps = [make(spark) for make in _setup_makers]
+
+    def set_up() -> None:
+        for step in steps:
+            step()
+
+    return set_up
+
+
 def collect(owner: str, df: DataFrame, task: Task, relay: Relay | None = None, parts: int = 1) -> list[bytes]:
     """All that `task` yields, in the order of the partitions. If it warns or raises, so does this.
 
     With several `parts`, a shuffle spreads the results, so that Spark never holds those of a task in one piece.
     """
-    wording = remedies.current_wording()
+    wording, set_up = remedies.current_wording(), setup_for(df.sparkSession)
 
     def tagged(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, bytes]]:
         warned: list[str] = []
+        set_up()
         try:
             with parallel.limited_to(context().cpus()), forwarding(warned.append), remedies.worded(wording):
                 for data in task(iter(batches)):

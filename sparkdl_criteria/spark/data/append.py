@@ -120,8 +120,10 @@ def with_columns(
     schema = [
         types.StructField(names[k], field.dataType, field.nullable, field.metadata) for k, field in enumerate(fields)
     ]
+    set_up = tasks.setup_for(df.sparkSession)
 
     def extend(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        set_up()
         rows = 0
         with parallel.limited_to(tasks.context().cpus()):
             for batch in filter(len, batches):

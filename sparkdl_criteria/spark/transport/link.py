@@ -1,4 +1,4 @@
-"""A task's connection to the `Coordinator`. A message is a JSON list, perhaps followed by frames of bytes."""
+"""A task's connection to a `Coordinator` or `KernelServer`. A message is a JSON list, then any frames of bytes."""
 
 import json
 import uuid
