@@ -24,13 +24,18 @@ COPY README.md ./
 COPY conf conf
 COPY jobs jobs
 COPY sparkdl_criteria sparkdl_criteria
-# Running the job itself compiles exactly the kernels that it needs. The chmod undoes a strict umask in the clone.
+# The chmod undoes a strict umask in the clone.
 RUN pip install --quiet --no-cache-dir --no-index --no-build-isolation . \
     && rm -r build sparkdl_criteria sparkdl_criteria.egg-info \
-    && NUMBA_CACHE_DIR=/opt/sparkdl/kernels SPARK_LOCAL_IP=127.0.0.1 \
-        spark-submit --master 'local[2]' jobs/train_tagger.py --workers 2 --epochs 1 --out /tmp/warming \
-    && rm -rf /tmp/* \
     && chmod -R a+rX /opt/sparkdl
+
+# Kernels are for the processor that builds the image, unless KERNEL_CPU names a level such as x86-64-v3.
+# Containers can only read this folder, and put any further kernels into their home.
+ARG KERNEL_CPU=
+ENV KERNEL_CPU=$KERNEL_CPU NUMBA_CACHE_DIR=/opt/sparkdl/kernels
+RUN if [ -n "$KERNEL_CPU" ]; then export NUMBA_CPU_NAME="$KERNEL_CPU" NUMBA_CPU_FEATURES=; fi \
+    && sparkdl-criteria compile \
+    && chmod -R a+rX "$NUMBA_CACHE_DIR"
 
 COPY --chmod=755 docker/entrypoint.sh ./
 COPY --chmod=644 docker/cluster.conf ./

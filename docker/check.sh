@@ -41,10 +41,10 @@ for worker in worker-1 worker-3; do
     report $? "$worker at ${addresses[-1]} runs as uid $user, not as root"
 
     # All of /tmp, since a worker that missed its cache folder would make another there.
-    built=$(inside "$worker" 'find /opt/sparkdl/kernels -name "*.kernel" -printf "%f %T@\n" | sort')
-    present=$(inside "$worker" 'find /tmp -name "*.kernel" -printf "%f %T@\n" | sort')
-    [[ -n $built && $built == "$present" ]]
-    report $? "$worker compiled nothing ($(grep -c . <<<"$built") kernels in the image, $(grep -c . <<<"$present") now)"
+    built=$(inside "$worker" 'find /opt/sparkdl/kernels -name "*.kernel"')
+    added=$(inside "$worker" 'find /tmp -name "*.kernel"')
+    [[ -n $built && -z $added ]]
+    report $? "$worker compiled nothing ($(grep -c . <<<"$built") kernels in the image, $(grep -c . <<<"$added") added)"
 done
 [[ ${addresses[0]} != "${addresses[1]}" ]]
 report $? "the workers' addresses differ"

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs a command with a home, a kernel cache and Spark's settings of its own, under whichever uid the container has.
+# Runs a command with a home and Spark's settings of its own, under whichever uid the container has.
 set -eu
 
 secret=/run/secrets/spark_secret
@@ -10,12 +10,14 @@ fi
 
 # The path is fixed so that `docker compose exec` finds it, and a restarted container has it already.
 export HOME=/tmp/home
-export NUMBA_CACHE_DIR="$HOME/kernels" SPARK_CONF_DIR="$HOME/conf" SPARK_WORKER_DIR="$HOME/work"
+export SPARK_CONF_DIR="$HOME/conf" SPARK_WORKER_DIR="$HOME/work"
 mkdir -p "$SPARK_CONF_DIR"
 chmod 700 "$HOME"
 
-# A copy can be written to, so that another processor or another job compiles each kernel only once.
-cp -R --preserve=timestamps /opt/sparkdl/kernels "$HOME"
+# The image's kernels are found only under the name of the processor that they were compiled for.
+if [ -n "${KERNEL_CPU:-}" ]; then
+    export NUMBA_CPU_NAME="$KERNEL_CPU" NUMBA_CPU_FEATURES=
+fi
 
 # As a --conf, the secret would show in ps.
 {
