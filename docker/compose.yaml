@@ -33,7 +33,7 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
-      args: [BASE_IMAGE]
+      args: [BASE_IMAGE, KERNEL_CPU]
     hostname: master
     command: spark-class org.apache.spark.deploy.master.Master --host master
     ports: ["127.0.0.1:${DEMO_UI_PORT:-8080}:8080"]
