@@ -85,3 +85,23 @@ def test_a_job_then_compiles_nothing(tmp_path, job):
         data = ["--train=cases.parquet", "--valid=cases.parquet"]
     cli(tmp_path, f"train-{job}", *data, "--workers=2", "--epochs=1", "--out=out")
     assert kernels(tmp_path) == filled
+
+
+@pytest.mark.long
+def test_scoring_on_spark_then_compiles_nothing(tmp_path):
+    cli(tmp_path, "compile", "--criterion=cross-entropy", "--criterion=CRFCriterion(5)")
+    filled = kernels(tmp_path)
+    program = """
+import numpy as np, sparkdl_criteria as sdc
+from pyspark.sql import SparkSession
+from sparkdl_criteria.spark import evaluate, with_loss
+rows = SparkSession.builder.master("local[1]").getOrCreate().range(300)
+for classes, label in ((5, "int(id % 5 + 1)"), (100, "id % 5 + 1")):
+    df = rows.selectExpr(f"array_repeat(float(id), {classes}) prediction", f"{label} label", "id % 2 odd")
+    evaluate(df, sdc.CrossEntropyCriterion(), by="odd"), with_loss(df, sdc.CrossEntropyCriterion()).collect()
+    sdc.CrossEntropyCriterion().backward(np.ones((50, classes), np.float32), np.ones(50, np.int64))
+steps = "array_repeat(array_repeat(0f, 5), int(id % 3 + 1)) prediction", "array_repeat(1, int(id % 3 + 1)) label"
+evaluate(rows.selectExpr(*steps), sdc.CRFCriterion(5))
+"""
+    run(tmp_path, program)
+    assert kernels(tmp_path) == filled

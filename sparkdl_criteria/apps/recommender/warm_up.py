@@ -26,5 +26,6 @@ def warm_up() -> None:
         negatives = by_popularity(0 if rows is ratings else _NEGATIVES, ones)
         network = new_network(_EVENTS, _EVENTS, Recipe().width, 0, negatives, regularization=0.1, seed=0)
         criterion = sdc.MSECriterion() if rows is ratings else sdc.CrossEntropyCriterion()
-        warming.train(Plan(network, criterion, sdc.Adam(), _EVENTS // 2, 1, 0, math.inf), rows)
+        # Only several workers add up their rows of the gradient.
+        warming.train(Plan(network, criterion, sdc.Adam(), _EVENTS // 2, 1, 0, math.inf, virtual_workers=2), rows)
     best_unseen(network.for_ranking().tile_scores, np.arange(_EVENTS), _EVENTS, Seen(np.arange(_EVENTS + 1), ids), 10)
