@@ -8,8 +8,12 @@ import json
 import os
 from pathlib import Path
 
+import psutil
+
 if __name__ == "__main__":
-    site, executor = Path(os.environ["SITE_FOLDER"]), Path.cwd().name
+    # The folder of an executor's JVM has its number for a name.
+    site, executor = Path(os.environ["SITE_FOLDER"]), Path(psutil.Process().parent().cwd()).name
+    os.environ["EXECUTOR"] = executor
     os.environ["NUMBA_CACHE_DIR"] = str(site / "caches" / executor)
     if executor == "2":
         os.environ["NUMBA_CPU_NAME"] = "generic"

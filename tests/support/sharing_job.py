@@ -1,6 +1,7 @@
 """The driver of test_kernel_sharing.py: for each call, its result and what each executor compiled and gained."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ def rows(name):
     """Three partitions, whose tasks wait for each other and so run on three executors."""
 
     def meet(batches):
-        (folder / f"{name}.{Path.cwd().name}.here").touch()
+        (folder / f"{name}.{os.environ['EXECUTOR']}.here").touch()
         while len(list(folder.glob(f"{name}.*.here"))) < 3:
             time.sleep(0.05)
         yield from batches
