@@ -9,13 +9,14 @@ It provides three things:
 """
 
 import contextlib
+import gc
 import hashlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import llvmlite
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import _dynfunc
 from numba.core import cgutils, codegen, compiler, compiler_lock, config, registry, types
 
@@ -44,6 +45,21 @@ class _KernelLibrary(codegen.JITCodeLibrary):
             set.add(function.attributes, '"prefer-vector-width"="512"')
         add_interleave_hints(ir_module)
         super().add_ir_module(ir_module)
+
+    @_overrides(codegen.JITCodeLibrary)
+    def _optimize_functions(self, ll_module: binding.ModuleRef) -> None:
+        """Only turn variables into registers. numba would run most passes here, and again on the whole kernel."""
+        ll_module.data_layout = self._codegen._data_layout
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(ll_module, self._codegen._pass_builder())
+
+    @_overrides(codegen.JITCodeLibrary)
+    def _optimize_final_module(self) -> None:
+        """Without numba's first round, which removes reference counts. Kernels have none."""
+        builder = self._codegen._pass_builder()
+        builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _HelperLibrary(_KernelLibrary):
@@ -134,8 +150,9 @@ class Kernel(registry.CPUDispatcher):
         with cache.claim(key) if self._cacheable else contextlib.nullcontext() as code:
             if code is not None:
                 return self._link(code)
-            self.targetctx.refresh()
-            result = self._compiler.compile(signature, None)
+            with _without_garbage_collection():
+                self.targetctx.refresh()
+                result = self._compiler.compile(signature, None)
             if self._cacheable and not result.library.has_dynamic_globals:
                 object_code, bitcode = result.library.serialize_using_object_code()[2]
                 symbols = (result.fndesc.llvm_cpython_wrapper_name.encode(), result.fndesc.env_name.encode())
@@ -152,6 +169,18 @@ class Kernel(registry.CPUDispatcher):
         environment = _dynfunc.Environment(vars(module))
         generator.set_env(code.environment_symbol.decode(), environment)
         return _dynfunc.make_function(module, name, name, address, environment, (library,))
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes millions of objects, most of which live until it ends."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _writable(argument: types.Type) -> types.Type:

@@ -48,7 +48,9 @@ def test_any_sizes_and_options(tokens, size, classes, weighted, smoothed, with_b
     assert_agrees_with_pytorch(tokens, size, classes, np.float64, 1e-12, weighted, 0.2 * smoothed, with_bias)
 
 
-@pytest.mark.parametrize(("tokens", "size", "classes"), [(700, 33, 20_011), (5000, 8, 50), (90, 531, 700), (1500, 131, 17)])
+@pytest.mark.parametrize(
+    ("tokens", "size", "classes"), [(700, 33, 20_011), (5000, 8, 50), (90, 531, 700), (1500, 131, 17)]
+)
 def test_many_blocks_in_float32(tokens, size, classes):
     assert_agrees_with_pytorch(tokens, size, classes, np.float32, 2e-5, True, 0.1)
 
