@@ -44,26 +44,28 @@ class _LinearLoss(BoundLoss):
     def run(
         self, grad_scales: GradScales | None = None, grad_input: "Activity | None" = None, accumulate: bool = False
     ) -> None:
-        criterion, info, classes = self._criterion, self._loop.info, np.empty(self._loop.samples, np.int64)
+        criterion, info, classes = self._criterion, self._loop.info, np.empty(self._loop.samples, np.int32)
         _read_classes(self._labels, classes)
         weights = info.weights if len(info.weights) else np.ones(len(classes))
         kept = np.flatnonzero(is_kept := (classes != SKIPPED) & (weights != 0))
-        classes, weights, segments = classes[kept], weights[kept], info.segment_ids(len(classes))[kept]
+        segments = info.segment_ids(len(classes))
+        if len(kept) < len(classes):
+            classes, weights, segments = classes[kept], weights[kept], segments[kept]
         x, projection = self.input.reshape(-1, criterion.input_size), criterion._projection(self.input.dtype)
         scales, grads, parameters = weights, [], criterion._local_parameters()
         if grad_scales is not None:
-            scales, grad = grad_scales[0][segments] * weights, cast(np.ndarray, grad_input).reshape(x.shape)
+            scales, grad = grad_scales[0].take(segments) * weights, cast(np.ndarray, grad_input).reshape(x.shape)
             grads = [grad.ravel(), *_grad_buffers(parameters, x.dtype, criterion.n_classes)]
-            if not accumulate:
+            if not accumulate and len(kept) < len(x):
                 grad[~is_kept] = 0
         with np.errstate(all="ignore"):
             if criterion.n_classes <= few_classes.MAX_CLASSES and projection.weight.size <= few_classes.MAX_WEIGHTS:
-                tokens = few_classes.Tokens(kept, classes.astype(np.int32), scales.astype(x.dtype))
+                tokens = few_classes.Tokens(kept, classes, scales.astype(x.dtype))
                 losses = few_classes.losses_and_grads(
                     projection, x, tokens, self._labels.weights, criterion._smoothing(), grads, accumulate
                 )
             else:
-                losses = self._in_tiles(projection, x, kept, classes, scales, grads, accumulate)
+                losses = self._in_tiles(projection, x, kept, classes.astype(np.int64), scales, grads, accumulate)
             self._loop.sums[SUM] += np.bincount(segments, weights * losses, info.n_segments)
             for parameter, summed in zip(parameters, grads[1:], strict=False):
                 if parameter.value.dtype != summed.dtype and not parameter.frozen:

@@ -62,7 +62,7 @@ class BatchInfo(NamedTuple):
 
     def segment_ids(self, samples: int) -> np.ndarray:
         """The segment of every sample."""
-        return self.segments[np.arange(samples) % max(len(self.segments), 1)]
+        return np.tile(self.segments, -(-samples // max(len(self.segments), 1)))[:samples]
 
     def segment_weights(self, samples: int) -> np.ndarray:
         """The summed weight of the samples of each segment."""

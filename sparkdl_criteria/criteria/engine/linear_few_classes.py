@@ -14,7 +14,7 @@ from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.intrinsics import accumulate
 from sparkdl_criteria.backend.simd.transpose import transpose_rows
 from sparkdl_criteria.backend.simd.vector_math import ZERO
-from sparkdl_criteria.backend.simd.vectors import load_part, store, store_part, width
+from sparkdl_criteria.backend.simd.vectors import load, load_part, store, width
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.criteria.engine.linear_softmax import Projection
 from sparkdl_criteria.criteria.engine.softmax import Planes, Smoothing, across_positions
@@ -51,19 +51,14 @@ class _Grads(NamedTuple):
 @helper
 def _pack_rows(x: np.ndarray, rows: np.ndarray, features: int, panels: np.ndarray) -> None:
     """Copy at most `PANEL` rows to the layout of `pack`, with a depth of `PANEL`."""
+    whole = features & -width(x)
     for k in range(len(rows)):
-        for c in range(0, features, width(x)):
-            values = load_part(x, rows[k] * features + c, min(features - c, width(x)), 0)
-            store(panels, ((c & -PANEL) + k) * PANEL + (c & (PANEL - 1)), values)
-
-
-@helper
-def _put_rows(values: np.ndarray, rows: np.ndarray, features: int, out: np.ndarray, add: bool) -> None:
-    for k in range(len(rows)):
-        for c in range(0, features, width(out)):
-            at, count = rows[k] * features + c, min(features - c, width(out))
-            part = load_part(values, k * features + c, count, 0)
-            store_part(out, at, count, part + load_part(out, at, count, 0) if add else part)
+        at = rows[k] * features
+        for c in range(0, whole, width(x)):
+            store(panels, ((c & -PANEL) + k) * PANEL + (c & (PANEL - 1)), load(x, at + c))
+        if whole < features:
+            rest = load_part(x, at + whole, features - whole, 0)
+            store(panels, ((whole & -PANEL) + k) * PANEL + (whole & (PANEL - 1)), rest)
 
 
 @parallel_kernel
@@ -78,7 +73,7 @@ def _panels(
     for first in range(start * PANEL, stop * PANEL, PANEL):
         rows = tokens.rows[first : first + PANEL]
         count, following = len(rows), (rows[-1] + 1) * features
-        transpose_rows(x, rows, features, buffer, PANEL, True, grads.input)
+        transpose_rows(x, rows, features, buffer, PANEL, True, nothing)
         for c in range(n_classes):
             for k in range(PANEL):
                 tile[c * PANEL + k] = bias[c]
@@ -97,10 +92,15 @@ def _panels(
                 grads.bias[chunk, c] += total
             _pack_rows(x, rows, features, buffer)
             packed_x, grad_weight = (buffer, PANEL * PANEL), (grads.weight[chunk], features)
-            gemm(n_classes, features, count, (tile, PANEL, 1), packed_x, grad_weight, True, nothing)
-            packed_weight = grads.packed_weight, n_classes * PANEL
-            gemm(count, features, n_classes, (tile, 1, PANEL), packed_weight, (buffer, features), False, nothing)
-            _put_rows(buffer, rows, features, grads.input, add)
+            grad_rows = grads.input[rows[0] * features : following][: PANEL * features]
+            gemm(n_classes, features, count, (tile, PANEL, 1), packed_x, grad_weight, True, grad_rows)
+            done, packed_weight = 0, (grads.packed_weight, n_classes * PANEL)
+            while done < count:  # For each run of adjacent rows.
+                run, out = 1, (grads.input[rows[done] * features :], features)
+                while done + run < count and rows[done + run] == rows[done] + run:
+                    run += 1
+                gemm(run, features, n_classes, (tile[done:], 1, PANEL), packed_weight, out, add, nothing)
+                done += run
 
 
 def losses_and_grads(

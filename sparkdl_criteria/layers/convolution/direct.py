@@ -1,4 +1,4 @@
-"""Convolution with a stride of 1, straight from a padded copy of each sample.
+"""Convolution with a stride of 1 and vectors along the cells, straight from a padded copy of each sample.
 
 In that copy, flattened, each weight meets the input at a fixed offset from the output. So a vector of outputs needs
 only a load at each offset, and no window is unfolded. Outputs that fall on the padding are computed and thrown away.
@@ -46,7 +46,7 @@ class _Geometry(NamedTuple):
 
 
 @helper
-def _copy_rows(
+def copy_rows(
     dense: np.ndarray,
     padded: np.ndarray,
     shape: tuple[int, ...],
@@ -99,12 +99,12 @@ def _convolve(
     # Only a build that checks bounds reads these.
     padded_x[offsets[-1] + geometry.cells - 1], padded_y[-(-channels // CHANNEL_GROUP) * CHANNEL_GROUP * pitch - 1]
     for sample in range(start, stop):
-        _copy_rows(x[sample], padded_x[geometry.origin :], geometry.input_shape, geometry.strides, bias, True)
+        copy_rows(x[sample], padded_x[geometry.origin :], geometry.input_shape, geometry.strides, bias, True)
         for at in range(0, geometry.cells, columns * lanes):
             for c in range(0, channels, rows):
                 filters = weights[c // CHANNEL_GROUP * CHANNEL_GROUP * taps + c % CHANNEL_GROUP :]
                 output_tile(padded_x[at:], offsets, filters, padded_y[c * pitch + at :], taps, pitch)
-        _copy_rows(y[sample], padded_y, geometry.output_shape, geometry.strides, bias, False)
+        copy_rows(y[sample], padded_y, geometry.output_shape, geometry.strides, bias, False)
 
 
 @parallel_kernel
@@ -125,8 +125,8 @@ def _grad_weight(
     # Only a build that checks bounds reads these.
     padded_x[offsets[-TILE_COLUMNS] + geometry.cells - 1], padded_grad[len(grad) * pitch - 1]
     for sample in range(start, stop):
-        _copy_rows(x[sample], padded_x[geometry.origin :], geometry.input_shape, geometry.strides, sums, True)
-        _copy_rows(grad_output[sample], padded_grad, geometry.output_shape, geometry.strides, sums, True)
+        copy_rows(x[sample], padded_x[geometry.origin :], geometry.input_shape, geometry.strides, sums, True)
+        copy_rows(grad_output[sample], padded_grad, geometry.output_shape, geometry.strides, sums, True)
         for at in range(0, geometry.cells, _BLOCK_CELLS):
             vectors = min(geometry.cells - at, _BLOCK_CELLS) // lanes
             for c in range(0, geometry.output_shape[0], rows):
@@ -170,6 +170,10 @@ class Layout(NamedTuple):
         _, rows, columns = self._extents
         reach = (self.window[0] * rows + self.window[1]) * columns + self.window[2]
         return _round_up(max(self.cells, self.sizes[0] * rows * columns) + reach + 16, 32) + 16
+
+    def efficiency(self, channels: int) -> float:
+        """The useful part of a pass that gives so many channels."""
+        return math.prod(self.outputs) / self.cells * channels / _round_up(channels, CHANNEL_GROUP)
 
     def convolve(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
         """[samples, inputs × cells] and [outputs, inputs, *window] to [samples, outputs × cells]."""

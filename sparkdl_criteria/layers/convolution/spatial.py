@@ -1,4 +1,4 @@
-"""The convolution layers for images and volumes. They use `direct.py` where that is faster, else `im2col.py`."""
+"""The convolution layers for images and volumes. `routes.py` computes their passes."""
 
 import functools
 import math
@@ -13,18 +13,10 @@ from sparkdl_criteria.core.sequences import Batch
 from sparkdl_criteria.layers.affine import Affine, InitialValues
 from sparkdl_criteria.layers.arithmetic import allow_nonfinite
 from sparkdl_criteria.layers.batches import float_values
-from sparkdl_criteria.layers.convolution import im2col
-from sparkdl_criteria.layers.convolution.direct import Layout
+from sparkdl_criteria.layers.convolution import routes
 from sparkdl_criteria.layers.convolution.im2col import Geometry
 from sparkdl_criteria.layers.geometry import ShapeMismatch, Sliding, checked_sizes
 from sparkdl_criteria.layers.shapes import axis_names, checked_format, checked_planes
-
-# The direct route also computes outputs that fall on the padding. This limits the ratio of computed to useful ones.
-_MAX_DIRECT_WORK = 1.5
-# It makes padded copies of a sample's input and output, which must stay small. In elements.
-_MAX_DIRECT_COPY = 1 << 20
-# With more output channels to share it, unfolding costs little beside the matrix product.
-_MAX_DIRECT_OUTPUTS = 64
 
 
 class _Convolution(Affine):
@@ -46,10 +38,7 @@ class _Convolution(Affine):
             raise checks.BadShape(self._name, values.shape, error) from None
         input, weight = self._to_channels_first(values), self._weight_matrices(values.dtype)
         bias = np.zeros(self.n_output_plane, values.dtype) if self.bias is None else self.bias.astype(values.dtype)
-        if direct := _direct_layout(geometry, self.n_group, self.n_output_plane):
-            y = direct.convolve(_by_sample(input, geometry), _as_filters(weight, geometry), bias)
-        else:
-            y = im2col.forward(geometry, input, weight, bias)
+        y = routes.forward(geometry, input, weight, bias)
         y = y.reshape(*values.shape[: -rank - 1], self.n_output_plane, *geometry.outputs[-rank:])
         return self._from_channels_first(y), geometry
 
@@ -59,31 +48,14 @@ class _Convolution(Affine):
         input = self._to_channels_first(x.astype(grad_output.dtype, copy=False))
         grad = self._to_channels_first(grad_output).reshape(saved.samples, self.n_output_plane, saved.output_cells)
         with allow_nonfinite():
-            grad_input, grad_weight = self._grads(saved, input, grad, needs_input_grad and self.propagate_back)
+            weight, needs = self._weight_matrices(grad.dtype), needs_input_grad and self.propagate_back
+            grad_input, grad_weight = routes.backward(saved, input, weight, grad, needs, not self._weight.frozen)
             if grad_weight is not None:
                 total = self._outputs_first(self._weight._grad_values)
                 total += grad_weight.reshape(total.shape)
             if self._bias and not self._bias.frozen:
-                self._bias._grad_values[...] += grad.sum(axis=2).sum(axis=0, dtype=np.float64)
+                self._bias._grad_values[...] += routes.bias_grad(grad)
         return None if grad_input is None else self._from_channels_first(grad_input)
-
-    def _grads(
-        self, geometry: Geometry, input: np.ndarray, grad_output: np.ndarray, needs_input_grad: bool
-    ) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """The gradients of the input and of the weight, each None if it is not needed."""
-        weight, needs_weight_grad = self._weight_matrices(grad_output.dtype), not self._weight.frozen
-        if direct := _direct_layout(geometry, self.n_group, self.n_output_plane):
-            filters, grad = _as_filters(weight, geometry), _by_sample(grad_output, geometry)
-            grad_input = grad_weight = None
-            if needs_weight_grad:
-                grad_weight = direct.weight_grad(_by_sample(input, geometry), grad, filters.shape)
-            # Only im2col keeps a NaN of the input out of the weight's gradient where `grad_output` is 0.
-            if grad_weight is None or np.isfinite(grad_weight.sum()):
-                if needs_input_grad:
-                    flipped, no_bias = filters[..., ::-1, ::-1, ::-1], np.zeros(geometry.channels, grad.dtype)
-                    grad_input = direct.reversed.convolve(grad, flipped.swapaxes(0, 1), no_bias).reshape(input.shape)
-                return grad_input, grad_weight
-        return im2col.backward(geometry, input, weight, grad_output, needs_input_grad, needs_weight_grad)
 
     @property
     def _channels_last(self) -> bool:
@@ -268,22 +240,3 @@ def _geometry_of(shape: tuple[int, ...], axes: tuple[Sliding, ...], channels_las
     window, strides = tuple(axis.kernel for axis in axes), tuple(axis.stride for axis in axes)
     pads = tuple(axis.padding(size)[0] for axis, size in zip(axes, sizes, strict=True))
     return Geometry(math.prod(shape[: -rank - 1]), channels, sizes, outputs, window, strides, pads)
-
-
-@functools.lru_cache(maxsize=64)
-def _direct_layout(geometry: Geometry, groups: int, outputs: int) -> Layout | None:
-    """The layout for the direct route, or None if that does not apply or im2col is faster."""
-    layout = Layout(geometry.sizes, geometry.window, geometry.pads, geometry.outputs)
-    if groups > 1 or max(geometry.strides) > 1 or outputs > _MAX_DIRECT_OUTPUTS or min(layout.reversed.pads) < 0:
-        return None
-    is_wasteful = layout.cells > _MAX_DIRECT_WORK * geometry.output_cells
-    return None if is_wasteful or layout.pitch * (geometry.channels + outputs) > _MAX_DIRECT_COPY else layout
-
-
-def _by_sample(array: np.ndarray, geometry: Geometry) -> np.ndarray:
-    return array.reshape(geometry.samples, array.size // max(geometry.samples, 1))
-
-
-def _as_filters(weight: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """The weight of one group as [outputs, inputs, depth, height, width]."""
-    return weight.reshape(-1, geometry.channels, *geometry.window)

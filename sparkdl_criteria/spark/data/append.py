@@ -142,7 +142,7 @@ def _extended(
     schema = [
         types.StructField(names[k], field.dataType, field.nullable, field.metadata) for k, field in enumerate(fields)
     ]
-    set_up = tasks.setup_for(df.sparkSession)
+    set_up = tasks.setup_for(scan.df.sparkSession)
 
     def extend(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         set_up()
