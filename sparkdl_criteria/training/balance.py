@@ -65,8 +65,8 @@ class Balancer:
             samples, keys, counts = self._balanced(block)
             bounds = itertools.pairwise(offsets_of(counts).tolist())
             for _ in block:
-                parts = [np.arange(*next(bounds)) for _ in self._ranks]
-                yield [(_select(samples, rows), keys[rows]) for rows in parts]
+                parts = [next(bounds) for _ in self._ranks]
+                yield [(samples.copy_of(start, stop), keys[start:stop]) for start, stop in parts]
 
     def _balanced(self, block: list[StoredShares]) -> tuple[Samples, np.ndarray, np.ndarray]:
         """This process's rows and keys in the order of steps and workers, and how many rows each share has."""

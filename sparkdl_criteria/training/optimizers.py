@@ -454,7 +454,12 @@ def clip_gradient_norm(model: Trainables, max_norm: float) -> float:
     [[1.5, 2.0]]
     """
     max_norm = checks.real_number("clip_gradient_norm", "max_norm", max_norm, "(0, inf]")
-    parameters = [found for found in parameters_of("clip_gradient_norm", model) if found._grad_form]
+    return clip_parameters(parameters_of("clip_gradient_norm", model), max_norm)
+
+
+def clip_parameters(candidates: list[Parameter], max_norm: float) -> float:
+    """`clip_gradient_norm` for checked arguments."""
+    parameters = [found for found in candidates if found._grad_form]
     norm = math.sqrt(sum(_sum_of_squares(parameter._grad_values.reshape(-1)) for parameter in parameters))
     if max_norm < norm < math.inf:
         for parameter in parameters:

@@ -81,12 +81,12 @@ def all_reduce_in_order(
     Dense gradients are added in a fixed tree, and rows and totals in the order of the ranks.
     """
     forms = _forms(group, copies)
-    sparse = [[parameters[k] for k in np.flatnonzero(forms == GradForm.ROWS)] for parameters in copies]
+    sparse = [[parameters[k] for k, form in enumerate(forms) if form == GradForm.ROWS] for parameters in copies]
     messages = group.all_gather_many([totals_message(t) | _take_rows(p) for t, p in zip(totals, sparse, strict=True)])
     _add_rows(sparse[0], messages)
     # By float type, since a bucket of both would be added in float64 between processes and in float32 within one.
     dense: dict[np.dtype, dict[int, list[np.ndarray]]] = {}
-    for k in np.flatnonzero(forms == GradForm.DENSE):
+    for k in (k for k, form in enumerate(forms) if form == GradForm.DENSE):
         for node, flat in tree_nodes(ranks, workers, [parameters[k].grad.reshape(-1) for parameters in copies]).items():
             dense.setdefault(flat.dtype, {}).setdefault(node, []).append(flat)
     for nodes in dense.values() if group.size > 1 else ():
@@ -95,12 +95,12 @@ def all_reduce_in_order(
     return summed_totals(messages)
 
 
-def _forms(group: ProcessGroup, copies: list[list[Parameter]]) -> np.ndarray:
-    """The form of the sum of each parameter's gradients."""
+def _forms(group: ProcessGroup, copies: list[list[Parameter]]) -> list[int]:
+    """The `GradForm` of the sum of each parameter's gradients."""
     if all(parameter._has_fixed_form for parameter in copies[0]):
-        return np.array([parameter._grad_form for parameter in copies[0]], np.int8)
+        return [parameter._grad_form for parameter in copies[0]]
     forms = np.array([[parameter._grad_form for parameter in parameters] for parameters in copies], np.int8).max(axis=0)
-    return np.max([message["forms"] for message in group.all_gather({"forms": forms})], axis=0)
+    return np.max([message["forms"] for message in group.all_gather({"forms": forms})], axis=0).tolist()
 
 
 def _scatter(vector: np.ndarray, bucket: Bucket) -> None:

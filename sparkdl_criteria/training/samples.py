@@ -10,7 +10,7 @@ import numpy as np
 
 from sparkdl_criteria.core import checks
 from sparkdl_criteria.core.collective import SINGLE_WORKER, Collective, Message
-from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, values_of
+from sparkdl_criteria.core.sequences import Batch, Sequences, as_sequences, like, values_of
 from sparkdl_criteria.core.sparse import SparseRows
 from sparkdl_criteria.core.tables import Activity, leaves, map_leaves
 from sparkdl_criteria.criteria.engine.base import Criterion, bind
@@ -121,6 +121,11 @@ class Samples(NamedTuple):
             columns = [_slice(column, start, stop) for column in self.columns]
             yield Samples(self.roles, columns, self.origins[start:stop])
             start = stop
+
+    def copy_of(self, start: int, stop: int) -> "Samples":
+        """Consecutive rows in memory of their own, since BLAS may round by the address of an array."""
+        parts = (_slice(column, start, stop) for column in self.columns)
+        return Samples(self.roles, [like(part, values_of(part).copy()) for part in parts], self.origins[start:stop])
 
     @contextlib.contextmanager
     def naming_rows(self, after_model: bool = False) -> Iterator[None]:

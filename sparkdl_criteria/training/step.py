@@ -12,7 +12,7 @@ from sparkdl_criteria.criteria.engine.totals import Totals
 from sparkdl_criteria.training import diagnosis, empty_batch
 from sparkdl_criteria.training.balance import Shares
 from sparkdl_criteria.training.group import ProcessGroup
-from sparkdl_criteria.training.optimizers import clip_gradient_norm
+from sparkdl_criteria.training.optimizers import clip_parameters
 from sparkdl_criteria.training.plan import Plan
 from sparkdl_criteria.training.samples import Samples
 from sparkdl_criteria.training.validation import score
@@ -55,7 +55,7 @@ class Stepper:
             cause = diagnosis.first_cause(self._group, next(filter(None, causes), None))
             raise FloatingPointError(f"fit: the loss is {diagnosis.nan_or_infinite(totals.loss)} at {name}; {cause}")
         plan.model._finish_backward(replicated=True)
-        if not math.isfinite(norm := clip_gradient_norm(plan.trained, plan.max_grad_norm)):
+        if not math.isfinite(norm := clip_parameters(workers.local[0].parameters, plan.max_grad_norm)):
             raise FloatingPointError(
                 f"fit: the gradient is {diagnosis.nan_or_infinite(norm)} at {name}; {diagnosis.ADVICE}"
             )
