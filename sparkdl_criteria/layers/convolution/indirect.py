@@ -16,14 +16,21 @@ import numpy as np
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.compiler import CACHE_LINE
 from sparkdl_criteria.backend.gemm import aligned_empty
-from sparkdl_criteria.backend.jit import helper, large_helper
+from sparkdl_criteria.backend.jit import helper
 from sparkdl_criteria.backend.simd.indirect_gemm import TILE_ROWS, Runs, add_indirect_product, panel_columns
 from sparkdl_criteria.backend.simd.intrinsics import opaque
-from sparkdl_criteria.backend.simd.transpose import transpose_tile
 from sparkdl_criteria.backend.simd.vectors import load, store, width
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
 from sparkdl_criteria.layers.convolution.direct import copy_rows
 from sparkdl_criteria.layers.convolution.im2col import Geometry
+from sparkdl_criteria.layers.convolution.panels import (
+    in_whole_tiles,
+    in_whole_vectors,
+    pack_transposed,
+    summed_and_transposed,
+    transpose,
+    whole_vectors,
+)
 
 # The output cells of one product. Small samples are stacked to reach it, since each product reads all the weights.
 _BLOCK_CELLS = 40 * TILE_ROWS
@@ -75,11 +82,6 @@ class _Work(NamedTuple):
         return cls(windows, blocks, chunks, (np.zeros((chunks, size + CACHE_LINE), x.dtype), sums))
 
 
-@large_helper
-def _transpose(x: np.ndarray, x_pitch: int, rows: int, columns: int, y: np.ndarray, y_pitch: int) -> None:
-    transpose_tile(x, x_pitch, rows, columns, y, y_pitch)
-
-
 @helper
 def _load_block(x: np.ndarray, windows: _Windows, block: int, is_first: bool, copy: np.ndarray) -> tuple[int, ...]:
     """Copy the block's stack, unless that is there. Returns its first sample and cell, and how many of each it has."""
@@ -128,7 +130,7 @@ def _convolve(
         for k in range(samples):
             results, places = sums[k * cells * columns :], windows.places[cell : cell + cells]
             if not len(places):
-                _transpose(results, columns, cells, outputs, y[first + k].reshape(-1)[cell:], windows.cells)
+                transpose(results, columns, cells, outputs, y[first + k].reshape(-1)[cell:], windows.cells)
             for c in range(outputs if len(places) else 0):
                 channel = y[first + k, c]
                 for at in range(cells):
@@ -153,37 +155,11 @@ def _grad_weight(
             for k in range(samples):
                 grad = grad_output[first + k].reshape(-1)[c * windows.cells + cell :]
                 to = (c * samples + k * count) * cells
-                _transpose(grad, windows.cells, min(count, outputs - c), cells, panels[to:], count)
+                transpose(grad, windows.cells, min(count, outputs - c), cells, panels[to:], count)
             c += count
         starts = windows.cell_offsets[cell : cell + samples * cells]
         prefetched = _next_input(x, windows, block), _block_of(grad_output, windows, block + 1)
         add_indirect_product(copy, windows.tap_offsets, starts, panels, total, columns, prefetched)
-
-
-@parallel_kernel
-def _pack(_: int, start: int, stop: int, filters: np.ndarray, shape: tuple[int, ...], panels: np.ndarray) -> None:
-    """From a flat [parts, channels, taps] to panels of the channels, whose steps are the taps of each part."""
-    (parts, channels, taps), c = shape, 0
-    columns = len(panels) // (parts * taps)
-    while c < columns:
-        count = panel_columns(columns - c, filters)
-        for part in range(parts if start <= c < stop else 0):
-            source, to = filters[(part * channels + c) * taps :], (c * parts + part * count) * taps
-            _transpose(source, taps, min(count, channels - c), taps, panels[to:], count)
-        c += count
-
-
-@parallel_kernel
-def _sum_and_transpose(_: int, start: int, stop: int, totals: np.ndarray, columns: int, out: np.ndarray) -> None:
-    """Add up the chunks of `_grad_weight` for some taps, and write them to `out` of [outputs, taps]."""
-    for tap in range(start, stop, 64):
-        count = min(stop - tap, 64)
-        total = totals[0][tap * columns : (tap + count) * columns]
-        for chunk in range(1, len(totals)):
-            other = totals[chunk][tap * columns :]
-            for k in range(len(total)):
-                total[k] += other[k]
-        _transpose(total, columns, count, len(out), out.reshape(-1)[tap:], out.shape[1])
 
 
 def forward(geometry: Geometry, x: np.ndarray, filters: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -195,13 +171,11 @@ def forward(geometry: Geometry, x: np.ndarray, filters: np.ndarray, bias: np.nda
 
 def weight_grad(geometry: Geometry, x: np.ndarray, grad_output: np.ndarray) -> np.ndarray:
     """The gradient of the weight, as [outputs, all other axes]. `grad_output` is [samples, outputs, cells]."""
-    columns = _whole_vectors(outputs := grad_output.shape[1], x.dtype)
+    columns = whole_vectors(outputs := grad_output.shape[1], x.dtype)
     windows, blocks, chunks, buffers = _Work.of(_forward_windows(geometry._replace(samples=1)), x, columns)
     totals = aligned_empty((chunks, len(windows.tap_offsets) * columns), x.dtype)
-    grad = np.empty((outputs, windows.taps), x.dtype)
     parallel.parallel_for(_grad_weight, blocks, chunks, x, grad_output, totals, windows, buffers)
-    parallel.parallel_for(_sum_and_transpose, windows.taps, chunks, totals, columns, grad)
-    return grad
+    return summed_and_transposed(totals, outputs, windows.taps)
 
 
 def input_grad(geometry: Geometry, grad_output: np.ndarray, filters: np.ndarray) -> np.ndarray:
@@ -215,25 +189,11 @@ def input_grad(geometry: Geometry, grad_output: np.ndarray, filters: np.ndarray)
     return grad
 
 
-def efficiency(channels: int, dtype: np.dtype) -> float:
-    """The useful part of a pass that gives so many channels. A tile of a single vector waits for its loads."""
-    columns = _whole_vectors(channels, dtype)
-    return channels / columns * (0.75 if columns * dtype.itemsize == CACHE_LINE else 1)
-
-
-def _whole_vectors(channels: int, dtype: np.dtype) -> int:
-    return channels + -channels % (CACHE_LINE // dtype.itemsize)
-
-
 def _fill(y: np.ndarray, x: np.ndarray, windows: _Windows, filters: np.ndarray, bias: np.ndarray) -> None:
-    """`filters` are as `_pack` takes them."""
-    columns = _whole_vectors(len(bias), x.dtype)
+    """`filters` are as `pack_transposed` takes them."""
+    columns = whole_vectors(len(bias), x.dtype)
     windows, blocks, chunks, buffers = _Work.of(windows, x, columns)
-    panels, padded_bias = aligned_empty((windows.taps * columns,), x.dtype), np.zeros(columns, x.dtype)
-    padded_bias[: len(bias)] = bias
-    if columns > len(bias):
-        panels.fill(0)
-    parallel.parallel_for(_pack, columns, chunks, filters.ravel(), filters.shape, panels)
+    panels, padded_bias = pack_transposed(filters, chunks), in_whole_vectors(bias, x.dtype)
     parallel.parallel_for(_convolve, blocks, chunks, x, y, panels, padded_bias, windows, buffers)
 
 
@@ -278,7 +238,7 @@ def _windows(shape: tuple[int, ...], pads: Sequence[int], starts: list[np.ndarra
 
     def offsets(outer: np.ndarray, inner: list[np.ndarray]) -> np.ndarray:
         flat = sum(np.ix_(outer, inner[0] * strides[1], inner[1] * strides[2], inner[2])).ravel()
-        return np.pad(flat, (0, -len(flat) % TILE_ROWS), "edge")
+        return in_whole_tiles(flat)
 
     cell_offsets = offsets(np.arange(stack) * shape[0] * strides[0], starts)
     tap_offsets, origin = offsets(np.arange(shape[0]) * strides[0], taps), int(np.dot(pads, (*strides[1:], 1)))

@@ -12,7 +12,7 @@ import numpy as np
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.backend.simd.intrinsics import accumulate
 from sparkdl_criteria.backend.thread_pool import parallel_kernel
-from sparkdl_criteria.layers.convolution import im2col, indirect
+from sparkdl_criteria.layers.convolution import im2col, indirect, panels
 from sparkdl_criteria.layers.convolution.direct import Layout
 from sparkdl_criteria.layers.convolution.im2col import Geometry
 
@@ -94,7 +94,7 @@ def _routes(geometry: Geometry, weight_shape: tuple[int, ...], dtype: np.dtype) 
 
     def best(cells: Layout, channels: int, factor: float = 1) -> str:
         along_cells = factor * cells.efficiency(channels) if is_direct else 0
-        along_channels = indirect.efficiency(channels, dtype) if is_indirect else 0
+        along_channels = panels.efficiency(channels, dtype) if is_indirect else 0
         if along_channels >= max(along_cells, _MIN_INDIRECT):
             return INDIRECT
         return DIRECT if along_cells >= _MIN_DIRECT else IM2COL
