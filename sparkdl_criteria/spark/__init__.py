@@ -36,6 +36,7 @@ __all__ = [
 ]
 
 tasks.register_setup(kernel_sharing.setup_for)
+tasks.spare_modules_from_collection()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The loss and the metrics of a whole DataFrame, and of groups of its rows."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from sparkdl_criteria.spark.cluster.worker_warnings import Relay
 from sparkdl_criteria.spark.data import arrow, columns, row_groups
 from sparkdl_criteria.spark.data.batch_size import by_bytes
 from sparkdl_criteria.spark.data.chunks import Chunks
-from sparkdl_criteria.spark.data.scan import Scan
+from sparkdl_criteria.spark.data.scan import Complete, Scan
 from sparkdl_criteria.spark.scorer import Scorer
 from sparkdl_criteria.spark.tally import Evaluation, Tally
 from sparkdl_criteria.spark.worst_rows import WorstRows
@@ -153,7 +154,7 @@ def evaluated(
     if batch_size:
         with by_bytes(df.sparkSession, (df, selected)), cancelling.cancellable(df.sparkSession):
             rows = training_batches.shuffled(df, selected, key, weight_col is not None, batch_size)
-            results = iter(_collect(rows, add_up, relay))
+            results = iter(_collect(rows, iter, add_up, relay))
     else:
         results = iter(_collect_scan(scan, selected, key + shown, add_up, relay))
     for *maxima, highest, tally in zip(*[results] * (len(checks) + 2), strict=True):
@@ -196,20 +197,24 @@ def _collect_scan(
     df, names = scan.df, [*(source.name for source in selected), *[None] * len(others)]
     if not scan.is_local:  # Under other settings than Spark's, a URI may lead to another file.
         scan = scan.checked("evaluate", names)
+    if runs := scan.select_in_runs(names):
+        # After an error the rows are read again in their own partitions, so that the message names the right one.
+        with contextlib.suppress(ValueError, OSError), cancelling.cancellable(df.sparkSession):
+            return _collect(*runs, task, relay)
     rows, complete = scan.select([*(source.column for source in selected), *others], names)
     sent = [source for source in selected if not scan.reads(source.name)]
     try:
         with by_bytes(df.sparkSession, (df, sent)), cancelling.cancellable(df.sparkSession):
-            return _collect(rows, lambda batches: task(complete(batches)), relay)
+            return _collect(rows, complete, task, relay)
     except OSError as error:
         if len(sent) == len(selected) or not str(error).startswith(row_groups.UNREADABLE):
             raise
     return _collect_scan(Scan.through_spark(df), selected, others, task, relay)
 
 
-def _collect(rows: DataFrame, task: tasks.Task, relay: Relay) -> list[bytes]:
+def _collect(rows: DataFrame, complete: Complete, task: tasks.Task, relay: Relay) -> list[bytes]:
     try:
-        return tasks.collect("evaluate", rows, task, relay=relay)
+        return tasks.collect("evaluate", rows, lambda batches: task(complete(batches)), relay=relay)
     except tasks.SPARK_ERRORS as error:
         if "spark.driver.maxResultSize" not in str(error):
             raise

@@ -5,6 +5,7 @@ retried the task. So it is sent as a row of the result, and raised again on the 
 """
 
 import dis
+import gc
 import json
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
@@ -61,6 +62,15 @@ def setup_for(spark: SparkSession) -> Setup:
             step()
 
     return set_up
+
+
+def spare_modules_from_collection() -> None:
+    """In a worker that is importing this package, before it has a model that could be garbage later.
+
+    Spark collects garbage after every task. Going through the objects of all modules would take longer than many tasks.
+    """
+    if TaskContext.get() is not None:
+        gc.freeze()
 
 
 def collect(owner: str, df: DataFrame, task: Task, relay: Relay | None = None, parts: int = 1) -> list[bytes]:

@@ -16,6 +16,8 @@ from sparkdl_criteria.core.sequences import offsets_of
 UNREADABLE = "Parquet: a worker cannot read"
 #: pyarrow's name for each of Hadoop's schemes. HDFS is left out, since its client starts a JVM in every Python worker.
 SCHEMES = {"file": "file", "s3": "s3", "s3a": "s3", "gs": "gs", "abfs": "abfs", "abfss": "abfss"}
+#: The rows for which `in_runs` needs only one from Spark.
+RUN = 64
 _READ_BYTES, _BATCH_BYTES, _MAX_READ_ROWS = 1 << 20, 1 << 22, 10_000
 
 
@@ -26,15 +28,17 @@ def with_arrays(batches: Iterable[pa.RecordBatch], wanted: pa.Schema) -> Iterato
     """
     with contextlib.closing(_Reader(wanted)) as reader:
         for batch in filter(len, batches):
-            start, size, held = 0, 0, []
-            for piece in _pieces(reader, *batch.columns[-2:]):
-                held.append(piece)
-                if (size := size + piece.nbytes) >= _BATCH_BYTES:
-                    table, size, held = pa.Table.from_batches(held), 0, []
-                    yield batch.slice(start, len(table)), table
-                    start += len(table)
-            if held:
-                yield batch.slice(start), pa.Table.from_batches(held)
+            start = 0
+            for table in _gathered(_pieces(reader, *batch.columns[-2:])):
+                yield batch.slice(start, len(table)), table
+                start += len(table)
+
+
+def in_runs(batches: Iterable[pa.RecordBatch], wanted: pa.Schema) -> Iterator[pa.Table]:
+    """The `wanted` columns, a few megabytes at a time, of the `RUN` rows that start at each file and number."""
+    with contextlib.closing(_Reader(wanted)) as reader:
+        pieces = (piece for batch in filter(len, batches) for piece in _pieces(reader, *batch.columns, RUN))
+        yield from _gathered(pieces)
 
 
 def can_read(uri: str, size: int, modified: int, wanted: pa.Schema) -> bool:
@@ -47,13 +51,24 @@ def can_read(uri: str, size: int, modified: int, wanted: pa.Schema) -> bool:
     return False
 
 
-def _pieces(reader: "_Reader", files: pa.Array, row_numbers: pa.Array) -> Iterator[pa.RecordBatch]:
+def _gathered(pieces: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    size, held = 0, []
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + piece.nbytes) >= _BATCH_BYTES:
+            yield pa.Table.from_batches(held)
+            size, held = 0, []
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _pieces(reader: "_Reader", files: pa.Array, row_numbers: pa.Array, run: int = 1) -> Iterator[pa.RecordBatch]:
     numbers = row_numbers.to_numpy()
     is_new_file = pc.not_equal(files[1:], files[:-1]).to_numpy(zero_copy_only=False)
     starts = np.flatnonzero(is_new_file | (numbers[1:] <= numbers[:-1])) + 1
     for start, stop in itertools.pairwise([0, *starts.tolist(), len(numbers)]):
         with _reading(uri := files[start].as_py()):
-            yield from reader.take(uri, numbers[start:stop])
+            yield from reader.take(uri, numbers[start:stop], run)
 
 
 @contextlib.contextmanager
@@ -74,10 +89,14 @@ class _Reader:
     def close(self) -> None:
         self._open.close()
 
-    def take(self, uri: str, numbers: np.ndarray) -> Iterator[pa.RecordBatch]:
-        """The rows with these ascending numbers."""
+    def take(self, uri: str, numbers: np.ndarray, run: int = 1) -> Iterator[pa.RecordBatch]:
+        """The rows with these ascending numbers, each with those that follow it in a `run`, up to the file's end."""
         if uri != self._uri:
             self._open_file(uri)
+        if run > 1:
+            end = max(self._group_starts[-1], numbers[-1] + 1)
+            numbers = np.add.outer(numbers, np.arange(run)).ravel()
+            numbers = numbers[: np.searchsorted(numbers, end)]
         while len(numbers):
             self._advance_to(int(numbers[0]))
             here, numbers = np.split(numbers, [np.searchsorted(numbers, self._stop)])

@@ -3,12 +3,14 @@
 Spark turns Parquet into rows and rows into Arrow one number at a time, which for arrays is nine tenths of the time of
 `evaluate`. So for a path, Spark sends each row's file and number in place of its arrays. It still lists the files,
 cuts them into tasks and reads all other columns, so the rows, their order and their partitions are the DataFrame's.
+Where only sums are wanted, `select_in_runs` spares Spark most rows too.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 from pyspark.errors import AnalysisException, PySparkRuntimeError
@@ -47,6 +49,8 @@ class Scan(NamedTuple):
     #: The files as Spark reads them. `df` comes from this by `select` and `where` alone.
     stored: DataFrame
     is_local: bool = False
+    #: As `arrays`, for the columns of single numbers. Those of partition folders are not in the files.
+    numbers: Mapping[str, pa.Field] = {}
 
     @classmethod
     def of(cls, owner: str, data: DataFrame | str | os.PathLike[str]) -> "Scan":
@@ -78,12 +82,13 @@ class Scan(NamedTuple):
             or (schemes & {"s3", "s3a"} and any(setting(spark, key) for key in _S3_ENDPOINTS))
         ):
             return cls.through_spark(df)
-        arrays = {
-            name: pa.field(field.name, _arrow_type(field.dataType))
-            for name, field in zip(names, df.schema.fields, strict=True)
-            if _is_array_of_numbers(field.dataType) and names.count(name) == 1
-        }
-        return cls(df, arrays, df, schemes == {"file"})
+        arrays, numbers = {}, {}
+        folders = {unquote(unquote(part)).lower() for file in files for part in re.findall("/([^/=]+)=", file)}
+        for name, field in zip(names, df.schema.fields, strict=True):
+            element, depth = columns.element_of(field.dataType)
+            if element in _ELEMENTS and names.count(name) == 1 and name not in folders:
+                (arrays if depth else numbers)[name] = pa.field(field.name, _arrow_type(field.dataType))
+        return cls(df, arrays, df, schemes == {"file"}, numbers)
 
     def derived(self, df: DataFrame, copies: Mapping[str, str]) -> "Scan":
         """For a DataFrame that `select` and `where` make of this one. `copies` has the origin of unchanged columns."""
@@ -140,6 +145,24 @@ class Scan(NamedTuple):
 
         return self.df.select(*selected, _FILE, _ROW).toDF(*numbered, "file", "row").drop(*read), complete
 
+    def select_in_runs(self, names: Sequence[str | None]) -> tuple[DataFrame, Complete] | None:
+        """As `select`, if the workers can read all these columns and some are arrays. Spark then names only few rows.
+
+        That takes a third off the time, but near the end of a partition a row may go to another than its own.
+        """
+        stored = {**self.numbers, **self.arrays}
+        fields = [stored[name.lower()] for name in names if name and name.lower() in stored]
+        if self.df is not self.stored or len(fields) < len(names) or not self._schema(names):
+            return None
+        wanted, numbered = pa.schema(list(dict.fromkeys(fields))), [f"c{k}" for k in range(len(names))]
+
+        def complete(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for table in row_groups.in_runs(batches, wanted):
+                (read,) = table.combine_chunks().to_batches()
+                yield pa.RecordBatch.from_arrays([read[field.name] for field in fields], numbered)
+
+        return self.df.where(sql.col(_ROW) % row_groups.RUN == 0).select(_FILE, _ROW), complete
+
     def _schema(self, names: Sequence[str | None]) -> pa.Schema:
         return pa.schema(list(dict.fromkeys(self.arrays[name.lower()] for name in names if name and self.reads(name))))
 
@@ -173,11 +196,6 @@ def _read(owner: str, path: str) -> Scan:
 
 def _lower(value: str | None, default: str) -> str:
     return default if value is None else value.strip().lower()
-
-
-def _is_array_of_numbers(data_type: types.DataType) -> bool:
-    element, depth = columns.element_of(data_type)
-    return depth > 0 and element in _ELEMENTS
 
 
 def _arrow_type(data_type: types.DataType) -> pa.DataType:

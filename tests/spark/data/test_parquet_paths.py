@@ -69,11 +69,11 @@ def spark_reads_arrays(df):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Who read the arrays, for each pass of `evaluate`."""
+    """Who read the arrays, for each pass of `evaluate`: Spark, or the workers for each row or for runs of rows."""
     readers, collect = [], _evaluate._collect
 
     def recording(rows, *others):
-        readers.append("spark" if spark_reads_arrays(rows) else "workers")
+        readers.append("spark" if spark_reads_arrays(rows) else "workers" if "row" in rows.columns else "runs")
         return collect(rows, *others)
 
     monkeypatch.setattr(_evaluate, "_collect", recording)
@@ -128,15 +128,26 @@ def test_one_file_is_spread_over_tasks_and_a_bad_row_has_the_same_place(spark, t
     scores = np.array(table(120)["prediction"].to_pylist())
     assert result.loss == pytest.approx(CRITERION.forward(scores, np.array(rows["label"])), 1e-12)
     assert len(jobs) == 2  # For the schema, and for the rows.
-    assert passes == ["workers", "workers", "spark"]
+    assert passes == ["runs", "runs", "workers", "spark"]
+
+
+def test_runs_of_rows_cover_each_row_once_however_the_files_are_cut(spark, tmp_path, passes):
+    for k, (rows, group) in enumerate([(1, 1), (64, 64), (65, 7), (1000, 100), (0, 1)]):
+        write(tmp_path / "w=2" / f"{k}.parquet", table(rows, k, w=np.ones(rows, np.int32)), row_group_size=group)
+    with setting(spark, {"spark.sql.files.openCostInBytes": 1, "spark.sql.files.maxPartitionBytes": 6000}):
+        found = outcome(tmp_path, metrics=[sdc.Top1Accuracy()])
+    assert found == outcome(df := spark.read.parquet(str(tmp_path)), metrics=[sdc.Top1Accuracy()])
+    # The value of a partition folder hides that of the files.
+    assert evaluate(tmp_path, CRITERION, weight_col="w").totals.count == 2 * found[0] == 2 * df.count()
+    assert passes == ["runs", "spark", "workers"]
 
 
 @pytest.mark.parametrize(
     ("change", "readers"),
     [
-        (lambda rows: rows.rename_columns(["Prediction", "label", "id"]), ["workers", "spark"]),
-        (lambda rows: rows.drop_columns("prediction"), ["workers", "spark"]),
-        (lambda rows: rows.cast(rows.schema.set(0, pa.field("prediction", pa.list_(pa.float32(), 3)))), ["workers"]),
+        (lambda rows: rows.rename_columns(["Prediction", "label", "id"]), ["runs", "workers", "spark"]),
+        (lambda rows: rows.drop_columns("prediction"), ["runs", "workers", "spark"]),
+        (lambda rows: rows.cast(rows.schema.set(0, pa.field("prediction", pa.list_(pa.float32(), 3)))), ["runs"]),
     ],
     ids=["letter case", "missing", "fixed size"],
 )
@@ -171,7 +182,7 @@ def test_a_file_system_that_only_spark_knows(spark, tmp_path, passes):
     with setting(spark, {"fs.viewfs.mounttable.scores.link./data": tmp_path.as_uri()}):
         assert outcome("viewfs://scores/data/plain") == outcome(tmp_path / "plain")
         assert "Delta table" in outcome("viewfs://scores/data/table")
-    assert passes == ["spark", "workers"]
+    assert passes == ["spark", "runs"]
 
 
 @pytest.mark.parametrize(
@@ -269,7 +280,7 @@ def test_the_jobs_let_the_workers_read(spark, tmp_path, command, passes):
     assert metrics["loss"] == pytest.approx(losses.sum() / 20)
     assert [int(row["place"].split()[1]) - 1 for row in metrics["worst_rows"]] == np.argsort(-losses)[:10].tolist()
     assert len(jobs) == 3  # For the schema, for a first row, and for the totals with the worst rows.
-    assert passes == ["workers"]
+    assert passes == ["runs"]
     sdc.ReLU().save(model := tmp_path / "model.npz")
     with counting_jobs(spark) as jobs:
         command("predict", "--model", model, "--input", path, "--input-col", "prediction", "--out", tmp_path / "out")
