@@ -8,6 +8,7 @@ from sparkdl_criteria.apps import flags
 from sparkdl_criteria.apps.commands.shared import check_workers, result_folder, spark_session, values_of
 from sparkdl_criteria.apps.language_model import job as language_job
 from sparkdl_criteria.apps.language_model import model as language_model
+from sparkdl_criteria.apps.language_model.warm_up import warm_up
 
 _TEXT_FILES = f"Text with a sentence or paragraph to a line, a CoNLL file, or {flags.TABULAR}. {flags.ANYWHERE}"
 
@@ -69,7 +70,7 @@ def train_language_model(
     check_workers(workers, min_workers, virtual_workers)
     folder = result_folder("train_language_model", out, language_model.FILES, overwrite, train, valid)
     settings = language_job.Settings(**values_of(context, language_job.Settings._fields))
-    with spark_session(context, warm_up=language_job.warm_up) as spark:
+    with spark_session(context, warm_up=warm_up) as spark:
         language_job.train(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )

@@ -19,7 +19,8 @@ from sparkdl_criteria.apps.data.numbers import NumberFormat
 from sparkdl_criteria.apps.recommender import folder as saved
 from sparkdl_criteria.apps.recommender import job
 from sparkdl_criteria.apps.recommender.model import MAX_K
-from sparkdl_criteria.apps.recommender.training import Model, Recipe, warm_up
+from sparkdl_criteria.apps.recommender.training import Model, Recipe
+from sparkdl_criteria.apps.recommender.warm_up import warm_up
 
 _MAX_RECENCY = 4
 

@@ -7,6 +7,7 @@ import typer
 from sparkdl_criteria.apps import flags
 from sparkdl_criteria.apps.commands.shared import check_workers, listed_names, result_folder, spark_session, values_of
 from sparkdl_criteria.apps.segmenter.losses import Loss
+from sparkdl_criteria.apps.segmenter.warm_up import warm_up
 
 
 def train_segmenter(
@@ -71,7 +72,7 @@ def train_segmenter(
     settings = segmenter.Settings(**values_of(context, segmenter.Settings._fields))._replace(
         classes=listed_names(classes), loss=loss
     )
-    with spark_session(context, warm_up=lambda: segmenter.warm_up(settings)) as spark:
+    with spark_session(context, warm_up=lambda: warm_up(settings.loss)) as spark:
         segmenter.run(
             spark, train, valid, folder, settings, checkpoint_dir=checkpoint_dir, tensorboard_dir=tensorboard_dir
         )

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import example_text, holding_out, report, warming
+from sparkdl_criteria.apps import example_text, holding_out, report
 from sparkdl_criteria.apps.data import output
 from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.apps.language_model import corpus
@@ -19,11 +19,9 @@ from sparkdl_criteria.apps.language_model.words import BOUNDARY, UNKNOWN, WINDOW
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.spark import fit
 from sparkdl_criteria.spark.cluster.slots import check_slots
-from sparkdl_criteria.training.plan import Plan
 
 WARM_UP_STEPS, MAX_GRAD_NORM = 50, 1.0
 _WORDS_PER_STEP, _MIN_STEPS = 1024, 100
-_MADE_UP_WORDS = 1000
 _OWNER, _SHOWN_WORDS = "train_language_model", 30
 
 
@@ -120,13 +118,6 @@ def train(
     }
     folder.write(model._save, metrics)
     print(_summary(metrics, folder.path), flush=True)
-
-
-def warm_up() -> None:
-    """Put the kernels that train and validate a language model into the disk cache, without Spark."""
-    body, head = new_network(np.ones(_MADE_UP_WORDS, np.int64), 128, 1, 0.3, 0)
-    plan = Plan(body, sdc.TimeDistributedMaskCriterion(head), sdc.Adam(), warming.ROWS // 2, 1, 0, MAX_GRAD_NORM)
-    warming.train(plan, warming.sentences(_MADE_UP_WORDS, _MADE_UP_WORDS))
 
 
 def score(

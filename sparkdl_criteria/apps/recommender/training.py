@@ -11,17 +11,13 @@ from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as sql
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import warming
 from sparkdl_criteria.apps.recommender import ids
 from sparkdl_criteria.apps.recommender.catalog import OWNER, Catalog
 from sparkdl_criteria.apps.recommender.negatives import by_popularity
 from sparkdl_criteria.apps.recommender.network import Network, new_network
-from sparkdl_criteria.apps.recommender.top_k import Seen, best_unseen
 from sparkdl_criteria.spark import Run, fit
 from sparkdl_criteria.spark.cluster.shipping import ship
 from sparkdl_criteria.spark.data.append import with_columns
-from sparkdl_criteria.training.plan import Plan
-from sparkdl_criteria.training.samples import Roles, Samples
 
 # Every worker holds the weights and Adam's two moments. This many are 2 GiB of each.
 _MAX_WEIGHTS = 1 << 29
@@ -97,21 +93,6 @@ def train(events: DataFrame, catalog: Catalog, recipe: Recipe, validates: bool, 
         validation=rows.where(rows.held_out & is_known) if validates else None,
         **options,
     )
-
-
-def warm_up(recipe: Recipe, may_have_ratings: bool) -> None:
-    """Put the kernels that train, validate and rank into the disk cache, without Spark."""
-    numbers, hidden = np.arange(warming.ROWS, dtype=np.int32), recipe.width if recipe.model == Model.NCF else 0
-    size, ones = len(numbers), np.ones_like(numbers)
-    for has_ratings in [True] * may_have_ratings + [False]:
-        negatives = 0 if has_ratings else recipe.negatives or int(_FOR_EVENTS["negatives"])
-        network = new_network(size, size, recipe.width, hidden, by_popularity(negatives, ones), 0.1, 0)
-        criterion = sdc.MSECriterion() if has_ratings else sdc.CrossEntropyCriterion()
-        roles = Roles(["user", "item"], "label", None if has_ratings else "weight")
-        columns = [numbers, numbers, *[ones] * (not has_ratings), ones.astype(np.float32)]
-        plan = Plan(network, criterion, sdc.Adam(), size // 2, 1, 0, math.inf)
-        warming.train(plan, Samples(roles, list(columns), np.arange(size)))
-    best_unseen(network.tile_scores, np.arange(size), size, Seen(np.arange(size + 1), numbers), 1)
 
 
 def _checked_network(catalog: Catalog, recipe: Recipe) -> Network:

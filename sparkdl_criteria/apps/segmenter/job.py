@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from pyspark.sql import SparkSession
 
 import sparkdl_criteria as sdc
-from sparkdl_criteria.apps import warming
 from sparkdl_criteria.apps.data.spark_errors import reading
 from sparkdl_criteria.apps.results import ResultFolder
 from sparkdl_criteria.apps.segmenter import (
@@ -29,11 +27,8 @@ from sparkdl_criteria.apps.segmenter import (
 )
 from sparkdl_criteria.apps.segmenter.cases import OWNER, UNLABELLED, Cases, PixelFormat
 from sparkdl_criteria.apps.segmenter.losses import Loss
-from sparkdl_criteria.core.sequences import as_sequences
 from sparkdl_criteria.spark import fit
 from sparkdl_criteria.spark.cluster.slots import check_slots
-from sparkdl_criteria.training.plan import Plan
-from sparkdl_criteria.training.samples import Roles, Samples
 
 FILES = (*network.FILES, picture.FILE)
 WIDTHS = {2: 16, 3: 8}
@@ -155,16 +150,6 @@ def run(
     folder.write(save, metrics, slices.getvalue())
     lines = [f"Dice      {value:.3f}  {name}" for name, value in metrics["dice"].items()]
     print("\n".join([*lines, f"Accuracy  {metrics['accuracy']:.1%}", f"Result    {folder.path}"]), flush=True)
-
-
-def warm_up(settings: Settings) -> None:
-    """Put the kernels that train into the disk cache, without Spark. Images use those of volumes."""
-    rank, size, classes = 3, 2, 3
-    shape = size, *[patches.SIDES[rank]] * rank
-    columns = np.ones(shape, np.float32)[:, None], np.zeros(shape, np.int32)
-    model = network.new_model(rank, 1, classes, WIDTHS[rank], 0)
-    plan = Plan(model, settings.loss.criterion(rank), sdc.Adam(), size, 1, 0, _MAX_GRAD_NORM)
-    warming.train(plan, Samples(Roles("features", "label"), [*map(as_sequences, columns)], np.arange(size)))
 
 
 def read(

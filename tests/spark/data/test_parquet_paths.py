@@ -280,7 +280,7 @@ def test_the_jobs_let_the_workers_read(spark, tmp_path, command, passes):
     assert metrics["loss"] == pytest.approx(losses.sum() / 20)
     assert [int(row["place"].split()[1]) - 1 for row in metrics["worst_rows"]] == np.argsort(-losses)[:10].tolist()
     assert len(jobs) == 3  # For the schema, for a first row, and for the totals with the worst rows.
-    assert passes == ["runs"]
+    assert passes == ["workers"]
     sdc.ReLU().save(model := tmp_path / "model.npz")
     with counting_jobs(spark) as jobs:
         command("predict", "--model", model, "--input", path, "--input-col", "prediction", "--out", tmp_path / "out")
