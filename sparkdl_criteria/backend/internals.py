@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import llvmlite
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import _dynfunc
 from numba.core import cgutils, codegen, compiler, compiler_lock, config, registry, types
 
@@ -45,21 +45,6 @@ class _KernelLibrary(codegen.JITCodeLibrary):
             set.add(function.attributes, '"prefer-vector-width"="512"')
         add_interleave_hints(ir_module)
         super().add_ir_module(ir_module)
-
-    @_overrides(codegen.JITCodeLibrary)
-    def _optimize_functions(self, ll_module: binding.ModuleRef) -> None:
-        """Only turn variables into registers. numba would run most passes here, and again on the whole kernel."""
-        ll_module.data_layout = self._codegen._data_layout
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(ll_module, self._codegen._pass_builder())
-
-    @_overrides(codegen.JITCodeLibrary)
-    def _optimize_final_module(self) -> None:
-        """Without numba's first round, which removes reference counts. Kernels have none."""
-        builder = self._codegen._pass_builder()
-        builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _HelperLibrary(_KernelLibrary):
