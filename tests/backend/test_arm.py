@@ -189,6 +189,11 @@ LAYERS = {
         (2, 5, 9, 21),
         lambda x, weight, bias: F.conv2d(x, weight[0], bias, padding=1),
     ),
+    "indirect-convolution": (
+        lambda: sdc.SpatialConvolution(17, 32, 3, 3, 2, 2, 1, 1),
+        (3, 17, 7, 9),
+        lambda x, weight, bias: F.conv2d(x, weight[0], bias, 2, 1),
+    ),
     "strided-convolution": (
         lambda: sdc.SpatialConvolution(3, 4, 3, 2, 2, 2),
         (2, 3, 7, 39),

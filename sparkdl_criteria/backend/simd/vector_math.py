@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from sparkdl_criteria.backend.jit import helper, helper_by_type
-from sparkdl_criteria.backend.simd.intrinsics import from_bits, to_bits
+from sparkdl_criteria.backend.simd.intrinsics import as_type_of, from_bits, to_bits
 from sparkdl_criteria.backend.simd.vectors import element_type, where
 
 _Function = Callable[[float], object]
@@ -178,7 +178,8 @@ def log1p(x: float) -> float:
     """log(1 + x), accurate for tiny x: what rounding took from the sum is put back to first order."""
     whole = ONE + x
     lost = (x - (whole - ONE)) / whole
-    return log(whole) + (lost if lost == lost else ZERO)
+    result = log_of_normal(whole) + (lost if lost == lost else ZERO)
+    return where(whole <= ZERO, where(whole < ZERO, np.nan, as_type_of(-np.inf, x)), result)
 
 
 @_per_float_type

@@ -184,7 +184,7 @@ def input_grad(geometry: Geometry, grad_output: np.ndarray, filters: np.ndarray)
     shape, no_bias = (geometry.samples, geometry.channels, math.prod(geometry.sizes)), np.zeros(geometry.channels)
     grad = (np.zeros if has_gaps else np.empty)(shape, filters.dtype)
     for taps, windows in _backward_windows(geometry._replace(samples=1), len(filters)):
-        used = np.ascontiguousarray(filters[(..., *taps)]).reshape(*filters.shape[:2], -1)
+        used = np.ascontiguousarray(filters[:, :, taps[0], taps[1], taps[2]]).reshape(*filters.shape[:2], -1)
         _fill(grad, grad_output, windows, used, no_bias)
     return grad
 
@@ -237,8 +237,8 @@ def _windows(shape: tuple[int, ...], pads: Sequence[int], starts: list[np.ndarra
     stack = max(min(_BLOCK_CELLS // cells, _STACK_SIZE // (shape[0] * strides[0])), 1)
 
     def offsets(outer: np.ndarray, inner: list[np.ndarray]) -> np.ndarray:
-        flat = sum(np.ix_(outer, inner[0] * strides[1], inner[1] * strides[2], inner[2])).ravel()
-        return in_whole_tiles(flat)
+        axes = outer, inner[0] * strides[1], inner[1] * strides[2], inner[2]
+        return in_whole_tiles(functools.reduce(np.add.outer, axes).ravel())
 
     cell_offsets = offsets(np.arange(stack) * shape[0] * strides[0], starts)
     tap_offsets, origin = offsets(np.arange(shape[0]) * strides[0], taps), int(np.dot(pads, (*strides[1:], 1)))

@@ -37,7 +37,7 @@ def with_arrays(batches: Iterable[pa.RecordBatch], wanted: pa.Schema) -> Iterato
 def in_runs(batches: Iterable[pa.RecordBatch], wanted: pa.Schema) -> Iterator[pa.Table]:
     """The `wanted` columns, a few megabytes at a time, of the `RUN` rows that start at each file and number."""
     with contextlib.closing(_Reader(wanted)) as reader:
-        pieces = (piece for batch in filter(len, batches) for piece in _pieces(reader, *batch.columns, RUN))
+        pieces = (piece for batch in filter(len, batches) for piece in _pieces(reader, batch[0], batch[1], RUN))
         yield from _gathered(pieces)
 
 

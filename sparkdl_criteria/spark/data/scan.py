@@ -82,7 +82,8 @@ class Scan(NamedTuple):
             or (schemes & {"s3", "s3a"} and any(setting(spark, key) for key in _S3_ENDPOINTS))
         ):
             return cls.through_spark(df)
-        arrays, numbers = {}, {}
+        arrays: dict[str, pa.Field] = {}
+        numbers: dict[str, pa.Field] = {}
         folders = {unquote(unquote(part)).lower() for file in files for part in re.findall("/([^/=]+)=", file)}
         for name, field in zip(names, df.schema.fields, strict=True):
             element, depth = columns.element_of(field.dataType)

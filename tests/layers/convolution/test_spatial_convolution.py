@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import sparkdl_criteria as sdc
+from sparkdl_criteria.backend import parallel
+from sparkdl_criteria.layers.convolution import routes
 
 #: Size of the input beyond the least that it needs, then window, stride and pad.
 AXIS = st.tuples(st.integers(0, 6) | st.integers(30, 40), st.integers(1, 4), st.integers(1, 3), st.integers(-1, 3))
@@ -69,6 +71,38 @@ def test_a_stride_of_one_with_any_channels(samples, inputs, outputs, axes):
     ]
     kind = sdc.SpatialConvolution if len(axes) == 2 else sdc.VolumetricConvolution
     assert_agrees(kind(inputs, outputs, *window), [samples], axes)
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from([[], [2], [7]]), st.integers(1, 40), st.integers(1, 40), st.lists(AXIS, min_size=2, max_size=3),
+    st.integers(1, 3),
+)  # fmt: skip
+@example([70], 33, 32, [(1, 3, 1, 1), (2, 3, 2, 1)], 2)
+@example([3], 2, 3, [(0, 1, 3, 3), (0, 2, 3, 2)], 2)
+def test_vectors_along_the_channels(samples, inputs, outputs, axes, threads):
+    axes = [(axes[0][0] % 5, *axes[0][1:]), *axes[1:]] if len(axes) == 3 else axes
+    window = [
+        n for values in zip(*(axis[1:] for axis in (*axes[:-2], axes[-1], axes[-2])), strict=True) for n in values
+    ]
+    kind = sdc.SpatialConvolution if len(axes) == 2 else sdc.VolumetricConvolution
+    with pytest.MonkeyPatch.context() as patch, parallel.limited_to(threads):
+        patch.setattr(routes, "_routes", lambda *_: (routes.INDIRECT,) * 3)
+        assert_agrees(kind(inputs, outputs, *window), samples, axes)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_many_channels_in_float32_give_each_sample_the_bits_that_it_has_alone(stride, rng):
+    layer, x = sdc.SpatialConvolution(47, 64, 3, 3, stride, stride, 1, 1), rng.standard_normal((9, 47, 7, 7), "f")
+    grad = layer.backward(x, y := layer.forward(x))
+    weight, bias = map(torch.tensor, layer.get_weights())
+    np.testing.assert_allclose(y, F.conv2d(torch.tensor(x), weight[0], bias, stride, 1), atol=1e-5)
+    for part in (slice(4, 5), slice(0, 0)):
+        np.testing.assert_array_equal(layer.forward(x[part]), y[part], strict=True)
+        np.testing.assert_array_equal(layer.backward(x[part], y[part]), grad[part], strict=True)
+    x[0], y[0] = np.nan, 0
+    layer.forward(x)
+    assert all(np.isfinite(array).all() for array in (layer.backward(x, y), *layer.get_gradients()))
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 40, 50, 60), (1, 4, 1, 1, 120_000)])

@@ -51,6 +51,9 @@ def standalone(site):
         site.serve(name, [*command, *options], ready)
     options = ["--master", url, "--py-files", archive, "--properties-file", secret, "--executor-cores", 1]
     options += ["--executor-memory", "512m", "--conf", f"spark.executor.extraJavaOptions={QUICK_JVM}"]
+    # No Unix socket fits in so deep a folder, so the workers use TLS, as between hosts.
+    (deep := site.folder / ("x" * 110)).mkdir()
+    options += ["--conf", f"spark.executorEnv.TMPDIR={deep}"]
     return site.run([BIN / "spark-submit", *SETTINGS, *options], 3, "save", PYSPARK_PYTHON=python)
 
 
