@@ -55,9 +55,16 @@ class WorstRows:
 
     def result(self) -> list[tuple[Any, ...]]:
         """The loss and the shown values of each row, the worst first."""
-        return [] if self._table is None else [tuple(row.values())[1:] for row in self._table.to_pylist()]
+        return [] if self._table is None else list(zip(*map(_values, self._table.columns[1:]), strict=True))
 
     def _add(self, table: pa.Table) -> None:
         table = table if self._table is None else pa.concat_tables([self._table, table])
         order = pc.sort_indices(table, [("rank", "descending"), *((name, "ascending") for name in self.shown)])
         self._table = table.take(order[: self.count])
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    """A string of Spark's need not be valid UTF-8, as when it is cast from a binary id."""
+    if column.type not in (pa.string(), pa.large_string()):
+        return column.to_pylist()
+    return [None if data is None else data.decode(errors="replace") for data in column.cast("large_binary").to_pylist()]

@@ -13,14 +13,16 @@ from sparkdl_criteria.spark.cluster.sessions import is_connect
 #: Spark's name for the format, by the folder of its log. The Parquet reader itself follows that of a stream.
 _FORMATS = {"_delta_log": "delta", ".hoodie": "hudi", "metadata": "iceberg", "_spark_metadata": "parquet"}
 _NAMES = {"delta": "Delta table", "hudi": "Hudi table", "iceberg": "Iceberg table", "parquet": "output of a stream"}
+#: Iceberg starts the name with a version or a UUID, as in v3.metadata.json and 00003-<uuid>.gz.metadata.json.
+_ICEBERG_METADATA = re.compile(r"(^|/)(v?\d|[0-9a-f]{8}-)[^/]*\.metadata\.json[^/]*$")
 
 
 def format_of(owner: str, spark: SparkSession, path: str, files: list[str]) -> str | None:
     """The format of the table at `path`, or None if its `files` belong to none. A part of a table is refused."""
-    for folder in _folders_above(files):
+    for folder in _folders_above(spark, files):
         for log, table_format in _FORMATS.items():
             names = _names_in(spark, f"{folder}/{log}")
-            if names is None or (log == "metadata" and not any(".metadata.json" in name for name in names)):
+            if names is None or (log == "metadata" and not any(map(_ICEBERG_METADATA.search, names))):
                 continue
             if set(path) & set("*?[{") or folder.rpartition("/")[2] != os.path.basename(os.path.abspath(path)):
                 raise ValueError(
@@ -46,20 +48,25 @@ def read(owner: str, spark: SparkSession, path: str, table_format: str, **option
     return df
 
 
-def _folders_above(files: list[str]) -> list[str]:
-    """Innermost first. Of the partition folders, such as day=3, which may be thousands, only those of one file."""
+def _folders_above(spark: SparkSession, files: list[str]) -> list[str]:
+    """Innermost first. Of remote partition folders, such as day=3, which may be thousands, only those of one file."""
     found: dict[str, None] = {}
     for k, folder in enumerate(sorted({unquote(file.rpartition("/")[0]) for file in files})):
         while not re.fullmatch(r"[^/]*/?", folder):  # Until only the scheme is left.
-            if not k or "=" not in folder.rpartition("/")[2]:
+            if not k or _is_at_hand(spark, folder) or "=" not in folder.rpartition("/")[2]:
                 found[folder] = None
             folder = folder.rpartition("/")[0]
     return list(found)
 
 
+def _is_at_hand(spark: SparkSession, folder: str) -> bool:
+    """Whether Python can look at it without a call to the JVM."""
+    return folder.startswith("file:") and not is_connect(spark)
+
+
 def _names_in(spark: SparkSession, folder: str) -> list[str] | None:
-    """None for a folder that is missing or out of reach. Python looks at a local one without a call to the JVM."""
-    if folder.startswith("file:") and not is_connect(spark):
+    """None for a folder that is missing or out of reach."""
+    if _is_at_hand(spark, folder):
         local = "/" + folder.removeprefix("file:").lstrip("/")
         return glob.glob("*", root_dir=local) if os.path.isdir(local) else None
     try:

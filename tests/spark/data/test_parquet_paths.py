@@ -163,6 +163,27 @@ def test_files_that_differ(spark, tmp_path, passes, change, readers):
     assert ours.collect() == predict(df, sdc.ReLU(), "id", "y").collect()
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("prediction", pa.array([[1, 2, 3]], pa.list_(pa.float64())), pa.array([[0.1, 2, 3]], FLOATS)),
+        ("prediction", *[pa.array([[1, 2, 4 * 10**9]], pa.list_(pa.uint32()))] * 2),
+        ("label", pa.array([1], pa.int64()), pa.array([2], pa.int32())),
+        ("label", pa.array([1], pa.uint8()), pa.array([2], pa.uint8())),
+        ("label", pa.array([1], pa.int64()), pa.array([None], pa.int64())),
+        ("label", None, pa.array([1], pa.int64())),
+    ],
+    ids=["narrower floats", "unsigned array", "narrower label", "unsigned label", "null label", "merged schema"],
+)
+@pytest.mark.slow
+def test_columns_that_spark_converts_or_fills(spark, tmp_path, name, first, second):
+    for k, column in enumerate([first, second]):
+        rows = table(1, k).drop_columns(name)
+        write(tmp_path / f"{k}.parquet", rows if column is None else rows.append_column(name, column))
+    with setting(spark, {"spark.sql.parquet.mergeSchema": first is None}):
+        assert outcome(tmp_path) == outcome(spark.read.parquet(str(tmp_path)))
+
+
 @pytest.mark.slow
 def test_legacy_lists_nulls_and_vectors(spark, tmp_path):
     rows = [([[1, 2], [], [3]], [0.5], Vectors.sparse(2, {1: 4.0})), (None, [], Vectors.dense(1, 2))]
@@ -191,6 +212,7 @@ def test_a_file_system_that_only_spark_knows(spark, tmp_path, passes):
         ("_delta_log/0.json", "day=1", "Delta"),
         (".hoodie/hoodie.properties", "2024/01", "Hudi"),
         ("metadata/v1.metadata.json", "data/day=1", "Iceberg"),
+        ("metadata/00001-5f2c9b1e-7a40-4c55-9d1b-0e6a3c8f2d47.gz.metadata.json", "data", "Iceberg"),
     ],
 )
 def test_a_table_with_a_log_is_not_read_by_its_files(spark, tmp_path, command, log, data, name):
@@ -203,6 +225,20 @@ def test_a_table_with_a_log_is_not_read_by_its_files(spark, tmp_path, command, l
             logged_tables.format_of("evaluate", spark, str(part), [file.as_uri()])
     with pytest.raises(ValueError, match=f"the {name} table at"):
         command("evaluate", "--input", tmp_path, "--criterion", "cross-entropy")
+
+
+def test_a_folder_of_other_metadata_makes_no_table(spark, tmp_path):
+    file = write(tmp_path / "scores" / "0.parquet", table(4))
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata" / "scores.metadata.json").write_text("{}")
+    assert evaluate(file.parent, CRITERION).rows == 4
+
+
+def test_a_table_among_partition_folders_is_noticed(spark, tmp_path):
+    for version in (1, 2):
+        write(tmp_path / f"version={version}" / "0.parquet", table(4))
+    (tmp_path / "version=2" / "_delta_log").mkdir()
+    assert "has files of the Delta table" in outcome(tmp_path)
 
 
 def test_only_the_committed_files_of_a_stream_count(spark, tmp_path):
@@ -297,6 +333,14 @@ def test_the_worst_rows_start_with_nan_and_ties_go_by_place(spark, tmp_path, com
     printed = command("evaluate", "--input", tmp_path / "in", "--criterion", "abs", "--worst", 5)
     found = re.findall(r"row (\d+) of \S*/(\w)\.parquet", printed)
     assert found == [("11", "b"), ("10", "b"), ("2", "a"), ("3", "a"), ("1", "b")]
+
+
+@pytest.mark.slow
+def test_the_id_of_a_worst_row_need_not_be_text(spark, tmp_path, command):
+    path = write(tmp_path / "scores.parquet", table(3, id=[b"\xffa", b"", None]))
+    command("evaluate", "--input", path, "--criterion", "cross-entropy", "--id-col", "id", "--out", tmp_path / "report")
+    worst = json.loads((tmp_path / "report" / "metrics.json").read_text())["worst_rows"]
+    assert {row["columns"]["id"] for row in worst} == {"\ufffda", "", None}
 
 
 @pytest.fixture(scope="module")
