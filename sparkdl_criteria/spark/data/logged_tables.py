@@ -12,9 +12,11 @@ from sparkdl_criteria.spark.cluster.sessions import is_connect
 
 #: Spark's name for the format, by the folder of its log. The Parquet reader itself follows that of a stream.
 _FORMATS = {"_delta_log": "delta", ".hoodie": "hudi", "metadata": "iceberg", "_spark_metadata": "parquet"}
-_NAMES = {"delta": "Delta table", "hudi": "Hudi table", "iceberg": "Iceberg table", "parquet": "output of a stream"}
+_NAMES = {"delta": "Delta table", "hudi": "Hudi table", "iceberg": "Iceberg table"}
 #: Iceberg starts the name with a version or a UUID, as in v3.metadata.json and 00003-<uuid>.gz.metadata.json.
 _ICEBERG_METADATA = re.compile(r"(^|/)(v?\d|[0-9a-f]{8}-)[^/]*\.metadata\.json[^/]*$")
+# Each costs a call to Spark for each kind of log.
+_MAX_REMOTE_FOLDERS = 16
 
 
 def format_of(owner: str, spark: SparkSession, path: str, files: list[str]) -> str | None:
@@ -25,9 +27,11 @@ def format_of(owner: str, spark: SparkSession, path: str, files: list[str]) -> s
             if names is None or (log == "metadata" and not any(map(_ICEBERG_METADATA.search, names))):
                 continue
             if set(path) & set("*?[{") or folder.rpartition("/")[2] != os.path.basename(os.path.abspath(path)):
+                if table_format == "parquet":  # A stream deletes no row, and Spark too reads a part as plain files.
+                    continue
                 raise ValueError(
                     f"{owner}: {path} has files of the {_NAMES[table_format]} at {folder}, and only its log says "
-                    "which rows count; pass that folder, or read it as a DataFrame and filter that"
+                    "which rows count; pass that folder, or export the rows that you want as Parquet"
                 )
             return table_format
     return None
@@ -49,14 +53,14 @@ def read(owner: str, spark: SparkSession, path: str, table_format: str, **option
 
 
 def _folders_above(spark: SparkSession, files: list[str]) -> list[str]:
-    """Innermost first. Of remote partition folders, such as day=3, which may be thousands, only those of one file."""
-    found: dict[str, None] = {}
+    """All that are at hand. Of remote ones, which may be thousands, those above one file and the outermost others."""
+    found: dict[str, bool] = {}
     for k, folder in enumerate(sorted({unquote(file.rpartition("/")[0]) for file in files})):
         while not re.fullmatch(r"[^/]*/?", folder):  # Until only the scheme is left.
-            if not k or _is_at_hand(spark, folder) or "=" not in folder.rpartition("/")[2]:
-                found[folder] = None
+            found.setdefault(folder, not k or _is_at_hand(spark, folder))
             folder = folder.rpartition("/")[0]
-    return list(found)
+    others = sorted((folder for folder in found if not found[folder]), key=lambda folder: folder.count("/"))
+    return [folder for folder in found if found[folder]] + others[:_MAX_REMOTE_FOLDERS]
 
 
 def _is_at_hand(spark: SparkSession, folder: str) -> bool:

@@ -249,7 +249,7 @@ def test_only_the_committed_files_of_a_stream_count(spark, tmp_path):
     (tmp_path / "_spark_metadata").mkdir()
     (tmp_path / "_spark_metadata" / "0").write_text(f"v1\n{json.dumps(entry)}")
     assert evaluate(tmp_path, CRITERION).rows == 4
-    assert "has files of the output of a stream" in outcome(file.parent)
+    assert evaluate(file.parent, CRITERION).rows == spark.read.parquet(str(file.parent)).count() == 9
 
 
 def test_a_wrong_path(spark, tmp_path):
