@@ -23,6 +23,8 @@ from sparkdl_criteria.training.workers import Workers
 
 # The most rows and bytes, on all workers together, of the steps that are balanced at once.
 _BLOCK_ROWS, _BLOCK_BYTES = 1 << 13, 1 << 24
+# Longer sequences are copied one by one, since an index of all their steps could be larger than they are.
+_LONG_ROW = 1024
 
 #: For each worker of this process: its rows of one step, and a random key for each.
 Shares = list[tuple[Samples, np.ndarray]]
@@ -78,18 +80,23 @@ class Balancer:
         rows = Rows(*(np.concatenate([message[name] for message in known]) for name in Rows._fields))
         # Sorted, the rows no longer tell how the workers are spread over processes.
         order = np.lexsort([rows.keys, rows.holders, rows.steps])
-        takers = np.empty_like(order)
+        takers = np.empty_like(order)  # For each row, the worker that will compute it.
         takers[order] = self._assign(rows.select(order), len(block), self._workers)
 
-        is_held, is_moved = (rows.holders >= ranks.start) & (rows.holders < ranks.stop), takers != rows.holders
-        moved = self._group.all_gather(_select(held, np.flatnonzero(is_moved[is_held])).to_message())
-        # Each row's place among those that are held, followed by those that have moved.
-        places = np.where(is_held, np.cumsum(is_held), len(steps) + np.cumsum(is_moved)) - 1
-        taken = order[(takers[order] >= ranks.start) & (takers[order] < ranks.stop)]
+        is_held, is_taken = ((owners >= ranks.start) & (owners < ranks.stop) for owners in (rows.holders, takers))
+        held = _joined(held, self._exchange(held, takers[is_held]))
+        # Each row's place among those that were held, followed by those that have arrived.
+        places = np.where(is_held, np.cumsum(is_held), len(steps) + np.cumsum(is_taken & ~is_held)) - 1
+        taken = order[is_taken[order]]
         shares = rows.steps[taken] * len(ranks) + takers[taken] - ranks.start
         taken = taken[np.argsort(shares, kind="stable")]
-        samples = _select(_joined(held, moved), places[taken])
-        return samples, rows.keys[taken], np.bincount(shares, minlength=len(numbers))
+        return _select(held, places[taken]), rows.keys[taken], np.bincount(shares, minlength=len(numbers))
+
+    def _exchange(self, held: Samples, takers: np.ndarray) -> list[Message]:
+        """Send each row to the process that runs its taker, and return the rows that other processes send."""
+        processes = takers * self._group.size // self._workers
+        others = set(processes.tolist()) - {self._group.rank}
+        return self._group.all_to_all({k: _select(held, np.flatnonzero(processes == k)).to_message() for k in others})
 
 
 def by_surplus(rows: Rows, steps: int, workers: int) -> np.ndarray:
@@ -125,9 +132,9 @@ def _sums_before(values: np.ndarray, sorted_ids: np.ndarray) -> np.ndarray:
 
 
 def _joined(held: Samples, messages: list[Message]) -> Samples:
-    parts = [part for part in (held.to_message(), *messages) if len(part["origins"])]
-    if not parts:
+    if not messages:
         return held
+    parts = [part for part in (held.to_message(), *messages) if len(part["origins"])]
     columns = [_joined_column(name, k, parts) for k, name in enumerate(held.roles.names)]
     return Samples(held.roles, columns, np.concatenate([part["origins"] for part in parts]))
 
@@ -156,5 +163,8 @@ def _take(column: Batch, rows: np.ndarray) -> Batch:
         return column.take(rows, 0)
     starts = column._offsets[rows]
     offsets = offsets_of(lengths := column._offsets[rows + 1] - starts)
+    if offsets[-1] > _LONG_ROW * len(rows):
+        parts = [column.values[start:][:length] for start, length in zip(starts, lengths, strict=True)]
+        return Sequences._trusted(np.concatenate(parts), offsets)
     steps = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     return Sequences._trusted(column.values.take(steps, 0), offsets)

@@ -32,6 +32,20 @@ def _insert(nodes: dict[int, np.ndarray], node: int, array: np.ndarray) -> None:
     nodes[node] = array
 
 
+def _numbered(messages: list[Message]) -> Message:
+    """Several messages as one."""
+    return {f"{k} {name}": array for k, message in enumerate(messages) for name, array in message.items()}
+
+
+def _by_number(joined: Message) -> dict[int, Message]:
+    """The inverse of `_numbered`, without the messages that were empty."""
+    messages: dict[int, Message] = {}
+    for label, array in joined.items():
+        k, _, name = label.partition(" ")
+        messages.setdefault(int(k), {})[name] = array
+    return messages
+
+
 class ProcessGroup:
     """The `Collective` of a training run. All workers must make the same calls in the same order.
 
@@ -66,15 +80,23 @@ class ProcessGroup:
         """The messages of all workers, each of which has several, in the order of the ranks."""
         if self.size == 1:
             return messages
-        joined = {f"{k} {name}": array for k, message in enumerate(messages) for name, array in message.items()}
         gathered: list[Message] = []
-        for received in self.all_gather(joined | {"count": np.array(len(messages))}):
-            parts: list[Message] = [{} for _ in range(received.pop("count"))]
-            for label, array in received.items():
-                k, _, name = label.partition(" ")
-                parts[int(k)][name] = array
-            gathered += parts
+        for received in self.all_gather(_numbered(messages) | {"count": np.array(len(messages))}):
+            count, parts = received.pop("count"), _by_number(received)
+            gathered += [parts.get(k, {}) for k in range(count)]
         return gathered
+
+    def all_to_all(self, messages: dict[int, Message]) -> list[Message]:
+        """Send each message to the worker of its rank. Returns those for this one, in the order of their senders."""
+        ahead: list[Message] = [{} for _ in range(self.size)]  # Entry k has the arrays for worker rank + k.
+        for rank, message in messages.items():
+            ahead[(rank - self.rank) % self.size] = {f"{self.rank} {name}": array for name, array in message.items()}
+        for distance, _ in self._rounds:
+            self._send(distance, _numbered(ahead[distance:]))
+            del ahead[distance:]
+            for k, message in _by_number(self._receive(distance)).items():
+                ahead[k] |= message
+        return [message for _, message in sorted(_by_number(ahead[0]).items())]
 
     def all_reduce(self, vector: np.ndarray) -> None:
         """Replace a vector by its sum. A worker sends less than twice its length, however many workers there are."""

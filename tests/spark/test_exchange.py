@@ -79,6 +79,16 @@ def test_every_call_for_any_number_of_workers(size, length):
     assert all(link.empty() for link in groups[0].queues.values())
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 6, 7, 13])
+def test_each_message_of_all_to_all_reaches_its_worker_alone(size, rng):
+    def work(group):
+        sent = {k: {"a b": np.array([group.rank, k])} for k in np.flatnonzero(links[group.rank])}
+        return [message["a b"].tolist() for message in group.all_to_all(sent)]
+
+    links = rng.random((size, size)) < 0.7
+    assert in_threads(queued(size), work) == [[[k, to] for k in np.flatnonzero(links[:, to])] for to in range(size)]
+
+
 @pytest.mark.parametrize("size", [2, 3, 4, 8, 16, 64, 256])
 def test_a_step_sends_about_twice_a_dense_gradient_at_most(size):
     totals = sdc.TimeDistributedMaskCriterion(sdc.MSECriterion()).totals(np.zeros((1, 64)), np.ones((1, 64)))
@@ -157,6 +167,15 @@ def test_all_send_more_than_the_sockets_hold_at_once_and_any_array_arrives(size,
             for received, name in itertools.product(gathered, message):
                 np.testing.assert_array_equal(received[name], message[name], strict=True)
                 assert received[name].flags.aligned
+
+
+@pytest.mark.parametrize(("heartbeat", "seconds"), [(60, 15), (np.inf, 32767)])
+def test_an_idle_connection_is_probed_so_that_no_firewall_forgets_it(heartbeat, seconds):
+    with listening(2, Timeouts(heartbeat, np.inf)) as groups:
+        join(groups)
+        option = groups[0]._receivers[1].connection.getsockopt
+        assert option(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert [option(socket.IPPROTO_TCP, k) for k in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL)] == [seconds] * 2
 
 
 def test_objects_are_not_sent():

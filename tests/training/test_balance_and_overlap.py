@@ -1,6 +1,8 @@
 """Even shares of a step, and the exchange that runs beside the backward pass."""
 
+import contextlib
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +14,10 @@ from replica import in_threads, queued
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.training import balance, replicas
+from sparkdl_criteria.training.samples import Roles, Samples
 from sparkdl_criteria.training.step import Stepper
+from sparkdl_criteria.training.store import Store
+from sparkdl_criteria.training.workers import Workers
 
 
 def random_rows(random, steps, batch, workers):
@@ -107,3 +112,47 @@ def test_an_error_on_the_exchanges_thread_reaches_the_caller(monkeypatch):
     monkeypatch.setattr(replicas, "sum_buckets", fail)
     in_threads(queued(2), work)
     assert len(calls) == 2
+
+
+def balanced_step(group, lengths, holders):
+    """One step on rows whose numbers all equal the row's origin."""
+    own = np.flatnonzero(holders == group.rank)
+    column = sdc.Sequences(np.repeat(own.astype(np.float32), lengths[own]), lengths[own])
+    plan, numbers = replica.new_plan()._replace(batch_size=len(lengths)), np.arange(len(own))
+    with contextlib.closing(Store("fit", Roles("features"))) as store:
+        store.append(samples := Samples(store.roles, [column], own), numbers)
+        store.number()
+        largest = samples._replace(columns=[np.empty((1, lengths.max()), np.float32)])
+        balancer = balance.Balancer(plan, group, Workers(group, *plan.trained), store, largest)
+        (((share, keys),),) = balancer.steps(iter([[(numbers, own.astype(np.uint64))]]))
+    np.testing.assert_array_equal(keys, share.origins)
+    return share
+
+
+@settings(max_examples=20, deadline=None)
+@given(st.integers(2, 11), st.integers(1, 40), st.sampled_from([1, 4, 5000]), st.integers(0, 1000))
+def test_each_row_ends_whole_on_one_worker(size, rows, longest, seed):
+    random = np.random.default_rng(seed)
+    lengths, holders = random.integers(longest, size=rows), random.integers(random.integers(size) + 1, size=rows)
+    shares = in_threads(queued(size), lambda group: balanced_step(group, lengths, holders))
+    assert sorted(origin for share in shares for origin in share.origins) == list(range(rows))
+    for share in (share for share in shares if len(share.origins)):
+        np.testing.assert_array_equal(share.columns[0].lengths, lengths[share.origins])
+        np.testing.assert_array_equal(share.columns[0].values, np.repeat(share.origins, lengths[share.origins]))
+
+
+def test_a_row_that_moves_is_not_copied_to_all_workers():
+    lengths, holders, groups = np.full(16, 100_000), np.arange(16) // 2 * 2, queued(16)
+    shares = in_threads(groups, lambda group: balanced_step(group, lengths, holders))
+    assert [len(share.origins) for share in shares] == [1] * 16
+    assert sum(group.sent for group in groups) < 8 * 400_000 * np.log2(16)
+
+
+def test_long_rows_are_taken_without_an_index_of_their_numbers():
+    column = sdc.Sequences(np.ones(4_000_000, np.float32), [1_000_000] * 4)
+    tracemalloc.start()
+    try:
+        taken, peak = balance._take(column, np.array([3, 1])), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert taken.values.nbytes == 8_000_000 > 0.9 * peak

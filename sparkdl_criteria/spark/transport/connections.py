@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import math
 import os
 import selectors
 import socket
 import ssl
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from sparkdl_criteria.spark.transport import sockets, tls
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # The system lowers this to its limit. Unlike TCP's buffers, that of a Unix socket does not grow by itself.
 _UNIX_BUFFER_BYTES = 1 << 22
+_MAX_KEEPALIVE_SECONDS = 32767  # Linux refuses more.
 
 
 class Listener:
@@ -97,8 +100,17 @@ def connect(keys: sockets.Keys, host: str, port: int, path: str, number: int, ti
         else:
             connection = on_error.enter_context(socket.create_connection((sockets.resolved(host)[1], port), timeout))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _keep_alive(connection, timeout / 4)
             connection = on_error.enter_context(tls.context(keys, server=False).wrap_socket(connection))
         connection.sendall(bytes([number]))
         connection.setblocking(False)
         on_error.pop_all()
         return connection
+
+
+def _keep_alive(connection: socket.socket, seconds: float) -> None:
+    """Probe an idle connection so often. Firewalls forget idle connections, which the heartbeats would not notice."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connection.setsockopt(socket.IPPROTO_TCP, option, min(math.ceil(seconds), _MAX_KEEPALIVE_SECONDS))
