@@ -1,10 +1,8 @@
 """What keeps a job short: counting in one query, few Spark jobs, and compiling ahead."""
 
-import contextlib
 import os
 import subprocess
 import sys
-import uuid
 from collections import Counter
 
 import numpy as np
@@ -12,6 +10,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from spark_jobs import counting_jobs
 
 from sparkdl_criteria.apps import example_text, tagger, word_counts
 from sparkdl_criteria.apps.language_model.words import Lexicon, Tokenizer
@@ -22,18 +21,6 @@ from sparkdl_criteria.spark import sharding
 
 # U+FF5E comes before U+1F600 in UTF-8 and in Python, and after it in UTF-16.
 WORDS = ["", "a", "Ab", "é", "\uff5e", "\U0001f600", *(f"{'wW'[k % 2]}{k}" for k in range(60))]
-
-
-@contextlib.contextmanager
-def counting_jobs(spark):
-    context, group, jobs = spark.sparkContext, uuid.uuid4().hex, []
-    context.setLocalProperty("spark.jobGroup.id", group)
-    try:
-        yield jobs
-    finally:
-        context.setLocalProperty("spark.jobGroup.id", None)
-    context._jsc.sc().listenerBus().waitUntilEmpty()
-    jobs += context.statusTracker().getJobIdsForGroup(group)
 
 
 def by_count(counts):

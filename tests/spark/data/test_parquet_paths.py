@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors
+from spark_jobs import counting_jobs
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.spark import _evaluate, evaluate, predict, with_loss
@@ -49,18 +49,6 @@ def setting(spark, values):
     finally:
         for key in values:
             spark.conf.unset(key)
-
-
-@contextlib.contextmanager
-def counting_jobs(spark):
-    context, jobs = spark.sparkContext, []
-    context.setLocalProperty("spark.jobGroup.id", group := uuid.uuid4().hex)
-    try:
-        yield jobs
-    finally:
-        context.setLocalProperty("spark.jobGroup.id", None)
-        context._jsc.sc().listenerBus().waitUntilEmpty()
-        jobs += context.statusTracker().getJobIdsForGroup(group)
 
 
 def spark_reads_arrays(df):
