@@ -88,7 +88,7 @@ def test_strangers_at_every_port_of_a_live_run(spark, tmp_path, capsys, unbroken
         running = pool.submit(train, spark, tmp_path / "run", lambda: eventually(gate.exists), num_workers=3)
         assert eventually((tmp_path / "run.tripped").exists)
         addresses = [address for address in listeners() if address not in before]
-        assert len(addresses) == 3 * 2 + 2
+        assert len(addresses) == 3 + 2  # For heartbeats. The ports for gradients closed once all had connected.
         assert {address.ip for address in addresses} == {"127.0.0.1"}
         assert any("deleted" in found for found in tripwire.remains(psutil.Process().children(recursive=True)))
         with strangers.visiting([address.port for address in addresses]) as heard:

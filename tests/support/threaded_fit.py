@@ -4,10 +4,12 @@ import contextlib
 import copy
 
 import numpy as np
+import pytest
 from replica import Listener, in_threads, queued
 
 import sparkdl_criteria as sdc
 from sparkdl_criteria.core.tables import leaves, map_leaves
+from sparkdl_criteria.training import balance
 from sparkdl_criteria.training.batching import BatchSampler
 from sparkdl_criteria.training.group import ProcessGroup
 from sparkdl_criteria.training.loop import Replica
@@ -36,8 +38,11 @@ def stored(data, rows):
     return contextlib.closing(store)
 
 
-def train(plan, data, ranks, workers, validation=None, listener=Listener):
-    """Each worker's trained copy of `plan`, and its outcome. Row k of the data is on worker `ranks[k]`."""
+def train(plan, data, ranks, workers, validation=None, listener=Listener, balanced=False):
+    """Each worker's trained copy of `plan`, and its outcome. Row k of the data is on worker `ranks[k]`.
+
+    Unless `balanced`, no surplus row moves, so that a test can leave a worker idle.
+    """
 
     def work(group):
         replica, rows = copy.deepcopy(plan), np.flatnonzero(np.array(ranks) == group.rank)
@@ -48,7 +53,10 @@ def train(plan, data, ranks, workers, validation=None, listener=Listener):
                 group.stop()
                 raise
 
-    return in_threads(queued(workers), work)
+    with pytest.MonkeyPatch.context() as patch:
+        if not balanced:
+            patch.setattr(balance, "by_surplus", lambda rows, *_: rows.holders)
+        return in_threads(queued(workers), work)
 
 
 def batch_rows(rows, batch_size, epochs):

@@ -97,6 +97,8 @@ def assert_an_idle_worker_changes_nothing(model, criterion, data, batch_size=2):
     for trained, outcome in train(plan, data, [1] * rows, 2):
         assert bits(trained.model) + bits(trained.criterion) == bits(alone.model) + bits(alone.criterion)
         assert untimed(outcome.history) == untimed(expected.history)
+    for _, outcome in train(plan, data, [1] * rows, 2, balanced=True):
+        assert untimed(outcome.history) == [pytest.approx(record, rel=1e-5) for record in untimed(expected.history)]
 
 
 @pytest.mark.filterwarnings("ignore:.*the loss is negative")

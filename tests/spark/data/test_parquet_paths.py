@@ -126,7 +126,8 @@ def test_runs_of_rows_cover_each_row_once_however_the_files_are_cut(spark, tmp_p
         found = outcome(tmp_path, metrics=[sdc.Top1Accuracy()])
     assert found == outcome(df := spark.read.parquet(str(tmp_path)), metrics=[sdc.Top1Accuracy()])
     # The value of a partition folder hides that of the files.
-    assert evaluate(tmp_path, CRITERION, weight_col="w").totals.count == 2 * found[0] == 2 * df.count()
+    with setting(spark, {"spark.sql.sources.partitionColumnTypeInference.enabled": True}):
+        assert evaluate(tmp_path, CRITERION, weight_col="w").totals.count == 2 * found[0] == 2 * df.count()
     assert passes == ["runs", "spark", "workers"]
 
 
