@@ -79,7 +79,7 @@ class Balancer:
         known = self._group.all_gather(Rows(steps, local + ranks.start, lengths, np.concatenate(keys))._asdict())
         rows = Rows(*(np.concatenate([message[name] for message in known]) for name in Rows._fields))
         # Sorted, the rows no longer tell how the workers are spread over processes.
-        order = np.lexsort([rows.keys, rows.holders, rows.steps])
+        order = np.lexsort([rows.holders, rows.steps])
         takers = np.empty_like(order)  # For each row, the worker that will compute it.
         takers[order] = self._assign(rows.select(order), len(block), self._workers)
 
