@@ -11,6 +11,7 @@ import itertools
 import multiprocessing
 import os
 import select
+import socket
 import struct
 import subprocess
 import time
@@ -19,6 +20,7 @@ from collections.abc import Callable, Iterator
 _TUNSETIFF, _TUN_WITHOUT_HEADER, _CLONE_NEWNET = 0x400454CA, 0x1001, 0x40000000
 # Large packets keep the carrying process's share of the cores small.
 _MTU = 65_000
+_DESTINATION = slice(16, 20)
 
 
 @contextlib.contextmanager
@@ -36,8 +38,8 @@ def hosts(count: int, delay: float, bytes_per_second: float) -> Iterator[tuple[l
             _ip(f"link set {name} netns {name}")
             _ip(f"-n {name} address add {address}/24 dev {name}")
             _ip(f"-n {name} link set {name} mtu {_MTU} up")
-        carrier = multiprocessing.get_context("fork").Process(target=_carry, args=(devices, delay, bytes_per_second))
-        carrier.start()
+        arguments = dict(zip(map(socket.inet_aton, addresses), devices, strict=True)), delay, bytes_per_second
+        (carrier := multiprocessing.get_context("fork").Process(target=_carry, args=arguments, daemon=True)).start()
         stack.callback(carrier.join)
         stack.callback(carrier.kill)
         yield addresses, lambda k: _enter(names[k])
@@ -53,16 +55,16 @@ def _enter(name: str) -> None:
             raise OSError(ctypes.get_errno(), f"cannot enter the namespace {name}")
 
 
-def _carry(devices: list[int], delay: float, bytes_per_second: float) -> None:
-    os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))  # Or it would wait for a core that a worker has.
+def _carry(devices: dict[bytes, int], delay: float, bytes_per_second: float) -> None:
+    os.nice(-20)  # Or it would wait for a core that a worker has.
     on_the_way: list[tuple[float, int, bytes]] = []
-    free_at, numbers = dict.fromkeys(devices, 0.0), itertools.count()
+    free_at, numbers = dict.fromkeys(devices.values(), 0.0), itertools.count()
     while True:
         timeout = max(on_the_way[0][0] - time.monotonic(), 0) if on_the_way else None
-        for device in select.select(devices, [], [], timeout)[0]:
-            if (packet := os.read(device, _MTU))[0] >> 4 == 4:  # IPv4
+        for device in select.select(list(free_at), [], [], timeout)[0]:
+            if (packet := os.read(device, _MTU))[0] >> 4 == 4 and packet[_DESTINATION] in devices:  # IPv4
                 free_at[device] = max(free_at[device], time.monotonic()) + len(packet) / bytes_per_second
                 heapq.heappush(on_the_way, (free_at[device] + delay, next(numbers), packet))
         while on_the_way and on_the_way[0][0] <= time.monotonic():
             packet = heapq.heappop(on_the_way)[2]
-            os.write(devices[packet[19] - 1], packet)  # The last byte of the address that it is for.
+            os.write(devices[packet[_DESTINATION]], packet)
