@@ -89,10 +89,10 @@ def train(batch_size: int, overlaps: bool, group: ProcessGroup) -> tuple[float, 
 
 def overlap() -> None:
     print("| Link | Batch | A step without | Speedup |\n|---|---|---|---|")
-    for link, batch_size in itertools.product([Link(1e-4, 1), Link(1e-4, 2.5), Link(1e-4, 10)], (256, 2048)):
+    for link, batch_size in itertools.product([Link(1e-4, rate) for rate in (0.5, 1, 10)], (256, 2048)):
         with namespaces.hosts(2, link.delay, link.gigabits * GIGABIT) as (hosts, enter):
             sides = [functools.partial(train, batch_size, overlaps) for overlaps in (False, True)]
-            times, losses = zip(*(workers.run(side, hosts, prepare=enter) for side in sides * 3), strict=True)
+            times, losses = zip(*(workers.run(side, hosts, prepare=enter) for side in sides * 7), strict=True)
         assert len(set(losses)) == 1
         plain, speedup = statistics.median(times[::2]), race.ratio(list(times[::2]), list(times[1::2]))
         print(f"| {link.gigabits:g} Gbit/s | {batch_size:,} | {plain * 1e3:.0f} ms | {speedup} |", flush=True)
