@@ -17,8 +17,6 @@ from sparkdl_criteria.criteria.engine.rowwise import RowCriterion
 from sparkdl_criteria.criteria.regression import KERAS_EPSILON
 
 _LOG_TWO_PI = math.log(2 * math.pi)
-# A row is searched so many numbers at a time, in a loop that vectorises.
-_SEARCH_STEP = 32
 
 
 @helper
@@ -143,29 +141,13 @@ class PGCriterion(PointwiseCriterion):
 
 
 @helper
-def _argmax(row: np.ndarray) -> int:
-    """The index of the first largest number, or -1 if there is a NaN.
-
-    LLVM vectorises only a maximum of integers. The bits of floats from 0 up have the same order, so they are used.
-    """
-    like = row[0] * ONE
-    max_bits, has_nan = to_bits(as_type_of(0, like)), False
-    for c in range(len(row)):
-        max_bits, has_nan = max(max_bits, to_bits(row[c] * ONE)), has_nan | (row[c] != row[c])
-    if has_nan:
-        return -1
-    best, index = from_bits(max_bits, like), 0
-    for c in range(0 if best else len(row)):  # No number is positive.
+def _first_largest(row: np.ndarray, max_bits: int) -> int:
+    """The index of the first largest number of a row without NaN, given its bits, or 0 if it is not positive."""
+    best, index = from_bits(max_bits, row[0] * ONE), len(row)
+    for c in range(0 if best else len(row)):
         best = row[c] * ONE if c == 0 or row[c] > best else best
-    while index + _SEARCH_STEP < len(row):
-        rest, found = row[index:], False
-        for c in range(_SEARCH_STEP):
-            found |= rest[c] * ONE == best
-        if found:
-            break
-        index += _SEARCH_STEP
-    while row[index] * ONE != best:
-        index += 1
+    for c in range(len(row)):  # A loop that ends early would not vectorise.
+        index = min(index, c if row[c] * ONE == best else len(row))
     return index
 
 
@@ -199,15 +181,18 @@ class CategoricalCrossEntropy(RowCriterion):
 
     @staticmethod
     def formula(x: np.ndarray, y: np.ndarray, grad: np.ndarray, scale: float) -> float:
-        total, negative, label = 0.0, False, _argmax(y)
+        total, is_bad, max_bits = 0.0, False, to_bits(as_type_of(0, y[0] * ONE))
         for c in range(len(x)):
-            total, negative = accumulate(total, x[c]), negative | (x[c] < ZERO)
+            total, is_bad = accumulate(total, x[c]), is_bad | (x[c] < ZERO) | (y[c] != y[c])
+            # LLVM vectorises only a maximum of integers. The bits of floats from 0 up have the same order.
+            max_bits = max(max_bits, to_bits(y[c] * ONE))
+        label = 0 if is_bad else _first_largest(y, max_bits)
         common_grad = as_type_of(scale / total, x)
         for c in range(len(grad)):
             grad[c] = common_grad
         if len(grad):
             grad[label] = scale * (x[label] / total - 1) / x[label]
-        return np.nan if negative or label < 0 or _names_no_class(y, label) else -math.log(x[label] / total)
+        return np.nan if is_bad or _names_no_class(y, label) else -math.log(x[label] / total)
 
     def _out_of_domain(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> list[OutOfDomain]:
         x, y = inputs[0], targets[0].reshape(np.atleast_1d(inputs[0]).shape)

@@ -237,6 +237,16 @@ def test_check_gradient(rng):
             sdc.check_gradient(criterion, x, y)
 
 
+@given(st.integers(2, 150), st.sampled_from([-9, 0, 3]), st.sampled_from("fdl"), st.integers(0, 2**32 - 1))
+def test_categorical_cross_entropy_takes_the_first_largest_target(classes, highest, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x, y = rng.random((5, classes)) + 0.1, rng.integers(highest - 4, highest + 1, (5, classes)).astype(dtype)
+    y[np.arange(5), rng.integers(classes, size=5)] = highest - 5  # A row of one number names no class.
+    assert_like_pytorch(
+        sdc.CategoricalCrossEntropy(), x, y, lambda x, y: F.nll_loss((x / x.sum(1, keepdim=True)).log(), y.argmax(1))
+    )
+
+
 ONES = np.ones((2, 3))
 
 
