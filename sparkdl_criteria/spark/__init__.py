@@ -36,7 +36,6 @@ __all__ = [
 ]
 
 tasks.register_setup(kernel_sharing.setup_for)
-tasks.spare_modules_from_collection()
 
 
 def __getattr__(name: str) -> Any:

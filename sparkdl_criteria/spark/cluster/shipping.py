@@ -16,7 +16,7 @@ import numpy as np
 from pyspark import Accumulator, Broadcast, SparkFiles, cloudpickle
 from pyspark.sql import DataFrame
 
-from sparkdl_criteria.spark.cluster import session_files
+from sparkdl_criteria.spark.cluster import overhead, session_files
 from sparkdl_criteria.spark.cluster.sessions import is_connect
 
 Value = TypeVar("Value")
@@ -25,9 +25,17 @@ FILE_THRESHOLD = 1 << 23
 #: An array of this size has a file to itself, so that models which share a frozen table send it once.
 OWN_FILE_THRESHOLD = 1 << 26
 _ALIGNMENT = 64
-#: On a worker: the values that were used last, by their ids. A task may need a model and a criterion.
+#: A task may need a model and a criterion.
 _VALUES_KEPT = 2
-_unpacked: dict[uuid.UUID, Any] = {}
+
+
+class _Kept(NamedTuple):
+    value: Any
+    is_large: bool
+
+
+#: On a worker: the values that were used last, by their ids.
+_unpacked: dict[uuid.UUID, _Kept] = {}
 
 
 class Shipped(Generic[Value]):
@@ -74,17 +82,19 @@ class _Packed(Shipped[Value]):
         self._id, self._pickled, self._variables = uuid.uuid4(), pickled, variables
         self.blocks: list[_Block] = []
         #: Takes the place of `_unpacked` if there are Spark variables, since these belong to one task.
-        self._unpacked_in_task: dict[uuid.UUID, Any] = {}
+        self._unpacked_in_task: dict[uuid.UUID, _Kept] = {}
 
     @property
     def value(self) -> Value:
         unpacked = self._unpacked_in_task if self._variables else _unpacked
-        if (value := unpacked.pop(self._id, None)) is None:
+        if (kept := unpacked.pop(self._id, None)) is None:
             for oldest in list(unpacked)[: 1 - _VALUES_KEPT]:
-                del unpacked[oldest]
-            value = self.unpack()
-        unpacked[self._id] = value
-        return value
+                if unpacked.pop(oldest).is_large:
+                    overhead.unfreeze()
+            size = len(self._pickled) + sum(sum(block.sizes.values()) for block in self.blocks)
+            kept = _Kept(self.unpack(), size >= FILE_THRESHOLD)
+        unpacked[self._id] = kept
+        return kept.value
 
     def unpack(self) -> Value:
         buffers = {k: buffer for block in self.blocks for k, buffer in block.buffers().items()}

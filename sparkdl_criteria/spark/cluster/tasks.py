@@ -5,7 +5,6 @@ retried the task. So it is sent as a row of the result, and raised again on the 
 """
 
 import dis
-import gc
 import json
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
@@ -18,6 +17,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkdl_criteria.backend import parallel
 from sparkdl_criteria.core import remedies
+from sparkdl_criteria.spark.cluster import overhead
 from sparkdl_criteria.spark.cluster.failures import missing_module, no_module
 from sparkdl_criteria.spark.cluster.java import arrow_error
 from sparkdl_criteria.spark.cluster.worker_warnings import Relay, forwarding
@@ -58,19 +58,12 @@ def setup_for(spark: SparkSession) -> Setup:
     steps = [make(spark) for make in _setup_makers]
 
     def set_up() -> None:
+        overhead.forget_zip_importers()
+        overhead.freeze_new_modules()
         for step in steps:
             step()
 
     return set_up
-
-
-def spare_modules_from_collection() -> None:
-    """In a worker that is importing this package, before it has a model that could be garbage later.
-
-    Spark collects garbage after every task. Going through the objects of all modules would take longer than many tasks.
-    """
-    if TaskContext.get() is not None:
-        gc.freeze()
 
 
 def collect(owner: str, df: DataFrame, task: Task, relay: Relay | None = None, parts: int = 1) -> list[bytes]:
