@@ -223,6 +223,17 @@ def test_a_worker_without_heartbeats_is_not_waited_for_although_its_connection_i
             first.all_gather({"data": np.zeros(10**7 * sends)})
 
 
+def test_a_closed_heartbeat_port_is_found_while_joining():
+    with listening(2, Timeouts(5, 5)) as groups, socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        endpoints = [groups[0].endpoints, groups[1].endpoints._replace(heartbeat_port=unused.getsockname()[1])]
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(groups[1].join, endpoints)
+            with pytest.raises(Fault, match="worker 0 .* cannot connect to worker 1 .* TCP"):
+                groups[0].join(endpoints)
+            groups[0].close()
+
+
 @pytest.mark.parametrize(("tls", "problem"), [(True, "0 .* cannot connect to worker 1"), (False, "1 .* did not reach")])
 def test_a_worker_that_cannot_be_reached_is_named(tls, problem):
     with listening(2, Timeouts(1, 1)) as groups, pytest.raises(Fault, match=f"worker {problem} .* TCP"):

@@ -88,6 +88,12 @@ class Peers(ProcessGroup):
             )
         for rank in {(self.rank + sign * distance) % self.size for distance in distances for sign in (1, -1)}:
             self._watch(rank, endpoints[rank].heartbeat_port)
+        for rank, monitor in self._monitors.items():  # Every later event means that the worker has gone.
+            event = recv_monitor_message(monitor)["event"] if monitor.poll(sockets.milliseconds(timeout)) else None
+            if event == zmq.EVENT_DISCONNECTED:
+                raise self._gone(rank)
+            if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                raise Fault(f"{self._name(self.rank)} cannot connect to {self._name(rank)}; {_OPEN_THE_NETWORK}")
         self.all_gather({})  # Else a worker that fails and closes at once would seem never to have connected.
 
     def close(self) -> None:
@@ -124,7 +130,8 @@ class Peers(ProcessGroup):
         sockets.use_heartbeats(watcher, self._timeouts.heartbeat)
         watcher.handshake_ivl = watcher.connect_timeout = sockets.milliseconds(self._timeouts.heartbeat)
         watcher.reconnect_ivl = sockets.NEVER_MILLISECONDS
-        self._monitors[rank] = watcher.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        self._monitors[rank] = watcher.get_monitor_socket(events)
         self._monitors[rank].linger = 0
         with _as_fault(f"{self._name(self.rank)} cannot look up {self._name(rank)}", _OPEN_THE_NETWORK):
             sockets.connect(watcher, self._keys, self._hosts[rank], port)
@@ -170,8 +177,6 @@ class Peers(ProcessGroup):
 
     def _check_silence(self, rank: int, seconds: float) -> None:
         if self._monitors[rank].poll(0):
-            if recv_monitor_message(self._monitors[rank])["event"] == zmq.EVENT_CONNECT_RETRIED:
-                raise Fault(f"{self._name(self.rank)} cannot connect to {self._name(rank)}; {_OPEN_THE_NETWORK}")
             raise self._gone(rank)
         if seconds >= self._timeouts.step:
             raise Fault(f"{self._name(rank)} lives but sent nothing for {self._timeouts.step:g} seconds (step_timeout)")
