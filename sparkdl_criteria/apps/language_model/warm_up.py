@@ -12,7 +12,12 @@ from sparkdl_criteria.training.plan import Plan
 
 def warm_up() -> None:
     """Put the kernels that train, validate and score a language model into the disk cache."""
-    lexicon = Lexicon(list(map(str, range(2000))), 0, Tokenizer(lowercase=False, pretokenized=False))
+    for words in (2000, 50):  # The last layer has another kernel for few classes.
+        _train_and_score(words)
+
+
+def _train_and_score(words: int) -> None:
+    lexicon = Lexicon(list(map(str, range(words))), 0, Tokenizer(lowercase=False, pretokenized=False))
     body, head = new_network(np.ones(lexicon.size), width=128, layers=1, dropout=0.3, seed=0)
     criterion, rows = sdc.TimeDistributedMaskCriterion(head), warming.sentences(lexicon.size, lexicon.size)
     warming.train(Plan(body, criterion, sdc.Adam(), warming.ROWS // 2, 1, 0, job.MAX_GRAD_NORM), rows)
