@@ -142,7 +142,7 @@ class PGCriterion(PointwiseCriterion):
 
 @helper
 def _first_largest(row: np.ndarray, max_bits: int) -> int:
-    """The index of the first largest number of a row without NaN, given its bits, or 0 if it is not positive."""
+    """The index of the first largest number of a row without NaN. `max_bits` are those of max(row.max(), 0)."""
     best, index = from_bits(max_bits, row[0] * ONE), len(row)
     for c in range(0 if best else len(row)):
         best = row[c] * ONE if c == 0 or row[c] > best else best
